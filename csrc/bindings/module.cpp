@@ -1,0 +1,9 @@
+#include <nanobind/nanobind.h>
+
+namespace forerun {
+void bind_model(nanobind::module_& module);
+}  // namespace forerun
+
+NB_MODULE(_native, module) {
+  forerun::bind_model(module);
+}

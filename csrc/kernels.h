@@ -1,0 +1,86 @@
+// The kernels' interface. kernels/table.cpp is compiled once per instruction set, and
+// every build gives the same bits: a row's arithmetic depends on nothing but that row.
+#pragma once
+
+#include "formats.h"
+
+namespace forerun {
+
+struct EncodedRows {
+  uint8_t* blocks;  // [block][row] of FloatInput, Q8Input or Q4Input
+  float* scales;    // [row]
+  int count;
+};
+
+enum class Epilogue {
+  store,  // out = product
+  add,    // out += product
+  gate,   // out = silu(even panel) * odd panel
+};
+
+struct Product {
+  Matrix weights;
+  EncodedRows rows;
+  Epilogue epilogue;
+  float* out;  // [row][stride], with room for whole panels
+  size_t stride;
+};
+
+// One layer's and one key head's share of a cache.
+struct HeadCache {
+  uint8_t* const* pages;
+  size_t keys, values;  // byte offsets into a page
+  int head_dim;
+  bool half;  // float16, else float32
+};
+
+// A tree's nodes lie in the slots after the `past` cached tokens, parents first.
+struct TreeLayout {
+  int past;
+  const int* parents;
+  const int* depths;
+  const int* trunks;  // how many of a node's path's first nodes are 0, 1, 2, ...
+};
+
+// Queries are numbered node * group + head, over the heads that share this key head.
+struct Attention {
+  HeadCache cache;
+  TreeLayout tree;
+  int group, first_query, query_count;
+  const float* queries;  // [node][query_stride], at the group's first head
+  size_t query_stride;
+  float* out;  // [node][out_stride], likewise
+  size_t out_stride;
+  float* scratch;  // attention_scratch() floats
+};
+
+constexpr int kMaxRows = 1024;    // in one pass
+constexpr int kMaxQueries = 24;  // in one Attention
+constexpr int kMaxTopK = kPanel;
+
+static constexpr size_t attention_scratch(int slots, int head_dim) {
+  return size_t{kMaxQueries} * (round_up(slots, kPageSlots) + kPanel + 2 * round_up(head_dim, kPanel));
+}
+
+// Rows of floats are padded with zeros to whole blocks, unless a kernel says otherwise.
+struct Kernels {
+  const char* name;
+  // Packs up to kPanel unpadded rows. Returns false if a weight is not finite or does not fit.
+  bool (*pack_panel)(const float* rows, int count, int inputs, Format format, uint8_t* panel);
+  void (*unpack_row)(const Matrix& matrix, int row, float* out);
+  // `gain` is unpadded.
+  void (*rms_norm)(const float* in, const float* gain, int size, float epsilon, float* out);
+  void (*encode_row)(const float* in, int size, Format format, const EncodedRows& rows, int row);
+  // Fills the panel'th 16 columns of the output.
+  void (*multiply)(const Product& product, int panel);
+  // `turn` holds head_dim / 2 cosines, then as many sines.
+  void (*rotate)(float* head, const float* turn, int head_dim);
+  void (*store_slot)(const HeadCache& cache, int slot, const float* key, const float* value);
+  void (*attend)(const Attention& attention);
+  // The k likeliest tokens of unpadded logits, best first, with their probabilities.
+  void (*top_k)(const float* logits, int size, int k, int32_t* tokens, float* probabilities);
+  // Reads memory as fast as it comes; the result only keeps the reads alive.
+  float (*stream)(const uint8_t* data, size_t bytes);
+};
+
+}  // namespace forerun

@@ -1,0 +1,158 @@
+// Tree attention. Every query sums its keys in the order of their positions, wherever
+// they lie in the cache, so a node of a tree equals the same token in a chain.
+#pragma once
+
+#include "kernels.h"
+#include "kernels/tile.h"
+
+namespace forerun::FORERUN_ISA {
+
+template <class T>
+T* chunk_of(const HeadCache& cache, int slot, size_t offset) {
+  return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + offset);
+}
+
+inline ptrdiff_t distance(const void* from, const void* to) {
+  return reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from);
+}
+
+template <class T>
+void store_slot_as(const HeadCache& cache, int slot, const float* key, const float* value) {
+  int size = cache.head_dim, place = slot % kPageSlots;
+  T* keys = chunk_of<T>(cache, slot, cache.keys) + place / kPanel * size * kPanel + place % kPanel;
+  T* values = chunk_of<T>(cache, slot, cache.values) + place * round_up(size, kPanel);
+  for (int start = 0; start < size; start += kPanel) {
+    store(values + start, load_some(value + start, size - start, 0));
+    T lanes[kPanel];
+    store(lanes, load_some(key + start, size - start, 0));
+    for (int i = 0; i < least(kPanel, size - start); ++i) keys[(start + i) * kPanel] = lanes[i];
+  }
+}
+
+inline void store_slot(const HeadCache& cache, int slot, const float* key, const float* value) {
+  cache.half ? store_slot_as<Half>(cache, slot, key, value) : store_slot_as<float>(cache, slot, key, value);
+}
+
+// Turns scores into weights that are not yet normalised, and returns their sum.
+inline float exponentiate(float* scores, int count) {
+  for (int i = count; i < round_up(count, kPanel); ++i) scores[i] = -kInfinity;
+  Vector top = splat(-kInfinity), total = splat(0);
+  for (int i = 0; i < count; i += kPanel) top = max(top, load(scores + i));
+  Vector peak = splat(max_of(top));
+  for (int i = 0; i < count; i += kPanel) {
+    Vector weights = exp(load(scores + i) - peak);
+    store(scores + i, weights);
+    total = total + weights;
+  }
+  return sum_of(total);
+}
+
+template <class T>
+class TreeAttention {
+ public:
+  explicit TreeAttention(const Attention& job)
+      : job_(job),
+        cache_(job.cache),
+        tree_(job.tree),
+        count_(job.query_count),
+        width_(round_up(job.cache.head_dim, kPanel)),
+        slots_(job.tree.past + node_of(count_ - 1) + 1),
+        stride_(round_up(slots_, kPageSlots) + kPanel),  // never a power of two, which would thrash the cache
+        queries_(job.scratch),
+        mixed_(queries_ + count_ * width_),
+        scores_(mixed_ + count_ * width_) {}
+
+  void run() {
+    float scale = 1 / __builtin_sqrtf(cache_.head_dim);
+    int trunk = slots_;
+    for (int query = 0; query < count_; ++query) {
+      const float* from = job_.queries + place_of(query, job_.query_stride);
+      for (int i = 0; i < cache_.head_dim; ++i) queries_[query * width_ + i] = from[i] * scale;
+      trunk = least(trunk, tree_.trunks[node_of(query)]);
+    }
+    __builtin_memset(mixed_, 0, sizeof(float) * count_ * (width_ + stride_));
+    score();
+
+    float totals[kMaxQueries];
+    int path[kMaxRows];
+    for (int query = 0; query < count_; ++query) {
+      float* scores = scores_ + query * stride_;
+      int length = trace(query, trunk, path);
+      for (int depth = trunk; depth < length; ++depth) scores[tree_.past + depth] = scores[tree_.past + path[depth]];
+      totals[query] = exponentiate(scores, tree_.past + length);
+    }
+
+    mix_shared(tree_.past + trunk);
+    for (int query = 0; query < count_; ++query) {
+      mix_path(query, trunk, trace(query, trunk, path), path);
+      float* to = job_.out + place_of(query, job_.out_stride);
+      for (int i = 0; i < cache_.head_dim; ++i) to[i] = mixed_[query * width_ + i] / totals[query];
+    }
+  }
+
+ private:
+  int node_of(int query) const { return (job_.first_query + query) / job_.group; }
+
+  size_t place_of(int query, size_t stride) const {
+    return node_of(query) * stride + (job_.first_query + query) % job_.group * cache_.head_dim;
+  }
+
+  // Fills path[depth] below the trunk with the query's ancestors, and returns the path's length.
+  int trace(int query, int trunk, int* path) const {
+    int node = node_of(query), length = tree_.depths[node] + 1;
+    for (int depth = length - 1; depth >= trunk; --depth, node = tree_.parents[node]) path[depth] = node;
+    return length;
+  }
+
+  void score() {
+    size_t size = cache_.head_dim;
+    for (int slot = 0; slot < slots_; slot += kPageSlots) {
+      const T* keys = chunk_of<T>(cache_, slot, cache_.keys);
+      const T* next = slot + kPageSlots < slots_ ? chunk_of<T>(cache_, slot + kPageSlots, cache_.keys)
+                                                 : chunk_of<T>(cache_, 0, cache_.values);
+      multiply_floats<T>({queries_, width_, keys, kPanel, size * kPanel, cache_.head_dim, scores_ + slot, stride_,
+                          distance(keys, next)},
+                         count_, ceil_div(least(kPageSlots, slots_ - slot), kPanel));
+    }
+  }
+
+  // The slots that every query sees, each at its own position.
+  void mix_shared(int shared) {
+    for (int slot = 0; slot < shared; slot += kPageSlots) {
+      const T* values = chunk_of<T>(cache_, slot, cache_.values);
+      // After the last page come the next head's keys, which lie right behind this head's values.
+      const T* next = slot + kPageSlots < shared ? chunk_of<T>(cache_, slot + kPageSlots, cache_.values)
+                                                 : chunk_of<T>(cache_, 0, cache_.values) + kPageSlots * width_;
+      multiply_floats<T>({scores_ + slot, stride_, values, width_, kPanel, least(kPageSlots, shared - slot), mixed_,
+                          width_, distance(values, next)},
+                         count_, width_ / kPanel);
+    }
+  }
+
+  void mix_path(int query, int trunk, int length, const int* path) {
+    float* mixed = mixed_ + query * width_;
+    for (int depth = trunk; depth < length; ++depth) {
+      int slot = tree_.past + path[depth];
+      const T* values = chunk_of<T>(cache_, slot, cache_.values) + slot % kPageSlots * width_;
+      Vector weight = splat(scores_[query * stride_ + tree_.past + depth]);
+      for (size_t i = 0; i < width_; i += kPanel) store(mixed + i, fma(weight, load(values + i), load(mixed + i)));
+    }
+  }
+
+  const Attention& job_;
+  const HeadCache& cache_;
+  const TreeLayout& tree_;
+  const int count_;
+  const size_t width_;
+  const int slots_;
+  const size_t stride_;
+  float* const queries_;  // [query][width]
+  float* const mixed_;    // [query][width]
+  float* const scores_;   // [query][stride]
+};
+
+inline void attend(const Attention& job) {
+  job.cache.half ? TreeAttention<Half>(job).run() : TreeAttention<float>(job).run();
+}
+
+}  // namespace forerun::FORERUN_ISA

@@ -1,0 +1,74 @@
+// Register tiles: several rows meet each loaded weight, key or value.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace forerun::FORERUN_ISA {
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls body(Count<count>) for a count from 1 to Most.
+template <int Most = kTile, class Body>
+[[gnu::always_inline]] inline void with_count(int count, Body body) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_count<Most - 1>(count, body);
+  body(Count<Most>{});
+}
+
+// out[row][16 columns...] += sum over k, in order, of left[row][k] * right[column][k][16].
+template <class T>
+struct FloatProduct {
+  const float* left;
+  size_t left_stride;
+  const T* right;
+  size_t k_stride, column_stride;
+  int depth;
+  float* out;
+  size_t out_stride;
+  ptrdiff_t ahead;  // bytes from `right` to what is read next
+};
+
+template <int Rows, int Columns, class T>
+inline void float_tile(const FloatProduct<T>& product, int first_row, int first_column) {
+  const float* left = product.left + first_row * product.left_stride;
+  const T* right = product.right + first_column * product.column_stride;
+  float* out = product.out + first_row * product.out_stride + first_column * kPanel;
+  Vector sums[Rows][Columns];
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * Columns; ++i)
+    sums[i / Columns][i % Columns] = load(out + i / Columns * product.out_stride + i % Columns * kPanel);
+  for (int k = 0; k < product.depth; ++k, right += product.k_stride) {
+#pragma GCC unroll 4
+    for (int column = 0; column < Columns; ++column) {
+      prefetch(right + column * product.column_stride, product.ahead);
+      Vector values = load(right + column * product.column_stride);
+#pragma GCC unroll 16
+      for (int row = 0; row < Rows; ++row)
+        sums[row][column] = fma(splat(left[row * product.left_stride + k]), values, sums[row][column]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * Columns; ++i)
+    store(out + i / Columns * product.out_stride + i % Columns * kPanel, sums[i / Columns][i % Columns]);
+}
+
+// Few rows take several columns at once, so that enough sums are in flight to hide their latency.
+template <class T>
+void multiply_floats(const FloatProduct<T>& product, int rows, int columns) {
+  for (int row = 0, tiles = ceil_div(rows, kTile); tiles > 0; --tiles) {
+    int count = ceil_div(rows - row, tiles);
+    with_count(count, [&](auto tile) {
+      constexpr int kRows = tile.value;
+      constexpr int kColumns = kRows * 4 <= kTile ? 4 : kRows * 2 <= kTile ? 2 : 1;
+      int column = 0;
+      for (; column + kColumns <= columns; column += kColumns) float_tile<kRows, kColumns>(product, row, column);
+      for (; column < columns; ++column) float_tile<kRows, 1>(product, row, column);
+    });
+    row += count;
+  }
+}
+
+}  // namespace forerun::FORERUN_ISA

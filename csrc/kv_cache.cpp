@@ -1,0 +1,79 @@
+#include "kv_cache.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+#include <stdexcept>
+
+namespace forerun {
+namespace {
+
+template <class T>
+void move_slot(const HeadCache& cache, int from, int to) {
+  auto key = [&](int slot) {
+    int place = slot % kPageSlots;
+    return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + cache.keys) +
+           place / kPanel * cache.head_dim * kPanel + place % kPanel;
+  };
+  auto value = [&](int slot) {
+    return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + cache.values) +
+           slot % kPageSlots * round_up(cache.head_dim, kPanel);
+  };
+  T *source = key(from), *target = key(to);
+  for (int i = 0; i < cache.head_dim; ++i) target[i * kPanel] = source[i * kPanel];
+  std::copy_n(value(from), cache.head_dim, value(to));
+}
+
+}  // namespace
+
+KvCache::KvCache(const CacheShape& shape) : shape_(shape) {
+  size_t column = kPageSlots * (shape.half ? sizeof(Half) : sizeof(float));
+  key_bytes_ = column * shape.head_dim;
+  head_bytes_ = key_bytes_ + column * round_up(shape.head_dim, kPanel);
+  page_bytes_ = head_bytes_ * shape.layers * shape.heads;
+}
+
+KvCache::~KvCache() {
+  for (uint8_t* page : pages_) munmap(page, page_bytes_);
+}
+
+HeadCache KvCache::head(int layer, int head) const {
+  size_t start = (size_t(layer) * shape_.heads + head) * head_bytes_;
+  return {pages_.data(), start, start + key_bytes_, shape_.head_dim, shape_.half};
+}
+
+void KvCache::reserve(int nodes) {
+  parents_.clear();
+  size_t needed = ceil_div(length_ + nodes, kPageSlots);
+  pages_.reserve(needed);
+  while (pages_.size() < needed) {
+    // Mapped rather than allocated: it arrives zeroed and goes back to the system when freed.
+    void* page = mmap(nullptr, page_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (page == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    madvise(page, page_bytes_, MADV_HUGEPAGE);
+#endif
+    pages_.push_back(static_cast<uint8_t*>(page));
+  }
+}
+
+void KvCache::commit(const std::vector<int>& path, ThreadPool& pool) {
+  int count = static_cast<int>(path.size()), parent = -1;
+  for (int node : path) {
+    if (node < 0 || node >= std::ssize(parents_) || parents_[node] != parent)
+      throw std::invalid_argument("the nodes to keep are not a path from the root of the last tree");
+    parent = node;
+  }
+  if (parent >= count)
+    pool.run(shape_.layers * shape_.heads, [&](int task, int) {
+      HeadCache cache = head(task / shape_.heads, task % shape_.heads);
+      for (int depth = 0; depth < count; ++depth)
+        if (path[depth] != depth)
+          (shape_.half ? move_slot<Half> : move_slot<float>)(cache, length_ + path[depth], length_ + depth);
+    });
+  length_ += count;
+  parents_.clear();
+}
+
+}  // namespace forerun

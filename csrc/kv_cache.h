@@ -1,0 +1,45 @@
+// One sequence's keys and values, in pages that come and go with its tokens.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+#include "thread_pool.h"
+
+namespace forerun {
+
+struct CacheShape {
+  int layers, heads, head_dim;
+  bool half;
+
+  bool operator==(const CacheShape&) const = default;
+};
+
+class KvCache {
+ public:
+  explicit KvCache(const CacheShape& shape);
+  ~KvCache();
+  KvCache(const KvCache&) = delete;
+  KvCache& operator=(const KvCache&) = delete;
+
+  const CacheShape& shape() const { return shape_; }
+  int length() const { return length_; }
+  size_t bytes() const { return pages_.size() * page_bytes_; }
+  HeadCache head(int layer, int head) const;
+
+  // Makes room for a tree's nodes behind the cached tokens, in place of any earlier tree.
+  void reserve(int nodes);
+  // Records that the pass has stored the nodes of the tree with these parents.
+  void hold(const std::vector<int>& parents) { parents_ = parents; }
+  // Keeps one path of the held tree, from its root down, and drops the other nodes.
+  void commit(const std::vector<int>& path, ThreadPool& pool);
+
+ private:
+  CacheShape shape_;
+  size_t key_bytes_, head_bytes_, page_bytes_;
+  std::vector<uint8_t*> pages_;
+  std::vector<int> parents_;
+  int length_ = 0;
+};
+
+}  // namespace forerun

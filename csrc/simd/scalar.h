@@ -1,0 +1,65 @@
+// The reference: one lane at a time, in plain C++.
+#pragma once
+
+#include <bit>
+#include <cmath>
+
+#include "formats.h"
+
+namespace forerun::FORERUN_ISA {
+
+using Floats = float;
+using Ints = int32_t;
+constexpr int kWidth = 1;
+constexpr int kTile = 1;
+constexpr int kParts = kPanel;
+
+inline Floats splat_part(float value) { return value; }
+inline Floats load_part(const float* from) { return *from; }
+inline Floats load_part(const BFloat* from) { return std::bit_cast<float>(uint32_t{from->bits} << 16); }
+
+inline Floats load_part(const Half* from) {
+  uint32_t magnitude = (from->bits & 0x7FFFu) << 13;
+  float value = magnitude >= 0x0F800000u ? std::bit_cast<float>(magnitude | 0x7F800000u)
+                                         : std::bit_cast<float>(magnitude) * 0x1p112f;
+  return from->bits & 0x8000 ? -value : value;
+}
+
+inline void store_part(float* to, Floats value) { *to = value; }
+inline void store_part(int32_t* to, Floats value) { *to = static_cast<int32_t>(std::lrint(value)); }
+
+inline void store_part(Half* to, Floats value) {
+  float magnitude = std::fabs(value);
+  long bits = std::isnan(value) ? 0x7E00 : 0x7C00;
+  if (magnitude < 65520.f) {
+    int exponent = magnitude < 0x1p-14f ? -14 : std::ilogb(magnitude);
+    bits = ((exponent + 14) << 10) + std::lrint(std::ldexp(magnitude, 10 - exponent));
+  }
+  to->bits = static_cast<uint16_t>(bits | (std::signbit(value) ? 0x8000 : 0));
+}
+
+inline Floats add(Floats a, Floats b) { return a + b; }
+inline Floats subtract(Floats a, Floats b) { return a - b; }
+inline Floats times(Floats a, Floats b) { return a * b; }
+inline Floats divide(Floats a, Floats b) { return a / b; }
+inline Floats fused(Floats a, Floats b, Floats c) { return std::fma(a, b, c); }
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+inline bool any_greater(Floats a, Floats b) { return a > b; }
+inline Floats to_floats(Ints value) { return static_cast<float>(value); }
+inline Floats power_of_two(Floats whole) { return std::ldexp(1.f, static_cast<int>(std::lrint(whole))); }
+
+inline void arrange(const int32_t* values, Q8Input& input) {
+  for (int i = 0; i < kBlock; ++i) input.values[i] = static_cast<int16_t>(values[i]);
+}
+
+template <int Rows, class Block, class Input>
+inline void dot(const Block& block, const Input* inputs, Ints (&sums)[Rows][kParts]) {
+  for (int row = 0; row < Rows; ++row)
+    for (int output = 0; output < kPanel; ++output) {
+      sums[row][output] = 0;
+      for (int i = 0; i < kBlock; ++i) sums[row][output] += level(block, output, i) * inputs[row].values[i];
+    }
+}
+
+}  // namespace forerun::FORERUN_ISA

@@ -1,0 +1,101 @@
+#include "thread_pool.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdint>
+#include <stdexcept>
+
+namespace forerun {
+namespace {
+
+// Outlasts the Python between two passes, so that workers sleep only when decoding stops.
+constexpr auto kPatience = std::chrono::milliseconds(3);
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Returns whether `ready` came true before patience ran out.
+template <class Ready>
+bool spin_until(Ready ready) {
+  for (auto start = std::chrono::steady_clock::now(); std::chrono::steady_clock::now() - start < kPatience;) {
+    for (int spin = 0; spin < 512; ++spin, relax())
+      if (ready()) return true;
+    std::this_thread::yield();
+  }
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : workers_(std::make_unique<std::vector<std::thread>>()), process_(getpid()) {
+  if (threads < 1) throw std::invalid_argument("a thread pool needs at least one thread");
+  shares_ = std::vector<Share>(threads);
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_->emplace_back([this, thread] { serve(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  if (getpid() == process_)
+    stop();
+  else
+    static_cast<void>(workers_.release());  // a forked child has no workers to join
+}
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  epoch_ += 2;
+  epoch_.notify_all();
+  for (std::thread& worker : *workers_) worker.join();
+}
+
+void ThreadPool::dispatch(int count, const void* context, Call call) {
+  if (count <= 1 || size() == 1) {
+    for (int task = 0; task < count; ++task) call(context, task, 0);
+    return;
+  }
+  context_ = context;
+  call_ = call;
+  for (int thread = 0; thread < size(); ++thread) {
+    shares_[thread].next.store(int64_t{count} * thread / size(), std::memory_order_relaxed);
+    shares_[thread].end = int64_t{count} * (thread + 1) / size();
+  }
+  ++epoch_;
+  epoch_.notify_all();
+  work(0);
+  ++epoch_;
+  while (!spin_until([&] { return joined_ == 0; })) {
+  }
+}
+
+void ThreadPool::work(int thread) {
+  for (int offset = 0; offset < size(); ++offset) {
+    Share& share = shares_[(thread + offset) % size()];
+    while (share.next.load(std::memory_order_relaxed) < share.end) {
+      int task = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < share.end) call_(context_, task, thread);
+    }
+  }
+}
+
+void ThreadPool::serve(int thread) {
+  for (unsigned seen = 0; !stopping_;) {
+    if (!spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
+    seen = epoch_;
+    if (seen % 2 == 0) continue;
+    ++joined_;
+    if (epoch_ == seen) work(thread);  // else the loop closed first, and its data may be gone
+    --joined_;
+  }
+}
+
+}  // namespace forerun

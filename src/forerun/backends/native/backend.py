@@ -1,0 +1,68 @@
+"""The engine's Backend, on the C++ transformer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from forerun import _native
+from forerun.backends.native.cpu import MAX_THREADS, default_threads, instruction_set
+from forerun.backends.native.weights import PackedWeights
+from forerun.checkpoint.model import Checkpoint
+from forerun.core.protocols import Feed, TopK
+from forerun.core.sampling import Floats
+from forerun.errors import check_integer
+
+
+class NativeBackend:
+    def __init__(self, checkpoint: Checkpoint, quant: str, threads: int | None = None, progress: bool = False) -> None:
+        config = checkpoint.config
+        self.vocabulary, self.context = config.vocabulary, config.context
+        self.isa = instruction_set()
+        self.threads = default_threads() if threads is None else threads
+        check_integer("threads", self.threads, 1, MAX_THREADS)
+        self.cpu = _native.Cpu(self.isa, self.threads)
+        self.weights = weights = PackedWeights(checkpoint, quant, self.cpu, progress)
+        self._model = _native.Model(
+            self.cpu,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            context=config.context,
+            epsilon=config.epsilon,
+            frequencies=np.array(config.rotary_frequencies, np.float32),
+            embedding=weights.matrix("embedding"),
+            layers=[
+                (
+                    weights.vector(f"{layer}.attention_norm"),
+                    weights.matrix(f"{layer}.qkv"),
+                    weights.matrix(f"{layer}.out"),
+                    weights.vector(f"{layer}.mlp_norm"),
+                    weights.matrix(f"{layer}.gate_up"),
+                    weights.matrix(f"{layer}.down"),
+                )
+                for layer in range(config.layers)
+            ],
+            final_norm=weights.vector("final_norm"),
+            head=weights.matrix("embedding" if config.tied_head else "head"),
+            half_cache=quant != "none",
+        )
+        self._logits = np.empty((1, self._model.logits_stride), np.float32)
+
+    def open(self) -> _native.KvCache:
+        return self._model.open()
+
+    def forward(self, feeds: Sequence[Feed]) -> Floats:
+        rows = sum(feed.scored for feed in feeds)
+        if rows > len(self._logits):
+            # Room to spare costs nothing until it is written, and spares the page faults of growing again.
+            self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
+        self._model.forward(feeds, self._logits)
+        return self._logits[:rows, : self.vocabulary]
+
+    def commit(self, cache: _native.KvCache, path: list[int]) -> None:
+        self._model.commit(cache, path)
+
+    def top_k(self, logits: Floats, k: int) -> TopK:
+        top = TopK(np.empty((len(logits), k), np.int32), np.empty((len(logits), k), np.float32))
+        if k:
+            self.cpu.top_k(logits, *top)
+        return top

@@ -1,0 +1,94 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from forerun import storage
+from forerun.errors import ModelError
+
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class ModelFiles:
+    """Finds files by name, as a mirror of the hub may not list a repository.
+
+    What the hub answered is noted, absences too, so that later starts need no network.
+    """
+
+    def __init__(self, model: str | Path) -> None:
+        self.name = str(model)
+        path = Path(model).expanduser()
+        self._folder = path if self.name and path.is_dir() else None
+        if self._folder:
+            return
+        if path.is_file():
+            raise ModelError(f"{self.name} is a file; give the folder that holds config.json and the safetensors")
+        if isinstance(model, Path) or not _REPOSITORY.fullmatch(self.name):
+            raise ModelError(f"{self.name!r} is neither a folder nor a model name of the form owner/name")
+        self._notes_path = storage.home() / "models" / f"{self.name.replace('/', '--')}.json"
+        try:
+            self._notes: dict[str, str | None] = dict(json.loads(self._notes_path.read_bytes())["files"])
+        except (OSError, ValueError, KeyError, TypeError):
+            self._notes = {}
+
+    def find(self, name: str) -> Path | None:
+        if self._folder:
+            return self._folder / name if (self._folder / name).is_file() else None
+        noted = self._notes.get(name)
+        if name in self._notes and (noted is None or Path(noted).is_file()):
+            return Path(noted) if noted else None
+        return self._download(name)
+
+    def require(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        if name == "config.json" and not self._folder:
+            raise ModelError(f"unknown model {self.name}: it is not a folder, and the hub has no config.json for it")
+        raise ModelError(f"{self.name} has no {name}")
+
+    def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        path = self.require(name) if required else self.find(name)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ModelError(f"{path} does not hold a JSON object")
+        return content
+
+    def remember(self) -> None:
+        """Notes the hub's answers. Called once the model has loaded, so that no failure is remembered."""
+        if self._folder:
+            return
+        content = json.dumps({"version": 1, "files": self._notes}).encode()
+        if not self._notes_path.is_file() or self._notes_path.read_bytes() != content:
+            with storage.locked(self._notes_path), storage.replacing(self._notes_path) as file:
+                file.write(content)
+
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
+
+        try:
+            path = self._notes[name] = str(hf_hub_download(self.name, name))
+            return Path(path)
+        except errors.HFValidationError as error:
+            raise ModelError(f"{self.name!r} is not a valid model name: {error}") from None
+        except Exception as error:  # a broken transfer raises the HTTP client's own errors
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            if status == 404:
+                self._notes[name] = None
+                return None
+            if status in (401, 403):
+                raise ModelError(
+                    f"unknown or restricted model {self.name}: it is not a folder, and the hub answered {status} "
+                    f"for {name}; check the name, or set HF_TOKEN"
+                ) from None
+            offline = status is None and isinstance(error, errors.LocalEntryNotFoundError)
+            # Without a network, a model that another program downloaded is taken as it is.
+            if offline and isinstance(try_to_load_from_cache(self.name, "config.json"), str):
+                return None
+            reason = " ".join(str(cause or "offline mode is on").split())
+            raise ModelError(f"cannot download {name} of {self.name} from the hub (no network?): {reason}") from None

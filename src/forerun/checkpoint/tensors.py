@@ -1,0 +1,83 @@
+"""Reading a model's safetensors, whole or sharded, a few rows at a time."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from forerun.checkpoint.files import ModelFiles
+from forerun.errors import ModelError
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class _Entry(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise ModelError(f"{path} is truncated or damaged: {error}") from None
+
+
+def _weight_files(files: ModelFiles) -> list[Path]:
+    if whole := files.find(_WHOLE):
+        return [whole]
+    if not files.find(_INDEX):
+        raise ModelError(f"{files.name} has no {_WHOLE} and no {_INDEX}; other formats are not read")
+    places = files.read_json(_INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) and Path(name).name == name for name in places.values()):
+        raise ModelError(f"the weight_map in {_INDEX} must name files that lie beside it")
+    return [files.require(name) for name in sorted(set(places.values()))]
+
+
+class Tensors:
+    def __init__(self, files: ModelFiles) -> None:
+        self.paths = _weight_files(files)
+        self._entries: dict[str, _Entry] = {}
+        for path in self.paths:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    view = file.get_slice(name)
+                    self._entries[name] = _Entry(path, view.get_dtype(), tuple(view.get_shape()))
+
+    @cached_property
+    def location(self) -> str:
+        """A digest of where the weights lie."""
+        return hashlib.sha256(repr([str(path.resolve()) for path in self.paths]).encode()).hexdigest()[:16]
+
+    @cached_property
+    def revision(self) -> str:
+        """A digest that changes when the files do."""
+        marks = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.paths)]
+        return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+
+    def dtype(self, name: str, shape: tuple[int, ...]) -> str:
+        """The tensor's type, once it is known to exist as floats of this shape."""
+        entry = self._entries.get(name)
+        if entry is None:
+            raise ModelError(f"the weights lack the tensor {name}")
+        if entry.shape != shape:
+            raise ModelError(f"the tensor {name} has the shape {entry.shape}, but config.json implies {shape}")
+        if entry.dtype not in ("F32", "F16", "BF16"):
+            raise ModelError(f"the tensor {name} is stored as {entry.dtype}; only F32, F16 and BF16 are read")
+        return entry.dtype
+
+    def rows(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+
+        # Opened anew each time, or every page read would stay mapped and count as this process's memory.
+        with _opened(self._entries[name].path) as file:
+            return np.asarray(file.get_slice(name)[start:stop], np.float32)

@@ -1,0 +1,147 @@
+"""Choosing a token. The choice depends on the logits, the history, the seed and the position alone."""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.errors import InputError, ModelError, check_integer, check_number
+
+Floats = NDArray[np.float32]
+
+MAX_LOGPROBS = 20
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    temperature: float = 0.0
+    seed: int | None = None
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0, 100)
+        check_integer("top_k", self.top_k, 0)
+        check_number("top_p", self.top_p, 0, 1, above_low=True)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise InputError("logit_bias must map token ids to numbers")
+        for bias in (self.logit_bias or {}).values():
+            check_number("a logit_bias value", bias, -100, 100)
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The model's own log-probabilities at one position, before penalties, bias and temperature."""
+
+    logprob: float  # of the chosen token
+    top: dict[int, float]  # of the likeliest tokens, best first
+
+
+def logprobs_of(logits: Floats, token: int, count: int) -> Logprobs:
+    shifted = logits - logits.max()
+    values = shifted - math.log(np.exp(shifted).sum(dtype=np.float64))
+    count = min(count, len(values))
+    best = np.argpartition(-values, count - 1)[:count].tolist() if count else []
+    best.sort(key=lambda other: (-values[other], other))
+    return Logprobs(float(values[token]), {other: float(values[other]) for other in best})
+
+
+def gumbel_noise(seed: int, position: int, vocabulary: int) -> Floats:
+    # NumPy keeps a bit generator's raw stream stable across its versions, unlike its distributions.
+    bits = np.random.PCG64([position, seed]).random_raw((vocabulary + 1) // 2).view(np.int32)[:vocabulary]
+    noise: Floats = (bits & 0xFFFFFF | 1).astype(np.float32)  # odd, so strictly between 0 and 2^24
+    noise *= 2.0**-24
+    for _ in range(2):
+        np.negative(np.log(noise, out=noise), out=noise)
+    return noise
+
+
+class Sampler:
+    """Picks one answer's tokens, in order."""
+
+    def __init__(self, options: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
+        bias = options.logit_bias or {}
+        for token in bias:
+            check_integer("a logit_bias token", token, 0, vocabulary - 1)
+        self.options = options
+        self.greedy = options.temperature < GREEDY_BELOW
+        self._vocabulary = vocabulary
+        self._seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
+        self._position = 0
+        self._noise: list[Floats] = []  # for this position and the next ones
+        self._biased = np.array(list(bias), np.intp)
+        self._biases = np.array(list(bias.values()), np.float32)
+        self._seen = set(prompt) if options.repetition_penalty != 1 else None
+        self._counts = Counter[int]() if options.presence_penalty or options.frequency_penalty else None
+
+    def noise_ahead(self, positions: int) -> list[Floats]:
+        """The noise that the next picks will add to their scores, so that a drafter can guess the sample."""
+        while len(self._noise) < positions:
+            self._noise.append(gumbel_noise(self._seed, self._position + len(self._noise), self._vocabulary))
+        return self._noise[:positions]
+
+    def pick(self, logits: Floats) -> int:
+        scores = self._adjusted(logits)
+        token = int(scores.argmax())
+        if not math.isfinite(scores[token]):
+            raise ModelError("the model's logits are not finite: its weights are damaged or overflow")
+        if not self.greedy:
+            token = self._sample((scores - scores[token]) / np.float32(self.options.temperature))
+            del self._noise[0]
+        self._position += 1
+        if self._seen is not None:
+            self._seen.add(token)
+        if self._counts is not None:
+            self._counts[token] += 1
+        return token
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        if not (self._biased.size or self._seen or self._counts):
+            return logits
+        options, scores = self.options, logits.copy()
+        scores[self._biased] += self._biases
+        if self._seen:
+            seen = np.fromiter(self._seen, np.intp)
+            values = scores[seen]
+            scores[seen] = np.where(values > 0, values / options.repetition_penalty, values * options.repetition_penalty)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            scores[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
+        return scores
+
+    def _sample(self, scores: Floats) -> int:
+        """Gumbel-max over the tokens that survive top-k, top-p and min-p. The best score is 0."""
+        options = self.options
+        if 0 < options.top_k < len(scores):
+            scores[scores < np.partition(scores, -options.top_k)[-options.top_k]] = -np.inf
+        keys = scores + self.noise_ahead(1)[0]
+        if options.min_p:
+            keys[scores < math.log(options.min_p)] = -np.inf
+        token = int(keys.argmax())
+        if options.top_p < 1:
+            # No sort is needed: a winner outside the nucleus rules out itself and all below it.
+            weights = np.exp(scores)
+            nucleus = options.top_p * weights.sum(dtype=np.float64)
+            while weights[scores > scores[token]].sum(dtype=np.float64) >= nucleus:
+                keys[scores <= scores[token]] = -np.inf
+                token = int(keys.argmax())
+        return token

@@ -1,0 +1,19 @@
+"""Keeping the guesses that the model would have made anyway."""
+
+from forerun.core.request import Request
+from forerun.core.sampling import Floats
+from forerun.core.tree import Source, Tree
+
+
+def verify(tree: Tree, logits: Floats, request: Request) -> list[int]:
+    """Decodes down the tree exactly as plain decoding would, and returns the nodes that it visited.
+
+    Each of them adds one token to the request. `logits` has a row for every node.
+    """
+    path = [0]
+    while True:
+        child = tree.child(path[-1], request.advance(logits[path[-1]]))
+        request.sources.append(Source.MODEL if child is None else tree.sources[child])
+        if child is None or request.finish_reason:
+            return path
+        path.append(child)

@@ -1,0 +1,29 @@
+"""The errors that Forerun raises on purpose. Each message is one line that names the cause."""
+
+import math
+from numbers import Integral, Real
+
+
+class ForerunError(Exception):
+    """The base of every error below."""
+
+
+class InputError(ForerunError, ValueError):
+    """A prompt, an option or a file of prompts cannot be used."""
+
+
+class ModelError(ForerunError):
+    """A model cannot be found, read or run."""
+
+
+def check_integer(name: str, value: object, low: int, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InputError(f"{name} must be a whole number {allowed}, not {value!r}")
+
+
+def check_number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> None:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high or (above_low and value == low):  # type: ignore[operator]
+        allowed = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
+        raise InputError(f"{name} must be a number {allowed}, not {value!r}")

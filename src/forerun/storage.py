@@ -1,0 +1,39 @@
+"""Where Forerun keeps its state, and how it writes there."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+from filelock import FileLock
+
+
+def home() -> Path:
+    return Path(os.environ.get("FORERUN_HOME") or platformdirs.user_cache_path("forerun")).expanduser()
+
+
+def locked(path: Path, timeout: float = -1) -> FileLock:
+    """The lock that a writer of `path` holds. Readers need none."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    return FileLock(path.with_name(path.name + ".lock"), timeout=timeout, is_singleton=True)
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A private file that takes the place of `path` once it is whole. Hold `locked(path)` meanwhile.
+
+    The temporary name is fixed, so what a killed process leaves is overwritten by the next.
+    `durable=False` skips the wait for the disk, for files that carry their own check.
+    """
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
