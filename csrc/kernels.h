@@ -7,8 +7,8 @@
 namespace forerun {
 
 struct EncodedRows {
-  uint8_t* blocks;  // [block][row] of FloatInput, Q8Input or Q4Input
-  float* scales;    // [row]
+  uint8_t* blocks;  // [block][row] of FloatInput or ByteInput
+  const float* scales;  // [row]; they multiply the products
   int count;
 };
 
@@ -65,12 +65,12 @@ static constexpr size_t attention_scratch(int slots, int head_dim) {
 // Rows of floats are padded with zeros to whole blocks, unless a kernel says otherwise.
 struct Kernels {
   const char* name;
-  // Packs up to kPanel unpadded rows. Returns false if a weight is not finite or does not fit.
-  bool (*pack_panel)(const float* rows, int count, int inputs, Format format, uint8_t* panel);
+  // Packs one panel from its unpadded rows. Returns false if a weight is not finite or does not fit.
+  bool (*pack_panel)(const float* rows, const Matrix& matrix, int panel);
   void (*unpack_row)(const Matrix& matrix, int row, float* out);
-  // `gain` is unpadded.
-  void (*rms_norm)(const float* in, const float* gain, int size, float epsilon, float* out);
-  void (*encode_row)(const float* in, int size, Format format, const EncodedRows& rows, int row);
+  float (*inverse_rms)(const float* in, int size, float epsilon);
+  // Encodes the blocks from `first` up to `end` of one row, times `gain` unless that is null.
+  void (*encode)(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows, int row);
   // Fills the panel'th 16 columns of the output.
   void (*multiply)(const Product& product, int panel);
   // `turn` holds head_dim / 2 cosines, then as many sines.

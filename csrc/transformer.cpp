@@ -43,6 +43,9 @@ Transformer::Transformer(Weights weights, bool half_cache, const Kernels& kernel
       head_dim_(2 * weights_.frequencies.size()),
       cache_shape_{static_cast<int>(weights_.layers.size()), weights_.kv_heads, head_dim_, half_cache} {
   check_shapes(weights_);
+  size_t padded = round_up(weights_.embedding.inputs, kBlock);
+  weights_.final_norm.resize(padded);
+  for (Layer& layer : weights_.layers) layer.attention_norm.resize(padded), layer.mlp_norm.resize(padded);
 }
 
 void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> logits,
@@ -122,7 +125,6 @@ void Transformer::lay_out(const std::vector<TreeInput>& trees) {
   turns_.reserve(rows, head_dim_);
   encoded_.reserve(rows, std::max({hidden, layer.out.inputs, layer.down.inputs}));
   encoded_scales_.resize(rows);
-  normed_.reserve(pool_.size(), hidden);
   attention_scratch_.reserve(pool_.size(), attention_scratch(slots, head_dim_));
 }
 
@@ -177,13 +179,15 @@ void Transformer::attend(const std::vector<TreeInput>& trees, int layer) {
 void Transformer::project(Rows& in, const std::vector<int>& rows, const float* gain, const Matrix& weights,
                           Epilogue epilogue, float* out, size_t stride) {
   EncodedRows encoded{reinterpret_cast<uint8_t*>(encoded_[0]), encoded_scales_.data(), static_cast<int>(rows.size())};
-  // Neighbouring rows share cache lines once encoded, so a thread takes several.
-  constexpr int kRowsPerTask = 8;
-  pool_.run(ceil_div(encoded.count, kRowsPerTask), [&](int task, int thread) {
-    for (int row = task * kRowsPerTask; row < std::min(encoded.count, (task + 1) * kRowsPerTask); ++row) {
-      if (gain) kernels_.rms_norm(in[rows[row]], gain, weights.inputs, weights_.epsilon, normed_[thread]);
-      kernels_.encode_row(gain ? normed_[thread] : in[rows[row]], weights.inputs, weights.format, encoded, row);
-    }
+  constexpr int kLeastBlocks = 64;  // fewer are not worth another thread's cache misses
+  int blocks = ceil_div(weights.inputs, kBlock);
+  int tasks = std::clamp<int64_t>(int64_t{blocks} * encoded.count / kLeastBlocks, 1, std::min(blocks, pool_.size()));
+  pool_.run(tasks, [&](int task, int) {
+    for (int row = 0; row < encoded.count; ++row)
+      kernels_.encode(in[rows[row]], gain, weights.format, blocks * task / tasks, blocks * (task + 1) / tasks, encoded, row);
+    // The norm's factor is the same for a whole row, so it can wait until after the product.
+    for (int row = task; row < encoded.count; row += tasks)
+      encoded_scales_[row] = gain ? kernels_.inverse_rms(in[rows[row]], weights.inputs, weights_.epsilon) : 1;
   });
   Product product{weights, encoded, epilogue, out, stride};
   int panels = ceil_div(weights.outputs, kPanel) / (epilogue == Epilogue::gate ? 2 : 1);

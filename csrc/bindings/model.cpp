@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
+#include <climits>
 #include <mutex>
 
 #include "dispatch.h"
@@ -32,7 +33,13 @@ const Kernels& kernels_named(const std::string& name) {
 size_t checked_bytes(Format format, int64_t outputs, int64_t inputs) {
   if (outputs < 1 || inputs < 1 || outputs > kMaxDimension || inputs > kMaxDimension)
     throw std::invalid_argument("a matrix needs from 1 to 2^24 rows and columns");
-  return packed_bytes(format, outputs, inputs);
+  return packed_bytes({nullptr, format, static_cast<int>(outputs), static_cast<int>(inputs)});
+}
+
+Matrix matrix_in(const uint8_t* data, size_t size, Format format, int outputs, int inputs) {
+  if (size != checked_bytes(format, outputs, inputs) || reinterpret_cast<uintptr_t>(data) % sizeof(float))
+    throw std::invalid_argument("the buffer does not fit the packed matrix");
+  return {const_cast<uint8_t*>(data), format, outputs, inputs};  // only pack() writes, and its buffer is not const
 }
 
 // Kernels and threads. The lock is taken without the GIL, and guards the models that use them too.
@@ -46,15 +53,16 @@ struct Cpu {
     return body();
   }
 
-  bool pack(Array<const float, 2> rows, Format format, Array<uint8_t, 1> out) {
-    if (out.size() != checked_bytes(format, rows.shape(0), rows.shape(1)))
-      throw std::invalid_argument("the buffer does not fit the packed matrix");
-    int outputs = rows.shape(0), inputs = rows.shape(1);
+  // Packs `rows` as the matrix's rows from `first` on. They are whole panels, or its last rows.
+  bool pack(Array<const float, 2> rows, int first, int outputs, Format format, Array<uint8_t, 1> out) {
+    Matrix matrix = matrix_in(out.data(), out.size(), format, outputs, std::min<size_t>(rows.shape(1), INT_MAX));
+    int64_t end = first + static_cast<int64_t>(rows.shape(0));
+    if (first < 0 || first % kPanel || end > outputs || (end % kPanel && end != outputs))
+      throw std::invalid_argument("the rows to pack are not whole panels of the matrix");
     std::atomic<bool> sound = true;
     exclusively([&] {
-      pool.run(ceil_div(outputs, kPanel), [&](int panel, int) {
-        if (!kernels.pack_panel(rows.data() + size_t(panel) * kPanel * inputs, std::min(kPanel, outputs - panel * kPanel),
-                                inputs, format, out.data() + panel * panel_bytes(format, inputs)))
+      pool.run(ceil_div(end - first, kPanel), [&](int panel, int) {
+        if (!kernels.pack_panel(rows.data() + size_t(panel) * kPanel * matrix.inputs, matrix, first / kPanel + panel))
           sound = false;
       });
     });
@@ -75,7 +83,7 @@ struct Cpu {
   }
 
   void stream(Array<const uint8_t, 1> data) {
-    constexpr size_t kPiece = 1 << 18;
+    constexpr size_t kPiece = (1 << 22) + 8 * 7 * kCacheLine;  // its streams start in different cache sets
     exclusively([&] {
       pool.run((data.size() + kPiece - 1) / kPiece, [&](int piece, int) {
         kernels.stream(data.data() + piece * kPiece, std::min(kPiece, data.size() - piece * kPiece));
@@ -90,10 +98,7 @@ struct Cpu {
 
 struct PackedMatrix {
   PackedMatrix(Array<const uint8_t, 1> data, Format format, int outputs, int inputs)
-      : memory(data), view{data.data(), format, outputs, inputs} {
-    if (data.size() != checked_bytes(format, outputs, inputs))
-      throw std::invalid_argument("the buffer does not fit the packed matrix");
-  }
+      : memory(data), view(matrix_in(data.data(), data.size(), format, outputs, inputs)) {}
 
   Array<const uint8_t, 1> memory;
   Matrix view;
@@ -169,7 +174,7 @@ void bind_model(nb::module_& module) {
 
   nb::class_<Cpu>(module, "Cpu")
       .def(nb::init<const std::string&, int>())
-      .def("pack", &Cpu::pack, "rows"_a, "format"_a, "out"_a.noconvert())
+      .def("pack", &Cpu::pack, "rows"_a, "first"_a, "outputs"_a, "format"_a, "out"_a.noconvert())
       .def("top_k", &Cpu::top_k, "logits"_a, "tokens"_a.noconvert(), "probabilities"_a.noconvert())
       .def("stream", &Cpu::stream);
   nb::class_<PackedMatrix>(module, "PackedMatrix").def(nb::init<Array<const uint8_t, 1>, Format, int, int>());

@@ -7,68 +7,63 @@
 
 namespace forerun::FORERUN_ISA {
 
-constexpr ptrdiff_t kPrefetchBytes = 2048;
-constexpr int kCacheLine = 64;
-constexpr int kRowsPerSweep = 120;  // their sums stay in the first-level cache
+constexpr ptrdiff_t kPlaneAhead = 512;   // bytes prefetched in each plane of an integer format
+constexpr ptrdiff_t kFloatAhead = 4096;  // and in the one stream of a float format
+constexpr int kRowsPerSweep = 120;       // their sums stay in the first-level cache
 
 using Sums = float[kPanel];
 
-inline Vector scale_of(Vector weight_scales, const Q8Input&) { return weight_scales; }
-inline Vector scale_of(Vector weight_scales, const Q4Input& input) { return weight_scales * splat(input.scale); }
-
-template <int Rows, class Block, class Input>
-[[gnu::always_inline]] inline void integer_tile(const Block& block, const Input* inputs, Sums* sums) {
+template <Format Kind, int Rows>
+[[gnu::always_inline]] inline void integer_tile(const IntegerBlock& block, const ByteInput* inputs, Sums* sums) {
   Ints dots[Rows][kParts];
-  dot(block, inputs, dots);
+  dot<Kind>(block, inputs, dots);
   Vector scales = load(block.scales);
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row) {
     Vector exact = by_part([&](int p) { return to_floats(dots[row][p]); });
-    store(sums[row], fma(exact, scale_of(scales, inputs[row]), load(sums[row])));
+    store(sums[row], fma(exact, scales * splat(inputs[row].scale), load(sums[row])));
   }
 }
 
-template <int LastRows, class Block, class Input>
-[[gnu::noinline]] void integer_sweep(const Block* block, int blocks, const Input* inputs, int stride, int rows,
+template <Format Kind, int LastRows>
+[[gnu::noinline]] void integer_sweep(IntegerBlock block, int blocks, const ByteInput* inputs, int stride, int rows,
                                      Sums* sums) {
-  for (const Block* end = block + blocks; block < end; ++block, inputs += stride) {
-#pragma GCC unroll 16
-    for (size_t line = 0; line < sizeof(Block); line += kCacheLine) prefetch(block, kPrefetchBytes + line);
+  for (; blocks > 0; --blocks, block.codes += kCacheLine, block.scales += kPanel, inputs += stride) {
+#pragma GCC unroll 8
+    for (int plane = 0; plane < code_planes(Kind); ++plane) prefetch(block.codes + plane * block.plane, kPlaneAhead);
+    prefetch(block.scales, kPlaneAhead);
     int row = 0;
-    for (; row < rows - LastRows; row += kTile) integer_tile<kTile>(*block, inputs + row, sums + row);
-    integer_tile<LastRows>(*block, inputs + row, sums + row);
+    for (; row < rows - LastRows; row += kTile) integer_tile<Kind, kTile>(block, inputs + row, sums + row);
+    integer_tile<Kind, LastRows>(block, inputs + row, sums + row);
   }
 }
 
-template <class Block, class Input>
-void integer_panel(const uint8_t* panel, int blocks, const EncodedRows& rows, int first, int count, Sums* sums) {
+template <Format Kind>
+void integer_panel(const Product& product, int panel, int first, int count, Sums* sums) {
+  const Matrix& weights = product.weights;
   with_count((count - 1) % kTile + 1, [&](auto last) {
-    integer_sweep<last.value>(reinterpret_cast<const Block*>(panel), blocks,
-                              reinterpret_cast<const Input*>(rows.blocks) + first, rows.count, count, sums);
+    integer_sweep<Kind, last.value>(integer_block(weights, first_block(weights, panel)), ceil_div(weights.inputs, kBlock),
+                                    reinterpret_cast<const ByteInput*>(product.rows.blocks) + first, product.rows.count,
+                                    count, sums);
   });
 }
 
 template <class T>
-void float_panel(const uint8_t* panel, int blocks, const EncodedRows& rows, int first, int count, Sums* sums) {
-  auto* inputs = reinterpret_cast<const FloatInput*>(rows.blocks) + first;
-  auto* weights = reinterpret_cast<const FloatBlock<T>*>(panel);
-  for (int block = 0; block < blocks; ++block, inputs += rows.count)
-    multiply_floats<T>({inputs->values, kBlock, weights[block].values[0], kPanel, 0, kBlock, sums[0], kPanel,
-                        kPrefetchBytes},
-                       count, 1);
+void float_panel(const Product& product, int panel, int first, int count, Sums* sums) {
+  auto* inputs = reinterpret_cast<const FloatInput*>(product.rows.blocks) + first;
+  auto* block = reinterpret_cast<const FloatBlock<T>*>(product.weights.data) + first_block(product.weights, panel);
+  for (int start = 0; start < product.weights.inputs; start += kBlock, ++block, inputs += product.rows.count)
+    multiply_floats<T>({inputs->values, kBlock, block->values[0], kPanel, 0, kBlock, sums[0], kPanel, kFloatAhead}, count, 1);
 }
 
 inline void panel_sums(const Product& product, int panel, int first, int count, Sums* sums) {
-  const Matrix& weights = product.weights;
-  const uint8_t* data = weights.data + panel * panel_bytes(weights.format, weights.inputs);
-  int blocks = ceil_div(weights.inputs, kBlock);
   for (int row = 0; row < count; ++row) store(sums[row], splat(0));
-  switch (weights.format) {
-    case Format::f32: return float_panel<float>(data, blocks, product.rows, first, count, sums);
-    case Format::f16: return float_panel<Half>(data, blocks, product.rows, first, count, sums);
-    case Format::bf16: return float_panel<BFloat>(data, blocks, product.rows, first, count, sums);
-    case Format::q8: return integer_panel<Q8Block, Q8Input>(data, blocks, product.rows, first, count, sums);
-    case Format::q4: return integer_panel<Q4Block, Q4Input>(data, blocks, product.rows, first, count, sums);
+  switch (product.weights.format) {
+    case Format::f32: return float_panel<float>(product, panel, first, count, sums);
+    case Format::f16: return float_panel<Half>(product, panel, first, count, sums);
+    case Format::bf16: return float_panel<BFloat>(product, panel, first, count, sums);
+    case Format::q8: return integer_panel<Format::q8>(product, panel, first, count, sums);
+    case Format::q4: return integer_panel<Format::q4>(product, panel, first, count, sums);
   }
 }
 
@@ -93,11 +88,14 @@ inline void multiply(const Product& product, int panel) {
 }
 
 inline float stream(const uint8_t* data, size_t bytes) {
+  constexpr int kStreams = 8;
+  size_t length = bytes / kStreams / kCacheLine * kCacheLine;
   Vector top = splat(0);
-  for (size_t at = 0; at + kCacheLine <= bytes; at += kCacheLine) {
-    prefetch(data + at, kPrefetchBytes);
-    top = max(top, load(reinterpret_cast<const float*>(data + at)));
-  }
+  for (size_t at = 0; at < length; at += kCacheLine)
+    for (int index = 0; index < kStreams; ++index) {
+      prefetch(data + index * length + at, kPlaneAhead);
+      top = max(top, load(reinterpret_cast<const float*>(data + index * length + at)));
+    }
   return max_of(top);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "simd/vector.h"
+#include "kernels/encode.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -10,22 +10,46 @@ using Columns = FloatBlock<float>;
 
 inline Vector inverse_of(Vector scales) { return scales / fma(scales, scales, splat(1e-30f)); }
 
-inline Vector level_of(Vector weights, Vector inverse, int half_range) {
-  return round(clamp(weights * inverse, -half_range, half_range - 1));
+inline Vector level_of(Vector weights, Vector inverse, int zero) { return round(clamp(weights * inverse, -zero, zero - 1)); }
+
+// The transform of encode.h, for sixteen outputs at once.
+inline void transform(Columns& block) {
+  for (int distance = kBlock / 2; distance > 0; distance /= 2)
+    for (int i = 0; i < kBlock; ++i) {
+      if (i & distance) continue;
+      Vector a = load(block.values[i]), b = load(block.values[i + distance]);
+      store(block.values[i], a + b);
+      store(block.values[i + distance], a - b);
+    }
 }
 
-// The weight of largest magnitude lands on the lowest level, which has no positive twin. Around
-// that, `tries` spacings are fitted by least squares and the one with the least error wins.
-inline void choose_scales(const Columns& block, int half_range, int tries, Half* scales) {
+// The finest scales that keep the bounds of encode.h.
+inline Vector q8_scales(const Columns& block) {
+  Vector peak = splat(0), squares[2] = {splat(0), splat(0)};
+  for (int i = 0; i < kBlock; ++i) {
+    Vector weights = load(block.values[i]);
+    peak = max(peak, abs(weights));
+    squares[i / 2 % 2] = fma(weights, weights, squares[i / 2 % 2]);
+  }
+  float norms[kPanel];
+  store(norms, max(squares[0], squares[1]));
+  for (float& norm : norms) norm = __builtin_sqrtf(norm);
+  // The margins make up for float16, which could round a scale down.
+  return fma(max(peak / splat(127), load(norms) / splat(kHalfNorm)), splat(1 + 0x1p-11f), splat(0x1p-24f));
+}
+
+// The weight of largest magnitude lands near -8, which has no positive twin. Several
+// spacings around that are fitted by least squares, and the one with the least error wins.
+inline Vector q4_scales(const Columns& block) {
   float extremes[kPanel] = {}, best[kPanel] = {}, best_gain[kPanel] = {};
   for (auto& weights : block.values)
     for (int lane = 0; lane < kPanel; ++lane)
       extremes[lane] = __builtin_fabsf(weights[lane]) > __builtin_fabsf(extremes[lane]) ? weights[lane] : extremes[lane];
-  for (int attempt = 0; attempt < tries; ++attempt) {
-    Vector inverse = inverse_of(load(extremes)) * splat(-half_range + 0.2f * (attempt - tries / 2));
+  for (int attempt = -5; attempt <= 5; ++attempt) {
+    Vector inverse = inverse_of(load(extremes)) * splat(-8 + 0.2f * attempt);
     Vector cross = splat(0), square = splat(1e-30f);
     for (auto& column : block.values) {
-      Vector weights = load(column), levels = level_of(weights, inverse, half_range);
+      Vector weights = load(column), levels = level_of(weights, inverse, 8);
       Vector weighted = levels * abs(weights);  // errors in large weights hurt a model most
       cross = fma(weighted, weights, cross);
       square = fma(weighted, levels, square);
@@ -36,49 +60,59 @@ inline void choose_scales(const Columns& block, int half_range, int tries, Half*
     for (int lane = 0; lane < kPanel; ++lane)
       if (gain[lane] > best_gain[lane]) best_gain[lane] = gain[lane], best[lane] = fitted[lane];
   }
-  store(scales, load(best));
+  return load(best);
 }
 
-template <class Block>
-bool quantise(const Columns& block, int half_range, int tries, Block& out) {
-  constexpr int kCodeRows = sizeof out.codes / sizeof out.codes[0];
-  out = {};
-  choose_scales(block, half_range, tries, out.scales);
+template <Format Kind>
+bool quantise(Columns& block, const IntegerBlock& out) {
+  if (Kind == Format::q8) transform(block);
+  store(out.scales, Kind == Format::q8 ? q8_scales(block) : q4_scales(block));
+  if (any_above(abs(load(out.scales)), 65504)) return false;
   Vector inverse = inverse_of(load(out.scales));
+  uint32_t lines[code_planes(Kind)][kPanel] = {};  // little-endian, like every CPU that this runs on
   for (int input = 0; input < kBlock; ++input) {
     int32_t codes[kPanel];
-    store(codes, level_of(load(block.values[input]), inverse, half_range) + splat(half_range));
-    for (int lane = 0; lane < kPanel; ++lane)
-      out.codes[input / 4 % kCodeRows][lane][input % 4] |= codes[lane] << (input / 4 / kCodeRows * 4);
+    store(codes, level_of(load(block.values[input]), inverse, code_zero(Kind)) + splat(code_zero(Kind)));
+    int shift = input % 4 * 8 + input / 4 / code_planes(Kind) * 4;
+    for (int lane = 0; lane < kPanel; ++lane) lines[input / 4 % code_planes(Kind)][lane] |= uint32_t(codes[lane]) << shift;
   }
-  return !any_above(abs(load(out.scales)), 65504);
+  for (int plane = 0; plane < code_planes(Kind); ++plane) __builtin_memcpy(out.codes + plane * out.plane, lines[plane], kCacheLine);
+  return true;
+}
+
+template <class T>
+FloatBlock<T>& float_block(const Matrix& matrix, size_t index) {
+  return reinterpret_cast<FloatBlock<T>*>(matrix.data)[index];
 }
 
 // The float formats receive weights that were stored in them, so nothing is rounded.
-inline bool pack_block(const Columns& block, Format format, uint8_t* out) {
-  switch (format) {
-    case Format::q8: return quantise(block, 128, 1, *reinterpret_cast<Q8Block*>(out));
-    case Format::q4: return quantise(block, 8, 11, *reinterpret_cast<Q4Block*>(out));
-    case Format::f32: __builtin_memcpy(out, &block, sizeof block); break;
+inline bool pack_block(Columns& block, const Matrix& matrix, size_t index) {
+  switch (matrix.format) {
+    case Format::q8: return quantise<Format::q8>(block, integer_block(matrix, index));
+    case Format::q4: return quantise<Format::q4>(block, integer_block(matrix, index));
+    case Format::f32: float_block<float>(matrix, index) = block; break;
     case Format::f16:
-      for (int i = 0; i < kBlock; ++i) store(reinterpret_cast<Half*>(out) + i * kPanel, load(block.values[i]));
+      for (int i = 0; i < kBlock; ++i) store(float_block<Half>(matrix, index).values[i], load(block.values[i]));
       break;
     case Format::bf16:
-      for (int i = 0; i < kBlock * kPanel; ++i)
-        reinterpret_cast<BFloat*>(out)[i].bits = __builtin_bit_cast(uint32_t, block.values[i / kPanel][i % kPanel]) >> 16;
+      for (int i = 0; i < kBlock; ++i)
+        for (int lane = 0; lane < kPanel; ++lane)
+          float_block<BFloat>(matrix, index).values[i][lane].bits = __builtin_bit_cast(uint32_t, block.values[i][lane]) >> 16;
       break;
   }
   return true;
 }
 
-inline bool pack_panel(const float* rows, int count, int inputs, Format format, uint8_t* panel) {
-  for (int start = 0; start < inputs; start += kBlock, panel += block_bytes(format)) {
+inline bool pack_panel(const float* rows, const Matrix& matrix, int panel) {
+  size_t index = first_block(matrix, panel);
+  for (int start = 0; start < matrix.inputs; start += kBlock, ++index) {
     Columns block = {};
-    for (int lane = 0; lane < count; ++lane)
-      for (int i = 0; i < least(kBlock, inputs - start); ++i) block.values[i][lane] = rows[size_t(lane) * inputs + start + i];
+    for (int lane = 0; lane < least(kPanel, matrix.outputs - panel * kPanel); ++lane)
+      for (int i = 0; i < least(kBlock, matrix.inputs - start); ++i)
+        block.values[i][lane] = rows[size_t(lane) * matrix.inputs + start + i];
     Vector poison = splat(0);  // zero times a weight is zero only if the weight is finite
     for (auto& column : block.values) poison = poison + load(column) * splat(0);
-    if (sum_of(poison) != 0 || !pack_block(block, format, panel)) return false;
+    if (sum_of(poison) != 0 || !pack_block(block, matrix, index)) return false;
   }
   return true;
 }
@@ -90,32 +124,25 @@ float lane_of(const T* values, int lane) {
   return lanes[lane];
 }
 
-template <class T>
-void unpack_block(const FloatBlock<T>& block, int lane, float* out) {
-  for (int i = 0; i < kBlock; ++i) out[i] = lane_of(block.values[i], lane);
-}
-
-template <class Block>
-void unpack_block(const Block& block, int lane, float* out) {
+inline void unpack_block(const Matrix& matrix, size_t index, int lane, float* out) {
+  auto copy = [&](const auto& block) {
+    for (int i = 0; i < kBlock; ++i) out[i] = lane_of(block.values[i], lane);
+  };
+  if (matrix.format == Format::f32) return copy(float_block<float>(matrix, index));
+  if (matrix.format == Format::f16) return copy(float_block<Half>(matrix, index));
+  if (matrix.format == Format::bf16) return copy(float_block<BFloat>(matrix, index));
+  IntegerBlock block = integer_block(matrix, index);
   float scale = lane_of(block.scales, lane);
-  for (int i = 0; i < kBlock; ++i) out[i] = scale * level(block, lane, i);
-}
-
-template <class Block>
-void unpack_row_as(const Matrix& matrix, int row, float* out) {
-  size_t blocks = ceil_div(matrix.inputs, kBlock);
-  const Block* panel = reinterpret_cast<const Block*>(matrix.data) + row / kPanel * blocks;
-  for (size_t block = 0; block < blocks; ++block) unpack_block(panel[block], row % kPanel, out + block * kBlock);
+  for (int i = 0; i < kBlock; ++i) out[i] = scale * level(matrix.format, block, lane, i);
+  if (matrix.format == Format::q4) return;
+  Vector halves[2] = {load(out), load(out + kPanel)};
+  transform(halves);
+  for (int half = 0; half < 2; ++half) store(out + half * kPanel, halves[half] * splat(1.f / kBlock));
 }
 
 inline void unpack_row(const Matrix& matrix, int row, float* out) {
-  switch (matrix.format) {
-    case Format::f32: return unpack_row_as<FloatBlock<float>>(matrix, row, out);
-    case Format::f16: return unpack_row_as<FloatBlock<Half>>(matrix, row, out);
-    case Format::bf16: return unpack_row_as<FloatBlock<BFloat>>(matrix, row, out);
-    case Format::q8: return unpack_row_as<Q8Block>(matrix, row, out);
-    case Format::q4: return unpack_row_as<Q4Block>(matrix, row, out);
-  }
+  for (int block = 0; block < ceil_div(matrix.inputs, kBlock); ++block)
+    unpack_block(matrix, first_block(matrix, row / kPanel) + block, row % kPanel, out + block * kBlock);
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -1,4 +1,4 @@
-// Kernels that work on one row: normalising, encoding, rotating and ranking.
+// Kernels that work on one row: measuring, rotating and ranking.
 #pragma once
 
 #include "kernels.h"
@@ -6,47 +6,10 @@
 
 namespace forerun::FORERUN_ISA {
 
-inline void rms_norm(const float* in, const float* gain, int size, float epsilon, float* out) {
+inline float inverse_rms(const float* in, int size, float epsilon) {
   Vector squares = splat(0);
   for (int i = 0; i < size; i += kPanel) squares = fma(load(in + i), load(in + i), squares);
-  Vector scale = splat(1 / __builtin_sqrtf(sum_of(squares) / size + epsilon));
-  for (int i = 0; i < round_up(size, kBlock); i += kPanel)
-    store(out + i, load(in + i) * scale * load_some(gain + least(i, size), size - i, 0));
-}
-
-// The step that brings the largest magnitude to `levels`.
-inline float step_for(const float* in, int size, float levels) {
-  Vector peak = splat(1e-30f);
-  for (int i = 0; i < size; i += kPanel) peak = max(peak, abs(load(in + i)));
-  return max_of(peak) / levels;
-}
-
-// Returns the sum of the rounded values. It is unsigned only so that garbage may wrap.
-inline uint32_t round_block(const float* in, float step, int32_t* out) {
-  for (int i = 0; i < kBlock; i += kPanel) store(out + i, load(in + i) * splat(1 / step));
-  uint32_t sum = 0;
-  for (int i = 0; i < kBlock; ++i) sum += out[i];
-  return sum;
-}
-
-inline void encode_row(const float* in, int size, Format format, const EncodedRows& rows, int row) {
-  constexpr float kWordLevels = 127 * 256;  // splits into two signed bytes, as NEON needs
-  float row_step = rows.scales[row] = format == Format::q8 ? step_for(in, size, kWordLevels) : 1;
-  int32_t rounded[kBlock];
-  for (size_t at = row; size > 0; size -= kBlock, in += kBlock, at += rows.count) {
-    if (format == Format::q8) {
-      Q8Input& input = reinterpret_cast<Q8Input*>(rows.blocks)[at];
-      input.offset = -128 * round_block(in, row_step, rounded);
-      arrange(rounded, input);
-    } else if (format == Format::q4) {
-      Q4Input& input = reinterpret_cast<Q4Input*>(rows.blocks)[at];
-      input.scale = step_for(in, kBlock, 127);
-      input.offset = -8 * round_block(in, input.scale, rounded);
-      for (int i = 0; i < kBlock; ++i) input.values[i] = static_cast<int8_t>(rounded[i]);
-    } else {
-      __builtin_memcpy(reinterpret_cast<FloatInput*>(rows.blocks) + at, in, sizeof(FloatInput));
-    }
-  }
+  return 1 / __builtin_sqrtf(sum_of(squares) / size + epsilon);
 }
 
 inline void rotate(float* head, const float* turn, int head_dim) {

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with FORERUN_ISA as its namespace.
 #include "kernels/attention.h"
+#include "kernels/encode.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
 #include "kernels/rowwise.h"
@@ -11,7 +12,7 @@ namespace forerun::FORERUN_ISA {
 
 extern const Kernels kernels;
 const Kernels kernels = {
-    FORERUN_NAME(FORERUN_ISA), pack_panel, unpack_row, rms_norm, encode_row, multiply, rotate, store_slot, attend, top_k, stream,
+    FORERUN_NAME(FORERUN_ISA), pack_panel, unpack_row, inverse_rms, encode, multiply, rotate, store_slot, attend, top_k, stream,
 };
 
 }  // namespace forerun::FORERUN_ISA

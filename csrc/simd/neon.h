@@ -33,65 +33,50 @@ inline Floats power_of_two(Floats whole) {
   return vreinterpretq_f32_s32(vshlq_n_s32(vaddq_s32(vcvtnq_s32_f32(whole), vdupq_n_s32(127)), 23));
 }
 
-// value = 256 * high + low in signed bytes: all the high ones, then all the low ones.
-inline void arrange(const int32_t* values, Q8Input& input) {
-  auto* bytes = reinterpret_cast<int8_t*>(input.values);
-  for (int i = 0; i < kBlock; i += 8) {
-    int16x8_t words = vcombine_s16(vmovn_s32(vld1q_s32(values + i)), vmovn_s32(vld1q_s32(values + i + 4)));
-    vst1_s8(bytes + i, vrshrn_n_s16(words, 8));
-    vst1_s8(bytes + kBlock + i, vmovn_s16(words));
-  }
+// Each lane takes the value of lane ^ Distance.
+template <int Distance>
+inline Floats swapped(Floats value) {
+  return Distance == 1 ? vrev64q_f32(value) : vextq_f32(value, value, 2);
 }
 
-template <int Quad, int Rows, class Unpack>
-[[gnu::always_inline]] inline void dot_quads(Unpack unpack, const int8x16_t (&values)[Rows],
-                                             Ints (&sums)[Rows][kParts]) {
+inline void narrow(const int32_t* values, int8_t* bytes) {
+  for (int i = 0; i < kBlock; i += 8)
+    vst1_s8(bytes + i, vmovn_s16(vcombine_s16(vmovn_s32(vld1q_s32(values + i)), vmovn_s32(vld1q_s32(values + i + 4)))));
+}
+
+// The instruction takes signed bytes, so q8's codes lose their zero as they are loaded.
+inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum) {
+  return format == Format::q8 ? 0 : -code_zero(format) * (first_sum + second_sum);
+}
+
+template <Format Kind, int Quad, int Rows>
+[[gnu::always_inline]] inline void dot_from(const IntegerBlock& block, const ByteInput* inputs,
+                                            int8x16_t (&values)[Rows], Ints (&sums)[Rows][kParts]) {
+  if (Quad % 4 == 0) {
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) values[row] = vld1q_s8(inputs[row].values + Quad * 4);
+  }
 #pragma GCC unroll 4
   for (int part = 0; part < kParts; ++part) {
-    int8x16_t weights = vreinterpretq_s8_u8(unpack(Quad, part * kWidth));
+    uint8x16_t bytes = vld1q_u8(block.codes + Quad % code_planes(Kind) * block.plane + part * sizeof(Ints));
+    int8x16_t codes = vreinterpretq_s8_u8(Kind == Format::q8 ? veorq_u8(bytes, vdupq_n_u8(0x80))
+                                          : Quad < 4         ? vandq_u8(bytes, vdupq_n_u8(0x0F))
+                                                             : vshrq_n_u8(bytes, 4));
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) sums[row][part] = vdotq_laneq_s32(sums[row][part], weights, values[row], Quad);
+    for (int row = 0; row < Rows; ++row)
+      sums[row][part] = vdotq_laneq_s32(sums[row][part], codes, values[row], Quad % 4);
   }
-  if constexpr (Quad < 3) dot_quads<Quad + 1>(unpack, values, sums);
+  asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
+  if constexpr (Quad + 1 < kBlock / 4) dot_from<Kind, Quad + 1>(block, inputs, values, sums);
 }
 
-// Adds the products of 16 inputs, which start at byte `first` of each row's values.
-template <int Rows, class Input, class Unpack>
-[[gnu::always_inline]] inline void dot_sixteen(Unpack unpack, const Input* inputs, int first,
-                                               Ints (&sums)[Rows][kParts]) {
-  int8x16_t values[Rows];
-#pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row) values[row] = vld1q_s8(reinterpret_cast<const int8_t*>(inputs[row].values) + first);
-  dot_quads<0>(unpack, values, sums);
-  asm volatile("" ::: "memory");  // reload the codes: there is no register to keep them in
-}
-
-// The codes are made signed here, so the inputs' offset is not needed.
-template <int Rows>
-[[gnu::always_inline]] inline void dot(const Q8Block& block, const Q8Input* inputs, Ints (&sums)[Rows][kParts]) {
-#pragma GCC unroll 4
-  for (int sweep = 0; sweep < 4; ++sweep) {
-    if (sweep % 2 == 0) {
-#pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row)
-        for (Ints& sum : sums[row]) sum = sweep ? vshlq_n_s32(sum, 8) : vdupq_n_s32(0);
-    }
-    auto unpack = [&](int quad, int output) {
-      return veorq_u8(vld1q_u8(block.codes[sweep % 2 * 4 + quad][output]), vdupq_n_u8(0x80));
-    };
-    dot_sixteen(unpack, inputs, sweep * 16, sums);
-  }
-}
-
-template <int Rows>
-[[gnu::always_inline]] inline void dot(const Q4Block& block, const Q4Input* inputs, Ints (&sums)[Rows][kParts]) {
+template <Format Kind, int Rows>
+[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row)
     for (Ints& sum : sums[row]) sum = vdupq_n_s32(inputs[row].offset);
-  auto low = [&](int quad, int output) { return vandq_u8(vld1q_u8(block.codes[quad][output]), vdupq_n_u8(0x0F)); };
-  auto high = [&](int quad, int output) { return vshrq_n_u8(vld1q_u8(block.codes[quad][output]), 4); };
-  dot_sixteen(low, inputs, 0, sums);
-  dot_sixteen(high, inputs, 16, sums);
+  int8x16_t values[Rows];
+  dot_from<Kind, 0>(block, inputs, values, sums);
 }
 
 }  // namespace forerun::FORERUN_ISA

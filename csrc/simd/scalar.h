@@ -49,16 +49,23 @@ inline bool any_greater(Floats a, Floats b) { return a > b; }
 inline Floats to_floats(Ints value) { return static_cast<float>(value); }
 inline Floats power_of_two(Floats whole) { return std::ldexp(1.f, static_cast<int>(std::lrint(whole))); }
 
-inline void arrange(const int32_t* values, Q8Input& input) {
-  for (int i = 0; i < kBlock; ++i) input.values[i] = static_cast<int16_t>(values[i]);
+template <int Distance>
+Floats swapped(Floats value);  // never needed: a register has one lane
+
+inline void narrow(const int32_t* values, int8_t* bytes) {
+  for (int i = 0; i < kBlock; ++i) bytes[i] = static_cast<int8_t>(values[i]);
 }
 
-template <int Rows, class Block, class Input>
-inline void dot(const Block& block, const Input* inputs, Ints (&sums)[Rows][kParts]) {
+inline int32_t offset_for(Format, uint32_t, uint32_t) { return 0; }
+
+template <Format Kind, int Rows>
+inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
   for (int row = 0; row < Rows; ++row)
     for (int output = 0; output < kPanel; ++output) {
-      sums[row][output] = 0;
-      for (int i = 0; i < kBlock; ++i) sums[row][output] += level(block, output, i) * inputs[row].values[i];
+      Ints sum = 0;
+#pragma GCC unroll 32
+      for (int i = 0; i < kBlock; ++i) sum += level(Kind, block, output, i) * inputs[row].values[i];
+      sums[row][output] = sum;
     }
 }
 

@@ -77,20 +77,34 @@ inline bool any_above(Vector value, float threshold) {
   return any_greater(top, splat_part(threshold));
 }
 
-template <class Combine>
-inline float reduce(Vector value, Combine combine) {
-  float lanes[kPanel];
-  store(lanes, value);
-#pragma GCC unroll 4
-  for (int half = kPanel / 2; half > 0; half /= 2)
-    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
-  return lanes[0];
+// Each lane takes the value of lane ^ Distance.
+template <int Distance>
+inline Vector partner(Vector value) {
+  if constexpr (Distance < kWidth)
+    return by_part([&](int p) { return swapped<Distance>(value.parts[p]); });
+  else
+    return by_part([&](int p) { return value.parts[p ^ Distance / kWidth]; });
 }
-inline float sum_of(Vector value) {
-  return reduce(value, [](float a, float b) { return a + b; });
+
+// Each lane gets the sum of those that it reaches by steps of these distances.
+template <int... Distances>
+inline Vector sum_across(Vector value) {
+  return ((value = value + partner<Distances>(value)), ...);
 }
+
+inline float first_lane(Vector value) {
+  float lane;
+  __builtin_memcpy(&lane, &value.parts[0], sizeof lane);
+  return lane;
+}
+
+inline float sum_of(Vector value) { return first_lane(sum_across<8, 4, 2, 1>(value)); }
+
 inline float max_of(Vector value) {
-  return reduce(value, [](float a, float b) { return most(a, b); });
+  value = max(value, partner<8>(value));
+  value = max(value, partner<4>(value));
+  value = max(value, partner<2>(value));
+  return first_lane(max(value, partner<1>(value)));
 }
 
 // The first `count` floats, then `filler`.
@@ -113,9 +127,9 @@ inline Vector exp(Vector x) {
   return series * by_part([&](int p) { return power_of_two(whole.parts[p]); });
 }
 
-// The address need not be valid, so it is formed as an integer.
+// Into the second-level cache. The address need not be valid, so it is formed as an integer.
 inline void prefetch(const void* base, ptrdiff_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead), 0, 3);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead), 0, 2);
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -61,6 +61,17 @@ inline Floats power_of_two(Floats whole) {
   return from_bits(MM(slli_epi32)(MM(add_epi32)(MM(cvtps_epi32)(whole), MM(set1_epi32)(127)), 23));
 }
 
+// Each lane takes the value of lane ^ Distance.
+template <int Distance>
+inline Floats swapped(Floats value) {
+  if constexpr (Distance <= 2) return MM(shuffle_ps)(value, value, Distance == 1 ? 0xB1 : 0x4E);
+#ifdef FORERUN_AVX512
+  return _mm512_shuffle_f32x4(value, value, Distance == 4 ? 0xB1 : 0x4E);
+#else
+  return _mm256_permute2f128_ps(value, value, 1);
+#endif
+}
+
 // Without this the compiler reorders the integer sums and spills the tile to the stack.
 inline Ints pinned(Ints value) {
 #ifndef FORERUN_EMULATED
@@ -77,72 +88,52 @@ inline Ints broadcast(const void* four_bytes) {
 
 inline __m256i load_eight(const int32_t* from) { return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)); }
 
-// Each four values are stored as 0, 2, 1, 3, to meet the even and then the odd bytes of the codes.
-inline void arrange(const int32_t* values, Q8Input& input) {
-  for (int i = 0; i < kBlock; i += 16) {
-    __m256i words = _mm256_packs_epi32(_mm256_shuffle_epi32(load_eight(values + i), 0xD8),
-                                       _mm256_shuffle_epi32(load_eight(values + i + 8), 0xD8));
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(input.values + i), _mm256_permute4x64_epi64(words, 0xD8));
-  }
+inline void narrow(const int32_t* values, int8_t* bytes) {
+  __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(load_eight(values), load_eight(values + 8)),
+                                      _mm256_packs_epi32(load_eight(values + 16), load_eight(values + 24)));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(bytes),
+                      _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
-// Bytes times words: the byte-by-byte instruction of AVX2 would saturate, and is no faster.
-template <int Rows>
-[[gnu::always_inline]] inline void dot(const Q8Block& block, const Q8Input* inputs, Ints (&sums)[Rows][kParts]) {
-#pragma GCC unroll 16
-  for (int row = 0; row < Rows; ++row)
-    for (int part = 0; part < kParts; ++part) sums[row][part] = broadcast(&inputs[row].offset);
-#pragma GCC unroll 16
-  for (int pair = 0; pair < kBlock / 2; ++pair) {
-    Ints weights[kParts];
-    for (int part = 0; part < kParts; ++part) {
-      Ints codes = load_ints(block.codes[pair % 8][part * kWidth]);
-      weights[part] = pair < 8 ? MM_BITS(and)(codes, MM(set1_epi16)(0xFF)) : MM(srli_epi16)(codes, 8);
-    }
-#pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
-      Ints values = broadcast(inputs[row].values + pair % 8 * 4 + pair / 8 * 2);
-      for (int part = 0; part < kParts; ++part)
+// From the sums of the inputs that meet bytes 0 and 1, and bytes 2 and 3, of the codes.
+inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum) {
 #ifdef FORERUN_VNNI
-        sums[row][part] = pinned(_mm512_dpwssd_epi32(sums[row][part], weights[part], values));
+  return -code_zero(format) * (first_sum + second_sum);
 #else
-        sums[row][part] = pinned(MM(add_epi32)(sums[row][part], MM(madd_epi16)(weights[part], values)));
+  return (-code_zero(format) * first_sum & 0xFFFF) | -code_zero(format) * second_sum << 16;
 #endif
-    }
-    if (pair == 7) asm volatile("" ::: "memory");  // reload the codes: there is no register to keep them in
-  }
 }
 
-// Without VNNI the sums stay 16 bits wide for the whole block: 16 * 15 * 127 fits.
-template <int Rows>
-[[gnu::always_inline]] inline void dot(const Q4Block& block, const Q4Input* inputs, Ints (&sums)[Rows][kParts]) {
+// Without VNNI, the sums stay 16 bits wide for the whole block, which halves the work.
+// They may wrap on the way; the formats see to it that they end in range.
+template <Format Kind, int Rows>
+[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
 #pragma GCC unroll 8
   for (int quad = 0; quad < kBlock / 4; ++quad) {
-    Ints weights[kParts];
+    Ints codes[kParts];
     for (int part = 0; part < kParts; ++part) {
-      Ints codes = load_ints(block.codes[quad % 4][part * kWidth]);
-      weights[part] = MM_BITS(and)(quad < 4 ? codes : MM(srli_epi16)(codes, 4), MM(set1_epi8)(0x0F));
+      Ints bytes = load_ints(block.codes + quad % code_planes(Kind) * block.plane + part * sizeof(Ints));
+      if (Kind == Format::q4) bytes = MM_BITS(and)(quad < 4 ? bytes : MM(srli_epi16)(bytes, 4), MM(set1_epi8)(0x0F));
+      codes[part] = pinned(bytes);
     }
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
       Ints values = broadcast(inputs[row].values + quad * 4);
       for (int part = 0; part < kParts; ++part) {
-        Ints& sum = sums[row][part];
+        Ints sum = quad ? sums[row][part] : broadcast(&inputs[row].offset);
 #ifdef FORERUN_VNNI
-        sum = pinned(_mm512_dpbusd_epi32(quad ? sum : broadcast(&inputs[row].offset), weights[part], values));
+        sums[row][part] = pinned(_mm512_dpbusd_epi32(sum, codes[part], values));
 #else
-        Ints products = MM(maddubs_epi16)(weights[part], values);
-        sum = pinned(quad ? MM(add_epi16)(sum, products) : products);
+        sums[row][part] = pinned(MM(add_epi16)(sum, MM(maddubs_epi16)(codes[part], values)));
 #endif
       }
     }
-    if (quad == 3) asm volatile("" ::: "memory");
+    asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
   }
 #ifndef FORERUN_VNNI
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row)
-    for (Ints& sum : sums[row])
-      sum = MM(add_epi32)(MM(madd_epi16)(sum, MM(set1_epi16)(1)), broadcast(&inputs[row].offset));
+    for (Ints& sum : sums[row]) sum = MM(madd_epi16)(sum, MM(set1_epi16)(1));
 #endif
 }
 

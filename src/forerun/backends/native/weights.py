@@ -140,18 +140,17 @@ class PackedWeights:
         with tqdm(desc="Converting weights", total=self._size, unit="B", unit_scale=True, disable=not progress) as bar:
             for name, part in self._parts.items():
                 file.write(bytes(self._offsets[name] - file.tell()))
-                for chunk in _packed(part, tensors, cpu):
-                    file.write(chunk.data)
-                    bar.update(file.tell() - bar.n)
+                file.write(_packed(part, tensors, cpu).data)
+                bar.update(file.tell() - bar.n)
             bar.update(file.write(bytes(self._size - file.tell())))
 
 
-def _packed(part: _Part, tensors: Tensors, cpu: _native.Cpu) -> Iterator[NDArray[np.generic]]:
+def _packed(part: _Part, tensors: Tensors, cpu: _native.Cpu) -> NDArray[np.generic]:
     if not part.inputs:
-        yield from (tensors.rows(name, 0, rows) for name, rows in part.sources.items())
-        return
+        return np.concatenate([tensors.rows(name, 0, rows) for name, rows in part.sources.items()])
+    packed, first = np.zeros(part.size, np.uint8), 0
     for slab in part.slabs(tensors):
-        packed = np.empty(_native.packed_bytes(part.format, *slab.shape), np.uint8)
-        if not cpu.pack(slab, part.format, packed):
+        if not cpu.pack(slab, first, part.outputs, part.format, packed):
             raise ModelError(f"{' or '.join(part.sources)} holds a weight that is not finite, or far too large")
-        yield packed
+        first += len(slab)
+    return packed

@@ -1,0 +1,91 @@
+// Turning rows of floats into a product's inputs.
+//
+// On x86 without VNNI, one instruction multiplies bytes and adds them in pairs, saturating at
+// 16 bits, and a lane then sums 8 such pairs: the "half" of a block with bit 1 of the index
+// clear, or set. That is exact for q8 because of two bounds, kept on every instruction set:
+//   - a pair of inputs adds up to at most 128, and 255 * 128 does not saturate;
+//   - a half of the inputs, or of the weights, has a norm of at most 181, and 181 * 181 fits.
+// The bounds cost precision. The Hadamard transform wins back more, by spreading a block's outliers.
+#pragma once
+
+#include "kernels.h"
+#include "simd/vector.h"
+
+namespace forerun::FORERUN_ISA {
+
+constexpr float kHalfNorm = 178.9f;  // rounding sixteen values adds at most 2
+
+template <int Distance>
+inline Vector butterfly(Vector value) {
+  static constexpr auto kSigns = [] {
+    FloatInput signs{};
+    for (int lane = 0; lane < kPanel; ++lane) signs.values[lane] = lane & Distance ? -1 : 1;
+    return signs;
+  }();
+  return fma(value, load(kSigns.values), partner<Distance>(value));
+}
+
+// The Hadamard transform of a block. Applied twice, it multiplies by kBlock.
+[[gnu::always_inline]] inline void transform(Vector (&block)[2]) {
+  Vector sum = block[0] + block[1], difference = block[0] - block[1];
+  block[0] = butterfly<1>(butterfly<2>(butterfly<4>(butterfly<8>(sum))));
+  block[1] = butterfly<1>(butterfly<2>(butterfly<4>(butterfly<8>(difference))));
+}
+
+template <Format Kind>
+[[gnu::always_inline]] inline float step_for(const Vector (&block)[2]) {
+  Vector peak = max(max(abs(block[0]), abs(block[1])), splat(1e-15f));
+  if (Kind == Format::q4) return max_of(peak) * (1.f / 127);
+  peak = max(peak, max(abs(sum_across<1>(block[0])), abs(sum_across<1>(block[1])))) * splat(1.f / 127);
+  Vector squares = sum_across<8, 4, 1>(fma(block[0], block[0], block[1] * block[1]));
+  return __builtin_sqrtf(max_of(max(peak * peak, squares * splat(1 / (kHalfNorm * kHalfNorm)))));
+}
+
+[[gnu::always_inline]] inline void load_block(const float* in, const float* gain, int index, Vector (&block)[2]) {
+  for (int half = 0, at = index * kBlock; half < 2; ++half, at += kPanel)
+    block[half] = gain ? load(in + at) * load(gain + at) : load(in + at);
+}
+
+// In stages over several blocks: one block's work is a long chain that would leave the CPU idle.
+template <Format Kind>
+void encode_bytes(const float* in, const float* gain, int first, int end, ByteInput* inputs, size_t stride) {
+  constexpr int kAtOnce = 16;
+  Vector blocks[kAtOnce][2];
+  float steps[kAtOnce];
+  for (; first < end; first += kAtOnce) {
+    int count = least(kAtOnce, end - first);
+    for (int i = 0; i < count; ++i) {
+      load_block(in, gain, first + i, blocks[i]);
+      if (Kind == Format::q8) transform(blocks[i]);
+    }
+    for (int i = 0; i < count; ++i) steps[i] = step_for<Kind>(blocks[i]);
+    for (int i = 0; i < count; ++i) {
+      Vector inverse = splat(1 / steps[i]);
+      Vector low = round(blocks[i][0] * inverse), high = round(blocks[i][1] * inverse);
+      int32_t values[kBlock], sums[kPanel];
+      store(values, low);
+      store(values + kPanel, high);
+      store(sums, sum_across<8, 4, 1>(low + high));
+      ByteInput& input = inputs[(first + i) * stride];
+      narrow(values, input.values);
+      input.offset = offset_for(Kind, sums[0], sums[2]);
+      input.scale = Kind == Format::q8 ? steps[i] / kBlock : steps[i];
+    }
+  }
+}
+
+inline void encode(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows, int row) {
+  if (is_integer(format)) {
+    auto* inputs = reinterpret_cast<ByteInput*>(rows.blocks) + row;
+    return (format == Format::q8 ? encode_bytes<Format::q8> : encode_bytes<Format::q4>)(in, gain, first, end, inputs, rows.count);
+  }
+  for (int index = first; index < end; ++index) {
+    Vector block[2];
+    load_block(in, gain, index, block);
+    float* out = reinterpret_cast<FloatInput*>(rows.blocks)[size_t(index) * rows.count + row].values;
+    store(out, block[0]);
+    store(out + kPanel, block[1]);
+  }
+}
+
+}  // namespace forerun::FORERUN_ISA
