@@ -1,7 +1,6 @@
 // Python's view of the kernels and the transformer. Everything that arrives is checked,
 // so a caller's mistake is an exception and never a crash.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -10,6 +9,7 @@
 #include <climits>
 #include <mutex>
 
+#include "bindings/arrays.h"
 #include "dispatch.h"
 #include "transformer.h"
 
@@ -18,9 +18,6 @@ using namespace nb::literals;
 
 namespace forerun {
 namespace {
-
-template <class T, size_t Dimensions>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 
 constexpr int kMaxDimension = 1 << 24;
 

@@ -2,8 +2,10 @@
 
 namespace forerun {
 void bind_model(nanobind::module_& module);
+void bind_drafter(nanobind::module_& module);
 }  // namespace forerun
 
 NB_MODULE(_native, module) {
   forerun::bind_model(module);
+  forerun::bind_drafter(module);
 }

@@ -17,7 +17,7 @@ def home() -> Path:
 def locked(path: Path, timeout: float = -1) -> FileLock:
     """The lock that a writer of `path` holds. Readers need none."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    return FileLock(path.with_name(path.name + ".lock"), timeout=timeout, is_singleton=True)
+    return FileLock(path.with_name(path.name + ".lock"), timeout=timeout)
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     The temporary name is fixed, so what a killed process leaves is overwritten by the next.
     `durable=False` skips the wait for the disk, for files that carry their own check.
     """
-    partial = path.with_name(path.name + ".partial")
+    partial = _partial(path)
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield file
@@ -37,3 +37,13 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    """Deletes a file, and what a killed writer left of its next version. Hold `locked(path)` meanwhile."""
+    path.unlink(missing_ok=True)
+    _partial(path).unlink(missing_ok=True)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")

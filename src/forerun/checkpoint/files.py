@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -9,6 +10,14 @@ from forerun import storage
 from forerun.errors import ModelError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def label_of(model: str | Path) -> str:
+    """What files stored for a model are called. It needs no network."""
+    folder = Path(model).expanduser()
+    place = str(folder.resolve()) if folder.is_dir() else str(model)
+    name = re.sub(r"[^\w.-]", "_", Path(place).name, flags=re.ASCII)[:64]
+    return f"{name}-{hashlib.sha256(ascii(place).encode()).hexdigest()[:12]}"
 
 
 class ModelFiles:
@@ -21,13 +30,14 @@ class ModelFiles:
         self.name = str(model)
         path = Path(model).expanduser()
         self._folder = path if self.name and path.is_dir() else None
+        self.label = label_of(model)
         if self._folder:
             return
         if path.is_file():
             raise ModelError(f"{self.name} is a file; give the folder that holds config.json and the safetensors")
         if isinstance(model, Path) or not _REPOSITORY.fullmatch(self.name):
             raise ModelError(f"{self.name!r} is neither a folder nor a model name of the form owner/name")
-        self._notes_path = storage.home() / "models" / f"{self.name.replace('/', '--')}.json"
+        self._notes_path = storage.home() / "models" / f"{self.label}.json"
         try:
             self._notes: dict[str, str | None] = dict(json.loads(self._notes_path.read_bytes())["files"])
         except (OSError, ValueError, KeyError, TypeError):

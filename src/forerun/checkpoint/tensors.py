@@ -54,11 +54,6 @@ class Tensors:
                     self._entries[name] = _Entry(path, view.get_dtype(), tuple(view.get_shape()))
 
     @cached_property
-    def location(self) -> str:
-        """A digest of where the weights lie."""
-        return hashlib.sha256(repr([str(path.resolve()) for path in self.paths]).encode()).hexdigest()[:16]
-
-    @cached_property
     def revision(self) -> str:
         """A digest that changes when the files do."""
         marks = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.paths)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from forerun.core.costs import PassCosts
-from forerun.core.protocols import MAX_ROWS, Drafter
+from forerun.core.protocols import Drafter
 from forerun.core.request import Request
 from forerun.core.tree import Tree
 
@@ -27,7 +27,7 @@ class FixedBudget:
     def __init__(self, nodes: int) -> None:
         self.least_nodes = nodes
 
-    def draft(self, drafter: Drafter, requests: Sequence[Request], spare_rows: int) -> list[Tree] | None:
+    def draft(self, drafter: Drafter, requests: Sequence[Request], prompt_rows: int) -> list[Tree] | None:
         return _propose(drafter, requests, self.least_nodes, 0.0)
 
     def record(self, pass_seconds: float, drafting_seconds: float) -> None:
@@ -48,7 +48,7 @@ class AdaptiveBudget:
         self._gain = 0.0  # the recent speed-up less one, with the drafter's own time counted
         self._rest = 0
 
-    def draft(self, drafter: Drafter, requests: Sequence[Request], spare_rows: int) -> list[Tree] | None:
+    def draft(self, drafter: Drafter, requests: Sequence[Request], prompt_rows: int) -> list[Tree] | None:
         """The trees to check, or None if the drafter sits this step out."""
         if self._rest:
             self._rest -= 1
@@ -56,10 +56,9 @@ class AdaptiveBudget:
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
-        most = min(count * nodes, count + _MOST_GUESSES, MAX_ROWS - spare_rows)
-        seconds = self.costs.curve(count, context, most)
+        seconds = self.costs.curve(count, context, min(count * (nodes - 1), _MOST_GUESSES), prompt_rows)
         # Now and then a step takes another size than the best, so that a wrong idea of the costs cannot last.
-        trial = not spare_rows and (self.costs.samples in _EARLY_TRIALS or (self.costs.samples + 1) % _TRIAL_EVERY == 0)
+        trial = not prompt_rows and (self.costs.samples in _EARLY_TRIALS or (self.costs.samples + 1) % _TRIAL_EVERY == 0)
         cheapest_row = min((seconds[rows] - seconds[0]) / rows for rows in range(1, min(len(seconds), 17)))
         trees = _propose(drafter, requests, nodes, 0.0 if trial else count * cheapest_row / seconds[0])
 

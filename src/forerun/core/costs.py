@@ -38,11 +38,15 @@ class PassCosts:
         self._unit = 0.0  # seconds; set by the first timing
         self.samples = 0
 
-    def curve(self, requests: int, context: float, most: int) -> list[float]:
-        """Seconds for a pass of `requests`, `requests` + 1, ..., `most` rows. `context` is their mean length."""
-        weights = np.maximum(self._weights, _LEAST_SLOPE * abs(self._weights[0]))
+    def curve(self, requests: int, context: float, guesses: int, prompt_rows: int = 0) -> list[float]:
+        """Seconds for a pass with 0, 1, ..., `guesses` guesses. `context` is the requests' mean length.
+
+        A prompt's rows use up the cheap ones, but their own time is not the guesses' concern.
+        """
+        weights = np.maximum(self._weights, _LEAST_SLOPE * abs(self._weights[0])) * (self._unit or 1)
         weights[-2:] *= context / 1000
-        seconds = (_TERMS[requests : most + 1] @ weights + requests * weights[-2]) * (self._unit or 1)
+        seconds = _TERMS[requests + prompt_rows :][: guesses + 1] @ weights
+        seconds += _TERMS[requests] @ weights + requests * weights[-2] - seconds[0]
         return seconds.tolist()  # type: ignore[no-any-return]
 
     def record(self, requests: int, context: float, rows: int, seconds: float) -> None:

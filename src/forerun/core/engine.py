@@ -48,8 +48,14 @@ class Engine:
     def cancel(self, request: Request) -> None:
         """Ends a request and frees its cache. Does nothing to one that has ended."""
         request.finish_reason = request.finish_reason or "cancelled"
-        if self._slots.pop(request, None) and self.drafter:
-            self.drafter.forget(request)
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Lets go of the requests that have ended."""
+        for request in [request for request in self._slots if request.finish_reason]:
+            del self._slots[request]
+            if self.drafter:
+                self.drafter.forget(request)
         while self._waiting and self._waiting[0].finish_reason:
             self._waiting.popleft()
 
@@ -65,7 +71,8 @@ class Engine:
         except BaseException:
             # Tokens and caches may now disagree, so none of these requests can go on.
             for request in requests:
-                self.cancel(request)
+                request.finish_reason = "cancelled"
+            self.sweep()
             raise
 
     def _advance(self) -> list[Request]:
@@ -108,9 +115,7 @@ class Engine:
         for slot, _ in chunks:
             slot.request.stats.prefill_seconds += seconds
             requests.append(slot.request)
-        for request in requests:
-            if request.finish_reason:
-                self.cancel(request)
+        self.sweep()
         return requests
 
     def _prompt_chunks(self) -> list[tuple[_Slot, Feed]]:

@@ -31,6 +31,13 @@ class Stats:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
 
 
+def check_prompt(prompt: Sequence[int], context: int) -> None:
+    if not prompt:
+        raise InputError("the prompt is empty")
+    if len(prompt) >= context:
+        raise InputError(f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context of {context}")
+
+
 class Request:
     def __init__(
         self,
@@ -45,12 +52,7 @@ class Request:
         prediction: Sequence[int] = (),
     ) -> None:
         """`stops_at` sees every new token but a stop id, and may end the answer there."""
-        if not prompt:
-            raise InputError("the prompt is empty")
-        if len(prompt) >= context:
-            raise InputError(
-                f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context of {context}"
-            )
+        check_prompt(prompt, context)
         if max_tokens is not None:
             check_integer("max_tokens", max_tokens, 1)
         for name, ids in ("a token of the prompt", prompt), ("a token of the prediction", prediction):

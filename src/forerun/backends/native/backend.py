@@ -5,21 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun import _native
-from forerun.backends.native.cpu import MAX_THREADS, default_threads, instruction_set
 from forerun.backends.native.weights import PackedWeights
 from forerun.checkpoint.model import Checkpoint
 from forerun.core.protocols import Feed, TopK
 from forerun.core.sampling import Floats
-from forerun.errors import check_integer
 
 
 class NativeBackend:
-    def __init__(self, checkpoint: Checkpoint, quant: str, threads: int | None = None, progress: bool = False) -> None:
+    def __init__(self, checkpoint: Checkpoint, quant: str, isa: str, threads: int, progress: bool = False) -> None:
         config = checkpoint.config
         self.vocabulary, self.context = config.vocabulary, config.context
-        self.isa = instruction_set()
-        self.threads = default_threads() if threads is None else threads
-        check_integer("threads", self.threads, 1, MAX_THREADS)
+        self.isa, self.threads = isa, threads
         self.cpu = _native.Cpu(self.isa, self.threads)
         self.weights = weights = PackedWeights(checkpoint, quant, self.cpu, progress)
         self._model = _native.Model(
@@ -29,20 +25,20 @@ class NativeBackend:
             context=config.context,
             epsilon=config.epsilon,
             frequencies=np.array(config.rotary_frequencies, np.float32),
-            embedding=weights.matrix("embedding"),
+            embedding=weights.matrix("head" if config.tied_head else "embedding"),
             layers=[
                 (
-                    weights.vector(f"{layer}.attention_norm"),
+                    weights.gains(f"{layer}.qkv"),
                     weights.matrix(f"{layer}.qkv"),
                     weights.matrix(f"{layer}.out"),
-                    weights.vector(f"{layer}.mlp_norm"),
+                    weights.gains(f"{layer}.gate_up"),
                     weights.matrix(f"{layer}.gate_up"),
                     weights.matrix(f"{layer}.down"),
                 )
                 for layer in range(config.layers)
             ],
-            final_norm=weights.vector("final_norm"),
-            head=weights.matrix("embedding" if config.tied_head else "head"),
+            final_norm=weights.gains("head"),
+            head=weights.matrix("head"),
             half_cache=quant != "none",
         )
         self._logits = np.empty((1, self._model.logits_stride), np.float32)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from forerun import _native
-from forerun.errors import InputError
+from forerun.errors import InputError, check_integer
 
 MAX_THREADS = 1024
 
@@ -18,8 +18,11 @@ def instruction_set() -> str:
     return forced or usable[0]
 
 
-def default_threads() -> int:
-    """One for each core that this process may really use. A core's second thread adds no bandwidth."""
+def thread_count(threads: int | None) -> int:
+    """By default, one for each core that this process may really use. A core's second thread adds no bandwidth."""
+    if threads is not None:
+        check_integer("threads", threads, 1, MAX_THREADS)
+        return threads
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     return usable_cores(os.sched_getaffinity(0), Path("/"))

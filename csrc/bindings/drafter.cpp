@@ -1,0 +1,127 @@
+// Python's view of the `auto` drafter. The GIL is held throughout: no call takes long.
+#include "draft/drafter.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "bindings/arrays.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace forerun {
+namespace {
+
+using Tokens = std::vector<int>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// One request's side of a drafter.
+class Draft {
+ public:
+  Draft(Drafter& drafter, const Tokens& prediction, int prompt_length, float temperature)
+      : drafter_(drafter), story_(checked(prediction), std::clamp(prompt_length, 0, 1 << 30), temperature) {}
+
+  int length() const { return static_cast<int>(story_.corpus.text().size()); }
+
+  void extend(const Tokens& tokens) { drafter_.extend(story_, checked(tokens)); }
+
+  auto grow(int nodes, float floor, std::vector<Array<const float, 1>> noise) {
+    require(length() > 0, "a tree needs a root");
+    for (auto& values : noise) require(values.size() == size_t(drafter_.vocabulary()), "noise must cover the vocabulary");
+    noise_ = std::move(noise);
+    story_.noise.clear();
+    for (auto& values : noise_) story_.noise.push_back(values.data());
+    DraftTree tree = drafter_.grow(story_, nodes, floor);
+    return std::tuple(std::move(tree.tokens), std::move(tree.parents), std::move(tree.reach), std::move(tree.sources));
+  }
+
+  void observe(const Tokens& tokens, const Tokens& parents, const Tokens& path, int last, Array<const int32_t, 2> top,
+               Array<const float, 2> probabilities) {
+    int nodes = static_cast<int>(checked(tokens).size());
+    require(length() > 0 && nodes > 0 && std::ssize(parents) == nodes && top.shape(0) == tokens.size(),
+            "a tree needs a root, and a parent and a ranking for each token");
+    for (int node = 0; node < nodes; ++node)
+      require(node ? parents[node] >= 0 && parents[node] < node : parents[0] == -1, "a parent must come before its children");
+    int parent = -1;
+    for (int node : path) require(node >= 0 && node < nodes && parents[node] == std::exchange(parent, node), "not a path");
+    require(!path.empty(), "not a path");
+    drafter_.observe(story_, {tokens, parents, {}, {}}, path, checked({&last, 1})[0], rankings(top, probabilities));
+  }
+
+  void observe_prompt(int end, Array<const int32_t, 2> top, Array<const float, 2> probabilities) {
+    require(end <= length() && end >= static_cast<int64_t>(top.shape(0)), "the rankings lie outside the text");
+    drafter_.observe_prompt(story_, end, rankings(top, probabilities));
+  }
+
+ private:
+  std::span<const int> checked(std::span<const int> tokens) const {
+    for (int token : tokens) require(token >= 0 && token < drafter_.vocabulary(), "a token is outside the vocabulary");
+    return tokens;
+  }
+
+  std::vector<Ranking> rankings(const Array<const int32_t, 2>& top, const Array<const float, 2>& probabilities) const {
+    require(top.shape(1) == kRanks && probabilities.size() == top.size(), "a ranking has eight tokens");
+    checked({top.data(), top.size()});
+    std::vector<Ranking> rows(top.shape(0));
+    for (size_t at = 0; at < top.size(); ++at) {
+      float probability = probabilities.data()[at];
+      rows[at / kRanks].tokens[at % kRanks] = top.data()[at];
+      rows[at / kRanks].probabilities[at % kRanks] = probability > 0 ? std::min(probability, 1.f) : 0;  // NaN too
+    }
+    return rows;
+  }
+
+  Drafter& drafter_;
+  Story story_;
+  std::vector<Array<const float, 1>> noise_;  // keeps alive what the story points to
+};
+
+template <class T>
+using View = nb::ndarray<nb::numpy, T, nb::c_contig>;
+
+}  // namespace
+
+void bind_drafter(nb::module_& module) {
+  module.attr("RANKS") = kRanks;
+  module.def("tune", [](int i, float v) { TUNE(i) = v; });
+  nb::class_<Drafter>(module, "Drafter")
+      .def("__init__",
+           [](Drafter* self, int vocabulary, size_t slots, unsigned uses) {
+             require(vocabulary > 0 && vocabulary <= kMaxVocabulary, "the vocabulary must have from 1 to 2^20 tokens");
+             new (self) Drafter(vocabulary, slots, uses);
+           })
+      .def_prop_ro("slots",
+                   [](const Drafter& self) {
+                     auto slots = self.table.slots();
+                     return View<const uint8_t>(reinterpret_cast<const uint8_t*>(slots.data()), {slots.size(), sizeof(Slot)});
+                   })
+      .def_prop_ro("weights", [](Drafter& self) { return View<float>(self.calibrator.weights.data(), {Calibrator::kWeights}); })
+      .def_prop_rw(
+          "lessons", [](const Drafter& self) { return self.calibrator.lessons; },
+          [](Drafter& self, int64_t lessons) { self.calibrator.lessons = std::clamp<int64_t>(lessons, 0, 1LL << 60); })
+      .def("adopt", [](Drafter& self, Array<const uint8_t, 2> slots) {
+        require(slots.shape(1) == sizeof(Slot), "a slot has 32 bytes");
+        for (size_t index = 0; index < slots.shape(0); ++index) {
+          Slot slot;
+          std::memcpy(&slot, slots.data() + index * sizeof slot, sizeof slot);
+          self.table.adopt(slot);
+        }
+      });
+  nb::class_<Draft>(module, "Draft")
+      .def(nb::init<Drafter&, const Tokens&, int, float>(), nb::keep_alive<1, 2>())
+      .def_prop_ro("length", &Draft::length)
+      .def("extend", &Draft::extend)
+      .def("grow", &Draft::grow)
+      .def("observe", &Draft::observe)
+      .def("observe_prompt", &Draft::observe_prompt);
+}
+
+}  // namespace forerun

@@ -1,0 +1,58 @@
+// Copying: the earlier places, in a request's own text, that end as the text now ends.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+namespace forerun {
+
+// Where the text was last copying from, so that it finds its place again after a difference.
+struct Cursor {
+  int place = -1;  // of the token that would have come next; -1 before any copy
+  int gap = 0;     // tokens since then
+  int run = 0;     // tokens copied in a row before the gap
+};
+
+struct Match {
+  int place;   // of the token that followed
+  int length;  // of the ending that it follows
+};
+
+// The caller's prediction, then a separator, then the prompt and the answer.
+class Corpus {
+ public:
+  static constexpr int kLongestMatch = 48;
+
+  explicit Corpus(std::span<const int> prediction);
+
+  void append(int token);
+  int size() const { return static_cast<int>(tokens_.size()); }
+  int text_start() const { return text_start_; }
+  std::span<const int> text() const { return std::span(tokens_).subspan(text_start_); }
+  // -1 outside the corpus, and at the separator.
+  int at(int place) const { return place >= 0 && place < size() ? tokens_[place] : -1; }
+  int occurrences(int token) const;
+
+  // A bounded number of the latest matches, and the cursor's. `ending` holds the last tokens.
+  void match(std::span<const int> ending, const Cursor& cursor, std::vector<Match>& matches) const;
+  // Longer matches are better, and among equal ones those that go on from the cursor.
+  static bool better(const Match& a, const Match& b, const Cursor& cursor);
+  // The cursor after `token`, whose best match was `match`.
+  Cursor advanced(const Cursor& cursor, int token, const Match& match) const;
+
+ private:
+  static constexpr std::array<int, 3> kKeyLengths = {4, 2, 1};
+
+  int match_length(std::span<const int> ending, int place) const;
+
+  std::vector<int> tokens_;
+  int text_start_;
+  std::unordered_map<int, int> occurrences_;
+  std::unordered_map<uint32_t, int> latest_;                  // a context's key -> the last place after it
+  std::vector<std::array<int, kKeyLengths.size()>> earlier_;  // [place] -> the place before with that key
+};
+
+}  // namespace forerun

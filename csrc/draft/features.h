@@ -1,0 +1,76 @@
+// What the calibrator knows about a guess. Stored calibrators depend on this order: add at the end.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+
+namespace forerun {
+
+// The rows of probabilities that suggest tokens.
+enum Row {
+  kOrder1,  // the lasting table, by the length of the context
+  kOrder2,
+  kOrder3,
+  kRecent1,  // the request's own table
+  kRecent2,
+  kRunnersUp,  // the tokens that lost to the last one
+  kSibling,    // what the model said after a rejected guess at the last token
+  kRows,
+};
+
+enum Feature {
+  // Of a candidate, for each Row:
+  kRowProbability = 0,
+  kRowLogProbability = kRowProbability + kRows,
+  // Of the context, for each Row:
+  kRowCount = kRowLogProbability + kRows,
+  kRowPeak = kRowCount + kRows,
+  // Of a candidate:
+  kMatchLength = kRowPeak + kRows,
+  kLongMatch,
+  kBestMatch,
+  kMatchShare,
+  kMatchCount,
+  kMatchDistance,
+  kMatchInAnswer,
+  kMatchAtCursor,
+  kMatchNearCursor,
+  kAfterSubstitution,
+  kAfterInsertion,
+  kOccurrences,
+  kJustSeen,
+  kHeat,
+  kNoise,
+  // Of the context:
+  kBias,
+  kBestLength,
+  kMatches,
+  kCursorRun,
+  kCursorFresh,
+  kCopyTrust,
+  kTemperature,
+  kNoiseKnown,
+  kAnswerStart,
+  kFeatures,
+};
+
+// Sparse, as most features are 0 for most candidates.
+struct Features {
+  struct Value {
+    int feature;
+    float value;
+  };
+
+  void add(int feature, float value) {
+    if (value != 0) values[count++] = {feature, value};
+  }
+  const Value* begin() const { return values.data(); }
+  const Value* end() const { return values.data() + count; }
+
+  int count = 0;
+  std::array<Value, 32> values;
+};
+static_assert(2 * kRows + kBias - kMatchLength <= 32 && 2 * kRows + kFeatures - kBias <= 32);
+
+}  // namespace forerun

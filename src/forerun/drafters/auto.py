@@ -1,0 +1,61 @@
+"""The default drafter: recycled probabilities and copies, weighed into one calibrated probability."""
+
+import enum
+from collections.abc import Sequence
+
+from forerun import _native
+from forerun.core.protocols import TopK
+from forerun.core.request import Request
+from forerun.core.tree import Tree
+
+TABLE_SLOTS = 960_000  # of 32 bytes
+_NOISE_DEPTH = 4  # levels of a tree that see the sampler's noise
+
+
+class Use(enum.IntFlag):
+    """The drafter's sources, to be switched off in ablations. The values are those of csrc/draft/evidence.h."""
+
+    ORDER_1 = 1
+    LONGER_ORDERS = 2
+    RECENT = 4
+    COPIES = 8
+    RUNNERS_UP = 16
+    SIBLING = 32
+    NOISE = 64
+    REJECTED = 128
+    ALL = 255
+
+
+class AutoDrafter:
+    top_k = _native.RANKS
+
+    def __init__(self, vocabulary: int, uses: Use = Use.ALL) -> None:
+        self.core = _native.Drafter(vocabulary, TABLE_SLOTS, uses)
+        self.reads_prompts = False  # scoring every position slows the prompt's pass by more than it later saves
+        self._drafts: dict[Request, _native.Draft] = {}
+
+    def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
+        trees = []
+        for request in requests:
+            noise = [] if request.sampler.greedy else request.sampler.noise_ahead(min(_NOISE_DEPTH, request.room))
+            trees.append(Tree(*self._draft(request).grow(nodes, floor, noise)))
+        return trees
+
+    def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
+        self._drafts[request].observe(tree.tokens, tree.parents, path, request.tokens[-1], *top)
+
+    def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
+        self._draft(request).observe_prompt(end, *top)
+
+    def forget(self, request: Request) -> None:
+        self._drafts.pop(request, None)
+
+    def _draft(self, request: Request) -> _native.Draft:
+        """The request's native side, brought up to its last token."""
+        draft = self._drafts.get(request)
+        if draft is None:
+            temperature = request.sampler.options.temperature
+            draft = self._drafts[request] = _native.Draft(self.core, request.prediction, request.prompt_length, temperature)
+        if draft.length < len(request.tokens):
+            draft.extend(request.tokens[draft.length :])
+        return draft

@@ -1,0 +1,62 @@
+"""The format of a stored table: a NumPy .npz archive, without pickle. docs/architecture.md describes it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.core.sampling import Floats
+from forerun.errors import ForerunError
+
+VERSION = 1
+SLOT = np.dtype([("key", "<u4"), ("count", "<u2"), ("order", "<u2"), ("entries", "<u4", 6)])
+
+_MAX_BYTES = 64_000_000  # unpacked; twice what a table can hold
+
+
+class DamagedTableError(ForerunError):
+    pass
+
+
+class NewerTableError(ForerunError):
+    pass
+
+
+@dataclass
+class TableFile:
+    slots: NDArray[np.uint8]  # [slot, 32], laid out as SLOT
+    weights: Floats  # the calibrator's
+    lessons: int  # how many tokens the calibrator has learned from
+    warmed: set[int] = field(default_factory=set)  # digests of the prompts that `warm` has finished
+
+    def write(self, file: BinaryIO, *, compress: bool = False) -> None:
+        (np.savez_compressed if compress else np.savez)(
+            file,
+            version=VERSION,
+            slots=np.asfortranarray(self.slots) if compress else self.slots,  # columns of like bytes pack better
+            weights=self.weights,
+            lessons=self.lessons,
+            warmed=np.array(sorted(self.warmed), np.uint64),
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> "TableFile":
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                if sum(member.file_size for member in archive.zip.infolist()) > _MAX_BYTES:  # type: ignore[union-attr]
+                    raise ValueError("it is too large")
+                if (version := int(archive["version"])) > VERSION:
+                    raise NewerTableError(f"{path} has format {version}, which needs a newer Forerun")
+                table = cls(archive["slots"], archive["weights"], int(archive["lessons"]), set(archive["warmed"].astype(np.uint64).tolist()))
+            if table.slots.dtype != np.uint8 or table.slots.shape[1:] != (SLOT.itemsize,):
+                raise ValueError("its slots have the wrong shape")
+            if table.weights.dtype != np.float32 or table.weights.ndim != 1 or not (abs(table.weights) < 1e3).all():
+                raise ValueError("its weights are out of range")
+        except NewerTableError:
+            raise
+        except Exception as error:  # a damaged archive can raise almost anything
+            raise DamagedTableError(f"{path} is damaged ({error})") from None
+        table.slots = np.ascontiguousarray(table.slots)
+        return table

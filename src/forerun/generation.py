@@ -1,0 +1,220 @@
+"""Prompts and options in, text out: the methods that `LLM` offers."""
+
+import threading
+import warnings
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
+
+from forerun.core.engine import Engine
+from forerun.core.request import FinishReason, Request, Stats
+from forerun.core.sampling import Logprobs, Sampling
+from forerun.core.tree import Source
+from forerun.drafters.auto import AutoDrafter
+from forerun.errors import ForerunError, InputError, check_integer
+from forerun.model import Model
+from forerun.text.answer import AnswerText, stop_strings
+from forerun.text.tokenizer import Prompt
+
+Stop = str | Sequence[str] | None
+
+
+class Options(TypedDict, total=False):
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    stop_token_ids: Collection[int] | None
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    token_ids: list[int]  # up to the one that ended the answer, which the text leaves out
+    finish_reason: FinishReason
+    stats: Stats
+    logprobs: list[Logprobs] | None
+
+
+@dataclass
+class Job:
+    """A request, and its text."""
+
+    request: Request
+    text: AnswerText
+
+    def output(self) -> Output:
+        request = self.request
+        if request.finish_reason not in ("stop", "length"):
+            raise ForerunError("the answer was abandoned, because a step that it shared with another was interrupted")
+        self.text.finish()
+        logprobs = None if request.sampler.options.logprobs is None else request.logprobs
+        reason: FinishReason = "stop" if self.text.stopped else request.finish_reason
+        return Output("".join(self.text.pieces), request.answer, reason, request.stats, logprobs)
+
+
+class Stream(Iterator[str]):
+    """An answer's text, piece by piece. `output` is set once the last piece has been taken."""
+
+    def __init__(self, pieces: Generator[tuple[str, Source], None, Output]) -> None:
+        self.output: Output | None = None
+        self.source = "model"  # who guessed the latest piece: model, recycled, copied or predicted
+        self._pieces = pieces
+
+    def __next__(self) -> str:
+        try:
+            text, source = next(self._pieces)
+        except StopIteration as end:
+            self.output = self.output or end.value
+            raise StopIteration from None
+        self.source = source.name.lower()
+        return text
+
+    def close(self) -> None:
+        """Stops the work and frees its cache, as dropping the stream also does."""
+        self._pieces.close()
+
+
+class TextGenerator:
+    """Threads and open streams may share one: their requests then share its steps."""
+
+    def __init__(self, model: Model, engine: Engine) -> None:
+        self._model = model
+        self._engine = engine
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        seed: int | None = None,
+        stop: Stop = None,
+        *,
+        prediction: str | None = None,
+        **options: Unpack[Options],
+    ) -> Output:
+        """Answers a list of messages, or continues a raw string."""
+        return self.generate_batch([prompt], max_tokens, temperature, seed, stop, prediction=[prediction], **options)[0]
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        seed: int | None = None,
+        stop: Stop = None,
+        *,
+        prediction: Sequence[str | None] | None = None,
+        **options: Unpack[Options],
+    ) -> list[Output]:
+        """Several prompts at once. Each answer is the one that `generate` gives."""
+        if isinstance(prompts, str):
+            raise InputError("generate_batch takes a list of prompts, not one string")
+        predictions = [None] * len(prompts) if prediction is None else prediction
+        if isinstance(predictions, str) or len(predictions) != len(prompts):
+            raise InputError("generate_batch takes a list with one prediction, or None, for each prompt")
+        jobs = [
+            self._job(prompt, max_tokens, stop, expected, temperature=temperature, seed=seed, **options)
+            for prompt, expected in zip(prompts, predictions, strict=True)
+        ]
+        with self._submitted(jobs):
+            for job in jobs:
+                while self._step(job):
+                    pass
+        return [job.output() for job in jobs]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        seed: int | None = None,
+        stop: Stop = None,
+        *,
+        prediction: str | None = None,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """As `generate`, but yields the text as it comes."""
+        job = self._job(prompt, max_tokens, stop, prediction, temperature=temperature, seed=seed, **options)
+        return Stream(self._pieces(job))
+
+    def _pieces(self, job: Job) -> Generator[tuple[str, Source], None, Output]:
+        sent, output = 0, None
+        with self._submitted([job]):
+            while output is None:
+                if not self._step(job):
+                    output = job.output()
+                # Another thread's step may be under way; a token's source is the last thing that it records.
+                for piece, source in zip(job.text.pieces[sent:], job.request.sources[sent:], strict=False):
+                    sent += 1
+                    if piece:
+                        yield piece, Source(source)
+        return output
+
+    def _job(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None,
+        stop: Stop,
+        prediction: str | None,
+        stop_token_ids: Collection[int] | None = None,
+        **sampling: Any,
+    ) -> Job:
+        tokenizer, backend = self._model.tokenizer, self._model.backend
+        if not isinstance(prediction, str | None):
+            raise InputError(f"prediction must be a string, not {type(prediction).__name__}")
+        if prediction and not isinstance(self._engine.drafter, AutoDrafter):
+            warnings.warn("prediction has no effect: only the drafter 'auto' reads it", stacklevel=3)
+        if not isinstance(stop_token_ids, Collection | None):
+            raise InputError("stop_token_ids must be a list of token ids")
+        for token in stop_token_ids or ():
+            check_integer("a stop token id", token, 0, backend.vocabulary - 1)
+        stops, tokens = stop_strings(stop), tokenizer.encode_prompt(prompt)
+        text = AnswerText(tokenizer, stops, follows=tokens if isinstance(prompt, str) else ())
+        request = Request(
+            tokens,
+            Sampling(**sampling),
+            vocabulary=backend.vocabulary,
+            context=backend.context,
+            max_tokens=max_tokens,
+            stop_ids={*self._model.end_ids, *(stop_token_ids or ()), *tokenizer.special_ids(stops)},
+            stops_at=text.push,
+            prediction=tokenizer.encode(prediction) if prediction else (),
+        )
+        return Job(request, text)
+
+    def _step(self, job: Job) -> bool:
+        """Makes a step unless the job has ended, and tells whether it did."""
+        with self._lock:
+            if job.request.finish_reason:
+                return False
+            self._engine.step()
+            return True
+
+    @contextmanager
+    def _submitted(self, jobs: Sequence[Job]) -> Iterator[None]:
+        with self._lock:
+            for job in jobs:
+                self._engine.submit(job.request)
+        try:
+            yield
+        finally:
+            for job in jobs:
+                job.request.finish_reason = job.request.finish_reason or "cancelled"
+            # The garbage collector can close a stream in the middle of a step. That step then sweeps up.
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._engine.sweep()
+                finally:
+                    self._lock.release()
+        with self._lock:
+            self._after_answers()
+
+    def _after_answers(self) -> None:
+        pass

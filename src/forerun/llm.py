@@ -1,0 +1,52 @@
+"""The Python API's entry point."""
+
+import weakref
+from pathlib import Path
+from typing import Self
+
+from forerun.drafters.auto import AutoDrafter
+from forerun.drafters.catalog import check_drafter, new_engine
+from forerun.drafters.table_store import TableStore
+from forerun.generation import TextGenerator
+from forerun.model import DEFAULT_MODEL, Model
+
+
+class LLM(TextGenerator):
+    """A model from the Hugging Face hub or a folder. docs/usage.md describes the arguments."""
+
+    def __init__(
+        self,
+        model: str | Path = DEFAULT_MODEL,
+        quant: str = "q8",
+        drafter: str = "auto",
+        tree_nodes: int | None = None,
+        threads: int | None = None,
+        *,
+        learn: bool = True,
+        progress: bool = True,
+    ) -> None:
+        check_drafter(drafter, tree_nodes)
+        loaded = Model(model, quant, threads, progress)
+        super().__init__(loaded, new_engine(loaded.backend, drafter, tree_nodes))
+        self._store = None
+        if isinstance(self._engine.drafter, AutoDrafter):
+            store = TableStore(self._engine.drafter.core, loaded.label, loaded.tokenizer.digest)
+            if learn:
+                self._store = store
+                weakref.finalize(self, store.save)  # when this is collected, or the program ends
+
+    def close(self) -> None:
+        """Stores now what the drafter has learned."""
+        if self._store:
+            with self._lock:
+                self._store.save()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _after_answers(self) -> None:
+        if self._store:
+            self._store.save_if_due()

@@ -1,0 +1,84 @@
+"""Files of prompts: Spec-Bench's JSONL, {"prompt": ...} lines, or plain text with a prompt on each line."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from forerun.core.request import check_prompt
+from forerun.errors import InputError
+from forerun.model import Model
+from forerun.text.tokenizer import Prompt
+
+MAX_FILE_BYTES = 1 << 30
+_CHAT_IDS = range(81, 161)  # Spec-Bench counts MT-Bench's eight categories as one task
+
+
+@dataclass(frozen=True)
+class TaskPrompt:
+    task: str
+    text: str
+    line: int
+
+    def prompt(self, raw: bool = False) -> Prompt:
+        return self.text if raw else [{"role": "user", "content": self.text}]
+
+
+def built_in(name: str) -> Path:
+    return Path(__file__).with_name("data") / f"{name}_prompts.jsonl"
+
+
+def read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of 1 GiB")
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
+    return text
+
+
+def read_prompts(path: Path) -> list[TaskPrompt]:
+    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if not lines:
+        raise InputError(f"{path} holds no prompts")
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not lines[0][1].startswith('{"'):
+        return [TaskPrompt("prompts", line, number) for number, line in lines]
+    prompts = []
+    for number, line in lines:
+        try:
+            prompts.append(_from_json(json.loads(line), number))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {number}: not one JSON object on one line ({error.msg})") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+    return prompts
+
+
+def _from_json(record: object, line: int) -> TaskPrompt:
+    fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+    turns = fields.get("turns")
+    text = turns[0] if isinstance(turns, list) and turns else fields.get("prompt")
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError('expected an object with a "prompt" string or a "turns" list of strings')
+    is_chat = turns and str(fields.get("question_id")) in map(str, _CHAT_IDS)
+    return TaskPrompt("chat" if is_chat else str(fields.get("category") or "prompts").strip().lower(), text, line)
+
+
+def distinct(prompts: Iterable[TaskPrompt]) -> list[TaskPrompt]:
+    """The first of each text."""
+    firsts: dict[str, TaskPrompt] = {}
+    for prompt in prompts:
+        firsts.setdefault(prompt.text, prompt)
+    return list(firsts.values())
+
+
+def check_lengths(prompts: Iterable[TaskPrompt], model: Model, raw: bool) -> None:
+    """Refuses a prompt that cannot be answered now, and not an hour into the job."""
+    for prompt in prompts:
+        try:
+            check_prompt(model.tokenizer.encode_prompt(prompt.prompt(raw)), model.backend.context)
+        except InputError as error:
+            raise InputError(f"line {prompt.line} of the prompts: {error}") from None

@@ -1,0 +1,65 @@
+"""An answer's text as its tokens arrive, cut at the first stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from forerun.errors import InputError
+from forerun.text.tokenizer import Tokenizer
+
+MAX_STOPS = 256
+MAX_STOP_CHARACTERS = 1024
+
+
+def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or not all(isinstance(text, str) and text for text in stops):
+        raise InputError("stop must be a string or a list of strings, none of them empty")
+    if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_CHARACTERS for text in stops):
+        raise InputError(f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters")
+    return tuple(stops)
+
+
+class AnswerText:
+    """Releases text only once it is whole characters, and cannot be the start of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], follows: Sequence[int] = ()) -> None:
+        """`follows` is the text that the answer continues: some tokenizers drop a text's first space."""
+        self.pieces: list[str] = []  # what has been released for each token, possibly nothing
+        self._tokenizer = tokenizer.core
+        self._stops = stops
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._undecoded: list[int] = []
+        self._held: list[str] = []  # one for each token whose text is not wholly released
+        self.stopped = False
+        tail = list(follows[-8:])
+        # The stream would hold back a last U+FFFD as unfinished, and hand it to the answer.
+        if tail and not self._tokenizer.decode(tail).endswith("\ufffd"):
+            self._stream.step(self._tokenizer, tail)
+
+    def push(self, token: int) -> bool:
+        """Takes the next token, and tells whether it completes a stop string."""
+        text = self._stream.step(self._tokenizer, token)
+        self._undecoded = [] if text else [*self._undecoded, token]
+        self._held.append(text or "")
+        self._release(final=False)
+        return self.stopped
+
+    def finish(self) -> None:
+        if self._undecoded and not self.stopped:  # the answer ends inside a character
+            self._held[-1] += self._tokenizer.decode(self._undecoded, skip_special_tokens=True)
+            self._undecoded = []
+        self._release(final=True)
+
+    def _release(self, *, final: bool) -> None:
+        held = "".join(self._held)
+        if found := [start for stop in self._stops if (start := held.find(stop)) >= 0]:
+            self.stopped, safe = True, min(found)
+        elif final or not self._stops:
+            safe = len(held)
+        else:
+            safe = next(at for at in range(len(held) + 1) if any(stop.startswith(held[at:]) for stop in self._stops))
+        keep = 0 if self.stopped else len(self._undecoded)  # finish() may yet add to these
+        while len(self._held) > keep and (len(self._held[0]) <= safe or self.stopped):
+            self.pieces.append(self._held.pop(0)[:safe])
+            safe -= len(self.pieces[-1])

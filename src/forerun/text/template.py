@@ -1,0 +1,62 @@
+"""Chat templates. They come with a model, so they are rendered in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from forerun.errors import InputError, ModelError
+
+Message = Mapping[str, Any]
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InputError(f"the model's chat template refuses these messages: {reason}")
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+
+
+def _plain(message: object) -> dict[str, Any]:
+    """A message whose content is one string."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError("a message must be a dict with a 'role' and a 'content'")
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InputError("a message's content must be a string or a list of text parts")
+    return {**message, "content": content}
+
+
+class ChatTemplate:
+    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation so far, up to where the assistant's next answer starts."""
+        if not messages:
+            raise InputError("the conversation has no messages")
+        plain = [_plain(message) for message in messages]
+        try:
+            return self._template.render(messages=plain, add_generation_prompt=True, **self._special_tokens)
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise ModelError(f"the model's chat template failed: {error}") from None
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        if self._source is None:
+            raise InputError("this model has no chat template; give it a raw string (--raw)")
+        # The settings and helpers that templates on the hub are written for.
+        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        return sandbox.from_string(self._source)

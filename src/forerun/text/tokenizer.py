@@ -1,0 +1,72 @@
+"""A model's tokenizer and chat template."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from forerun.checkpoint.files import ModelFiles
+from forerun.errors import InputError, ModelError
+from forerun.text.template import ChatTemplate, Message
+
+Prompt = str | Sequence[Message]
+
+MAX_CHARACTERS = 4_000_000  # in one text; tokenizing more would take long only to overflow the context
+
+
+class Tokenizer:
+    def __init__(self, files: ModelFiles) -> None:
+        path = files.require("tokenizer.json")
+        try:
+            self.core = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"{path} is not a tokenizer: {error}") from None
+        # A tokenizer saved during training can carry these, and would cut or pad prompts silently.
+        self.core.no_truncation()
+        self.core.no_padding()
+
+        settings = files.read_json("tokenizer_config.json", required=False)
+        texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
+        special = {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+        self.template = ChatTemplate(_template_source(files, settings), special)
+        self.end_id: int | None = self.core.token_to_id(special["eos_token"]) if "eos_token" in special else None
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for tokenizers that number the same tokens alike."""
+        tokens = list(map(self.core.id_to_token, range(self.core.get_vocab_size())))
+        return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
+
+    def special_ids(self, texts: Sequence[str]) -> list[int]:
+        """The special tokens among these texts. They never show in an answer's text."""
+        added = self.core.get_added_tokens_decoder() if texts else {}
+        return [number for number, token in added.items() if token.special and token.content in texts]
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self.encode(prompt, add_special_tokens=True)
+        if not isinstance(prompt, Sequence):
+            raise InputError(f"a prompt must be a string or a list of messages, not {type(prompt).__name__}")
+        return self.encode(self.template.render(prompt))
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"the text has {len(text)} characters; the limit is {MAX_CHARACTERS}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode at character {error.start}") from None
+        ids: list[int] = self.core.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+
+def _template_source(files: ModelFiles, settings: dict[str, Any]) -> str | None:
+    if path := files.find("chat_template.jinja"):
+        return path.read_text("utf-8-sig", "replace")
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((named.get("template") for named in source if isinstance(named, dict) and named.get("name") == "default"), None)
+    return source if isinstance(source, str) else None

@@ -1,0 +1,68 @@
+"""Filling the draft table from the model's own answers."""
+
+import hashlib
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from forerun.core.budget import AdaptiveBudget, FixedBudget
+from forerun.core.engine import MAX_BATCH, Engine
+from forerun.core.request import Request
+from forerun.core.sampling import Sampling
+from forerun.drafters.auto import AutoDrafter
+from forerun.drafters.table_store import TableStore
+from forerun.model import Model
+from forerun.prompts import TaskPrompt, check_lengths, distinct
+
+# Sampled answers widen the table, and teach the calibrator to read the sampler's noise.
+_TEMPERATURES = (0, 0, 0, 0, 0, 0.7, 0.7, 1.0)
+
+
+def _digest(prompt: TaskPrompt) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(prompt.text).encode()).digest()[:8])
+
+
+def warm(
+    model: Model,
+    prompts: Sequence[TaskPrompt],
+    *,
+    max_tokens: int,
+    raw: bool = False,
+    tree_nodes: int | None = None,
+    progress: bool = False,
+) -> tuple[int, int]:
+    """Answers the prompts that the stored table has not seen, and returns their number and their tokens'."""
+    backend = model.backend
+    drafter = AutoDrafter(backend.vocabulary)
+    drafter.reads_prompts = True
+    store = TableStore(drafter.core, model.label, model.tokenizer.digest)
+    engine = Engine(backend, drafter, FixedBudget(tree_nodes) if tree_nodes else AdaptiveBudget(may_rest=False))
+    prompts = distinct(prompts)
+    pending = [prompt for prompt in reversed(prompts) if _digest(prompt) not in store.warmed]
+    check_lengths(pending, model, raw)
+    running: dict[Request, int] = {}
+    total, tokens = len(pending), 0
+    try:
+        with tqdm(desc="Warming", initial=len(prompts) - total, total=len(prompts), unit="prompt", disable=not progress) as bar:
+            while pending or running:
+                while pending and len(running) < MAX_BATCH:
+                    digest = _digest(pending[-1])
+                    request = Request(
+                        model.tokenizer.encode_prompt(pending.pop().prompt(raw)),
+                        Sampling(temperature=_TEMPERATURES[digest % len(_TEMPERATURES)], seed=digest),
+                        vocabulary=backend.vocabulary,
+                        context=backend.context,
+                        max_tokens=max_tokens,
+                        stop_ids=model.end_ids,
+                    )
+                    running[request] = digest
+                    engine.submit(request)
+                for request in engine.step():
+                    if request.finish_reason:
+                        store.warmed.add(running.pop(request))
+                        tokens += len(request.answer)
+                        bar.update()
+                        store.save_if_due()
+    finally:
+        store.save()
+    return total, tokens
