@@ -92,8 +92,6 @@ void Transformer::lay_out(const std::vector<TreeInput>& trees) {
   for (auto* list : {&first_rows_, &depths_, &trunks_, &all_rows_, &scored_}) list->clear();
   attention_tasks_.clear();
   int slots = 0;
-  // Queries that share keys stay together, unless that would leave threads without work.
-  int splits = ceil_div(pool_.size(), weights_.kv_heads * trees.size());
   for (int index = 0; index < std::ssize(trees); ++index) {
     const TreeInput& tree = trees[index];
     int first = all_rows_.size(), nodes = tree.tokens.size();
@@ -108,12 +106,7 @@ void Transformer::lay_out(const std::vector<TreeInput>& trees) {
     }
     tree.cache->reserve(nodes);
     slots = std::max(slots, tree.cache->length() + nodes);
-
-    int queries = nodes * (weights_.heads / weights_.kv_heads);
-    int share = ceil_div(queries, std::max(splits, ceil_div(queries, kMaxQueries)));
-    for (int head = 0; head < weights_.kv_heads; ++head)
-      for (int query = 0; query < queries; query += share)
-        attention_tasks_.push_back({index, head, query, std::min(share, queries - query)});
+    plan_attention(index, nodes, ceil_div(pool_.size(), trees.size()));
   }
 
   int rows = all_rows_.size(), hidden = weights_.embedding.inputs;
@@ -126,6 +119,18 @@ void Transformer::lay_out(const std::vector<TreeInput>& trees) {
   encoded_.reserve(rows, std::max({hidden, layer.out.inputs, layer.down.inputs}));
   encoded_scales_.resize(rows);
   attention_scratch_.reserve(pool_.size(), attention_scratch(slots, head_dim_));
+}
+
+// Queries that share keys stay together, so that the cache is read once, except where a thread's share ends.
+void Transformer::plan_attention(int tree, int nodes, int threads) {
+  int64_t per_head = int64_t{nodes} * (weights_.heads / weights_.kv_heads), total = per_head * weights_.kv_heads;
+  for (int64_t thread = 1, query = 0; thread <= threads; ++thread)
+    for (int64_t end = total * thread / threads; query < end;) {
+      int first = query % per_head, left = std::min(end - query, per_head - first);
+      int count = ceil_div(left, ceil_div(left, kMaxQueries));
+      attention_tasks_.push_back({tree, static_cast<int>(query / per_head), first, count});
+      query += count;
+    }
 }
 
 void Transformer::embed(const std::vector<TreeInput>& trees) {

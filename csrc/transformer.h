@@ -70,6 +70,7 @@ class Transformer {
 
   void check(const std::vector<TreeInput>& trees, size_t logits_size) const;
   void lay_out(const std::vector<TreeInput>& trees);
+  void plan_attention(int tree, int nodes, int threads);
   void embed(const std::vector<TreeInput>& trees);
   void attend(const std::vector<TreeInput>& trees, int layer);
   // out (epilogue)= weights * the chosen rows of `in`, normalised first if there is a gain.

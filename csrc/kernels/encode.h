@@ -4,7 +4,7 @@
 // 16 bits, and a lane then sums 8 such pairs: the "half" of a block with bit 1 of the index
 // clear, or set. That is exact for q8 because of two bounds, kept on every instruction set:
 //   - a pair of inputs adds up to at most 128, and 255 * 128 does not saturate;
-//   - a half of the inputs, or of the weights, has a norm of at most 181, and 181 * 181 fits.
+//   - a half has a norm of at most 178 in the inputs and 184 in the weights, and 178 * 184 fits.
 // The bounds cost precision. The Hadamard transform wins back more, by spreading a block's outliers.
 #pragma once
 
@@ -13,7 +13,9 @@
 
 namespace forerun::FORERUN_ISA {
 
-constexpr float kHalfNorm = 178.9f;  // rounding sixteen values adds at most 2
+// Rounding sixteen values adds at most 2 to these. A lone outlier becomes sixteen
+// equal values, whose errors would all add up: 176 makes them exactly 44.
+constexpr float kInputNorm = 176, kWeightNorm = 182;
 
 template <int Distance>
 inline Vector butterfly(Vector value) {
@@ -38,7 +40,7 @@ template <Format Kind>
   if (Kind == Format::q4) return max_of(peak) * (1.f / 127);
   peak = max(peak, max(abs(sum_across<1>(block[0])), abs(sum_across<1>(block[1])))) * splat(1.f / 127);
   Vector squares = sum_across<8, 4, 1>(fma(block[0], block[0], block[1] * block[1]));
-  return __builtin_sqrtf(max_of(max(peak * peak, squares * splat(1 / (kHalfNorm * kHalfNorm)))));
+  return __builtin_sqrtf(max_of(max(peak * peak, squares * splat(1 / (kInputNorm * kInputNorm)))));
 }
 
 [[gnu::always_inline]] inline void load_block(const float* in, const float* gain, int index, Vector (&block)[2]) {

@@ -34,8 +34,7 @@ inline Vector q8_scales(const Columns& block) {
   float norms[kPanel];
   store(norms, max(squares[0], squares[1]));
   for (float& norm : norms) norm = __builtin_sqrtf(norm);
-  // The margins make up for float16, which could round a scale down.
-  return fma(max(peak / splat(127), load(norms) / splat(kHalfNorm)), splat(1 + 0x1p-11f), splat(0x1p-24f));
+  return max(peak / splat(127), load(norms) / splat(kWeightNorm));
 }
 
 // The weight of largest magnitude lands near -8, which has no positive twin. Several
@@ -66,18 +65,23 @@ inline Vector q4_scales(const Columns& block) {
 template <Format Kind>
 bool quantise(Columns& block, const IntegerBlock& out) {
   if (Kind == Format::q8) transform(block);
-  store(out.scales, Kind == Format::q8 ? q8_scales(block) : q4_scales(block));
-  if (any_above(abs(load(out.scales)), 65504)) return false;
-  Vector inverse = inverse_of(load(out.scales));
+  Vector scales = Kind == Format::q8 ? q8_scales(block) : q4_scales(block);
+  if (any_above(abs(scales), 65504)) return false;
+  Vector inverse = inverse_of(scales), cross = splat(0), square = splat(1e-30f);
   uint32_t lines[code_planes(Kind)][kPanel] = {};  // little-endian, like every CPU that this runs on
   for (int input = 0; input < kBlock; ++input) {
     int32_t codes[kPanel];
-    store(codes, level_of(load(block.values[input]), inverse, code_zero(Kind)) + splat(code_zero(Kind)));
+    Vector weights = load(block.values[input]), levels = level_of(weights, inverse, code_zero(Kind));
+    Vector weighted = Kind == Format::q8 ? levels : levels * abs(weights);
+    cross = fma(weighted, weights, cross);
+    square = fma(weighted, levels, square);
+    store(codes, levels + splat(code_zero(Kind)));
     int shift = input % 4 * 8 + input / 4 / code_planes(Kind) * 4;
     for (int lane = 0; lane < kPanel; ++lane) lines[input / 4 % code_planes(Kind)][lane] |= uint32_t(codes[lane]) << shift;
   }
   for (int plane = 0; plane < code_planes(Kind); ++plane) __builtin_memcpy(out.codes + plane * out.plane, lines[plane], kCacheLine);
-  return true;
+  store(out.scales, cross / square);  // the best fit to the codes as they are
+  return sum_of(load(out.scales) * splat(0)) == 0;
 }
 
 template <class T>

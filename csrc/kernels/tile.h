@@ -62,7 +62,7 @@ void multiply_floats(const FloatProduct<T>& product, int rows, int columns) {
     int count = ceil_div(rows - row, tiles);
     with_count(count, [&](auto tile) {
       constexpr int kRows = tile.value;
-      constexpr int kColumns = kRows * 4 <= kTile ? 4 : kRows * 2 <= kTile ? 2 : 1;
+      constexpr int kColumns = kRows * 4 < kTile ? 4 : kRows * 2 < kTile ? 2 : 1;
       int column = 0;
       for (; column + kColumns <= columns; column += kColumns) float_tile<kRows, kColumns>(product, row, column);
       for (; column < columns; ++column) float_tile<kRows, 1>(product, row, column);

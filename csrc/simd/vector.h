@@ -116,7 +116,7 @@ inline Vector load_some(const float* from, int count, float filler) {
 }
 
 // Saturates at e^-60 and e^60, which keeps slow denormals out of later products.
-inline Vector exp(Vector x) {
+[[gnu::always_inline]] inline Vector exp(Vector x) {
   x = clamp(x, -60, 60);
   Vector whole = round(x * splat(1.44269504f));
   Vector rest = fma(whole, splat(-1.42860677e-6f), fma(whole, splat(-0.693145752f), x));  // ln 2 in two parts
