@@ -26,6 +26,7 @@ int main(int count, char** arguments) {
     llama_batch batch = llama_batch_get_one(tokens.data(), length);
     batch.logits = wanted.data();
     if (llama_decode(context, batch) != 0) return 1;
-    for (int row = 0; row < length; ++row) std::fwrite(llama_get_logits_ith(context, row), sizeof(float), vocabulary, stdout);
+    for (int row = 0; row < length; ++row)
+      std::fwrite(llama_get_logits_ith(context, row), sizeof(float), vocabulary, stdout);
   }
 }

@@ -64,10 +64,14 @@ static constexpr size_t first_block(const Matrix& matrix, int panel) {
   return size_t(panel) * ceil_div(matrix.inputs, kBlock);
 }
 
-static constexpr size_t block_count(const Matrix& matrix) { return first_block(matrix, ceil_div(matrix.outputs, kPanel)); }
+static constexpr size_t block_count(const Matrix& matrix) {
+  return first_block(matrix, ceil_div(matrix.outputs, kPanel));
+}
 
 // Seven lines past a whole page, so that the planes do not compete for the same cache sets.
-static constexpr size_t plane_bytes(const Matrix& matrix) { return ((block_count(matrix) + 63) / 64 * 64 + 7) * kCacheLine; }
+static constexpr size_t plane_bytes(const Matrix& matrix) {
+  return ((block_count(matrix) + 63) / 64 * 64 + 7) * kCacheLine;
+}
 
 static constexpr size_t packed_bytes(const Matrix& matrix) {
   if (is_integer(matrix.format))

@@ -7,7 +7,7 @@
 namespace forerun {
 
 struct EncodedRows {
-  uint8_t* blocks;  // [block][row] of FloatInput or ByteInput
+  uint8_t* blocks;      // [block][row] of FloatInput or ByteInput
   const float* scales;  // [row]; they multiply the products
   int count;
 };
@@ -54,7 +54,7 @@ struct Attention {
   float* scratch;  // attention_scratch() floats
 };
 
-constexpr int kMaxRows = 1024;    // in one pass
+constexpr int kMaxRows = 1024;   // in one pass
 constexpr int kMaxQueries = 24;  // in one Attention
 constexpr int kMaxTopK = kPanel;
 
@@ -70,7 +70,8 @@ struct Kernels {
   void (*unpack_row)(const Matrix& matrix, int row, float* out);
   float (*inverse_rms)(const float* in, int size, float epsilon);
   // Encodes the blocks from `first` up to `end` of one row, times `gain` unless that is null.
-  void (*encode)(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows, int row);
+  void (*encode)(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows,
+                 int row);
   // Fills the panel'th 16 columns of the output.
   void (*multiply)(const Product& product, int panel);
   // `turn` holds head_dim / 2 cosines, then as many sines.

@@ -22,7 +22,8 @@ void check_shapes(const Weights& weights) {
           "the output head does not fit the embedding");
   for (const Layer& layer : weights.layers)
     require(std::ssize(layer.attention_norm) == hidden && std::ssize(layer.mlp_norm) == hidden &&
-                layer.qkv.inputs == hidden && layer.qkv.outputs == (weights.heads + 2LL * weights.kv_heads) * head_dim &&
+                layer.qkv.inputs == hidden &&
+                layer.qkv.outputs == (weights.heads + 2LL * weights.kv_heads) * head_dim &&
                 layer.out.inputs == weights.heads * head_dim && layer.out.outputs == hidden &&
                 layer.gate_up.inputs == hidden && layer.gate_up.outputs == 2 * round_up(layer.down.inputs, kPanel) &&
                 layer.down.inputs == weights.layers[0].down.inputs && layer.down.outputs == hidden,
@@ -189,7 +190,8 @@ void Transformer::project(Rows& in, const std::vector<int>& rows, const float* g
   int tasks = std::clamp<int64_t>(int64_t{blocks} * encoded.count / kLeastBlocks, 1, std::min(blocks, pool_.size()));
   pool_.run(tasks, [&](int task, int) {
     for (int row = 0; row < encoded.count; ++row)
-      kernels_.encode(in[rows[row]], gain, weights.format, blocks * task / tasks, blocks * (task + 1) / tasks, encoded, row);
+      kernels_.encode(in[rows[row]], gain, weights.format, blocks * task / tasks, blocks * (task + 1) / tasks, encoded,
+                      row);
     // The norm's factor is the same for a whole row, so it can wait until after the product.
     for (int row = task; row < encoded.count; row += tasks)
       encoded_scales_[row] = gain ? kernels_.inverse_rms(in[rows[row]], weights.inputs, weights_.epsilon) : 1;

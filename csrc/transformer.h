@@ -87,7 +87,7 @@ class Transformer {
   std::vector<int> depths_, trunks_, all_rows_, scored_;  // [row]
   std::vector<AttentionTask> attention_tasks_;
   Rows hidden_, qkv_, attended_, gated_, turns_;  // [row]
-  Rows attention_scratch_;               // [thread]
+  Rows attention_scratch_;                        // [thread]
   Rows encoded_;
   std::vector<float> encoded_scales_;
 };

@@ -35,7 +35,8 @@ class Draft {
 
   auto grow(int nodes, float floor, std::vector<Array<const float, 1>> noise) {
     require(length() > 0, "a tree needs a root");
-    for (auto& values : noise) require(values.size() == size_t(drafter_.vocabulary()), "noise must cover the vocabulary");
+    for (auto& values : noise)
+      require(values.size() == size_t(drafter_.vocabulary()), "noise must cover the vocabulary");
     noise_ = std::move(noise);
     story_.noise.clear();
     for (auto& values : noise_) story_.noise.push_back(values.data());
@@ -49,9 +50,11 @@ class Draft {
     require(length() > 0 && nodes > 0 && std::ssize(parents) == nodes && top.shape(0) == tokens.size(),
             "a tree needs a root, and a parent and a ranking for each token");
     for (int node = 0; node < nodes; ++node)
-      require(node ? parents[node] >= 0 && parents[node] < node : parents[0] == -1, "a parent must come before its children");
+      require(node ? parents[node] >= 0 && parents[node] < node : parents[0] == -1,
+              "a parent must come before its children");
     int parent = -1;
-    for (int node : path) require(node >= 0 && node < nodes && parents[node] == std::exchange(parent, node), "not a path");
+    for (int node : path)
+      require(node >= 0 && node < nodes && parents[node] == std::exchange(parent, node), "not a path");
     require(!path.empty(), "not a path");
     drafter_.observe(story_, {tokens, parents, {}, {}}, path, checked({&last, 1})[0], rankings(top, probabilities));
   }
@@ -91,7 +94,6 @@ using View = nb::ndarray<nb::numpy, T, nb::c_contig>;
 
 void bind_drafter(nb::module_& module) {
   module.attr("RANKS") = kRanks;
-  module.def("tune", [](int i, float v) { TUNE(i) = v; });
   nb::class_<Drafter>(module, "Drafter")
       .def("__init__",
            [](Drafter* self, int vocabulary, size_t slots, unsigned uses) {
@@ -101,9 +103,11 @@ void bind_drafter(nb::module_& module) {
       .def_prop_ro("slots",
                    [](const Drafter& self) {
                      auto slots = self.table.slots();
-                     return View<const uint8_t>(reinterpret_cast<const uint8_t*>(slots.data()), {slots.size(), sizeof(Slot)});
+                     return View<const uint8_t>(reinterpret_cast<const uint8_t*>(slots.data()),
+                                                {slots.size(), sizeof(Slot)});
                    })
-      .def_prop_ro("weights", [](Drafter& self) { return View<float>(self.calibrator.weights.data(), {Calibrator::kWeights}); })
+      .def_prop_ro("weights",
+                   [](Drafter& self) { return View<float>(self.calibrator.weights.data(), {Calibrator::kWeights}); })
       .def_prop_rw(
           "lessons", [](const Drafter& self) { return self.calibrator.lessons; },
           [](Drafter& self, int64_t lessons) { self.calibrator.lessons = std::clamp<int64_t>(lessons, 0, 1LL << 60); })

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <random>
 
-#include "draft/table.h"
-
 namespace forerun {
 namespace {
 
@@ -32,7 +30,8 @@ void Calibrator::score(const Features& context, std::span<Candidate> candidates)
   float total = 1;
   for (size_t index = 0; index < candidates.size(); ++index) {
     Layer hidden = shared;
-    for (auto [feature, value] : candidates[index].features) add_scaled(hidden.data(), &weights[feature * kHidden], value);
+    for (auto [feature, value] : candidates[index].features)
+      add_scaled(hidden.data(), &weights[feature * kHidden], value);
     for (float& unit : hidden) unit = unit > 0 ? unit : 0;
     float sums[4] = {};  // four, so that the compiler may use one vector
     for (int unit = 0; unit < kHidden; unit += 4)
@@ -52,14 +51,15 @@ void Calibrator::learn(const Features& context, std::span<const Candidate> candi
     add_scaled(&gradient_[kOutput], hidden_[index].data(), error);
     Layer slope;
     for (int unit = 0; unit < kHidden; ++unit) slope[unit] = weights[kOutput + unit] * (hidden_[index][unit] > 0);
-    for (auto [feature, value] : candidates[index].features) add_scaled(&gradient_[feature * kHidden], slope.data(), error * value);
+    for (auto [feature, value] : candidates[index].features)
+      add_scaled(&gradient_[feature * kHidden], slope.data(), error * value);
     add_scaled(shared.data(), slope.data(), error);
   }
   for (auto [feature, value] : context) add_scaled(&gradient_[feature * kHidden], shared.data(), value);
   if (++lessons % kLessonsPerUpdate) return;
 
   // RMSProp: fast at first, then slow enough to be steady, but never so slow that it stops adapting.
-  float rate = TUNE(4) + TUNE(3) / (1 + lessons / TUNE(5));
+  float rate = 0.0004f + 0.01f / (1 + lessons / 2000.f);
   for (int i = 0; i < kWeights; ++i) {
     squares_[i] += (gradient_[i] * gradient_[i] + 1e-6f - squares_[i]) * 0.005f;
     weights[i] -= rate * gradient_[i] / std::sqrt(squares_[i]);

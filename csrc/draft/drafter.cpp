@@ -7,6 +7,7 @@ namespace forerun {
 namespace {
 
 constexpr int kLongestContext = 3;
+constexpr int kMemory = 32;           // rankings that a lasting row averages
 constexpr float kHeatFading = 0.98f;  // per token
 
 void warm_up(Story& story, const Ranking& ranking, float weight) {
@@ -24,7 +25,7 @@ void cool_down(Story& story) {
 }  // namespace
 
 Drafter::Drafter(int vocabulary, size_t slots, unsigned uses)
-    : table(slots, TUNE(1)), vocabulary_(vocabulary), uses_(uses), evidence_(vocabulary) {}
+    : table(slots, kMemory), vocabulary_(vocabulary), uses_(uses), evidence_(vocabulary) {}
 
 void Drafter::extend(Story& story, std::span<const int> tokens) {
   for (int token : tokens) append(story, token, {-1, 0});
@@ -71,7 +72,8 @@ DraftTree Drafter::grow(const Story& story, int nodes, float floor) {
     tree.sources.push_back(guess.source);
     if (node + 1 >= nodes) break;
 
-    evidence_.gather(table, story, {ending_at(story, tree, node, Corpus::kLongestMatch), guess.cursor, guess.depth}, uses_);
+    evidence_.gather(table, story, {ending_at(story, tree, node, Corpus::kLongestMatch), guess.cursor, guess.depth},
+                     uses_);
     calibrator.score(evidence_.context, evidence_.candidates);
     for (const Candidate& candidate : evidence_.candidates) {
       float reach = guess.reach * candidate.probability;
@@ -88,6 +90,7 @@ DraftTree Drafter::grow(const Story& story, int nodes, float floor) {
 }
 
 void Drafter::recycle(Story& story, std::span<const int> ending, const Ranking& ranking) {
+  if (ending.size() >= 2) table.learn(skipping(ending), ranking);
   for (int order = 1; order <= std::min<int>(kLongestContext, ending.size()); ++order) {
     table.learn(ending.last(order), ranking);
     if (order <= 2) story.recent.learn(ending.last(order), ranking);

@@ -26,7 +26,8 @@ class Drafter {
   // The likeliest nodes after the story's last token, best first.
   DraftTree grow(const Story& story, int nodes, float floor);
   // Learns from a checked tree, in which the story went down `path` and on to `last`.
-  void observe(Story& story, const DraftTree& tree, std::span<const int> path, int last, std::span<const Ranking> rankings);
+  void observe(Story& story, const DraftTree& tree, std::span<const int> path, int last,
+               std::span<const Ranking> rankings);
   // Learns what the model said after the story's tokens just before `end`.
   void observe_prompt(Story& story, int end, std::span<const Ranking> rankings);
 

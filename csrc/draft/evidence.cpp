@@ -7,6 +7,7 @@ namespace forerun {
 namespace {
 
 constexpr int kRecentSlots = 8192;
+constexpr int kRecentMemory = 2;
 constexpr int kJustSeenTokens = 8;
 constexpr float kFaintest = 0.004f;  // a row's entries below this are not worth scoring
 
@@ -19,7 +20,7 @@ Story::Story(std::span<const int> prediction, int prompt_length, float temperatu
     : corpus(prediction),
       answer_start(corpus.text_start() + prompt_length),
       temperature(temperature),
-      recent(kRecentSlots, TUNE(2)) {}
+      recent(kRecentSlots, kRecentMemory) {}
 
 void Evidence::gather(const Table& table, const Story& story, const Position& position, unsigned uses) {
   context.count = 0;
@@ -34,11 +35,14 @@ void Evidence::gather(const Table& table, const Story& story, const Position& po
   if (uses & kUseRecent)
     for (int order = 1; order <= std::min<int>(2, ending.size()); ++order)
       add_slot(Row(kRecent1 + order - 1), story.recent.find(ending.last(order)));
-  if (position.depth == 0 && story.runners_up && uses & kUseRunnersUp) add_ranking(kRunnersUp, *story.runners_up, ending.back());
+  if (position.depth == 0 && story.runners_up && uses & kUseRunnersUp)
+    add_ranking(kRunnersUp, *story.runners_up, ending.back());
   if (position.depth == 0 && story.sibling && uses & kUseSibling) add_ranking(kSibling, *story.sibling, -1);
   for (int order = 1; order <= orders; ++order) add_slot(Row(kOrder1 + order - 1), table.find(ending.last(order)));
+  if (uses & kUseSkip && ending.size() >= 2) add_slot(kSkip, table.find(skipping(ending)));
 
-  const float* noise = uses & kUseNoise && position.depth < std::ssize(story.noise) ? story.noise[position.depth] : nullptr;
+  const float* noise =
+      uses & kUseNoise && position.depth < std::ssize(story.noise) ? story.noise[position.depth] : nullptr;
   float temperature = std::min(story.temperature, 2.f);
   std::span<const int> just_seen = ending.last(std::min<size_t>(kJustSeenTokens, ending.size()));
   for (Candidate& candidate : candidates) {
@@ -133,7 +137,8 @@ void Evidence::add_copies(const Story& story, const Position& position) {
 
   // After a difference, the copy may go on where it stopped, or as far on as the difference was long.
   auto resume = [&](Feature feature, int place) {
-    if (int index = index_of(corpus.at(place)); index >= 0) candidates[index].features.add(feature, 2.f / (1 + cursor.gap));
+    if (int index = index_of(corpus.at(place)); index >= 0)
+      candidates[index].features.add(feature, 2.f / (1 + cursor.gap));
   };
   if (cursor.place >= 0 && cursor.gap > 0) {
     resume(kAfterInsertion, cursor.place);

@@ -19,6 +19,7 @@ enum Use : unsigned {
   kUseSibling = 32,
   kUseNoise = 64,
   kUseRejected = 128,
+  kUseSkip = 256,
 };
 
 // What the drafter knows about one request.
@@ -31,8 +32,8 @@ struct Story {
   Cursor cursor;
   float copy_trust = 0.5f;  // how often a copy has lately been right
   Table recent;
-  std::array<float, 4096> heat{};  // by token, hashed: the probability it was lately given
-  float heat_unit = 1;             // grows, instead of all heat fading
+  std::array<float, 4096> heat{};              // by token, hashed: the probability it was lately given
+  float heat_unit = 1;                         // grows, instead of all heat fading
   std::optional<Ranking> runners_up, sibling;  // for the token after the text's last
   std::vector<const float*> noise;             // the sampler's, by depth and token
 };

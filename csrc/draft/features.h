@@ -1,6 +1,7 @@
-// What the calibrator knows about a guess. Stored calibrators depend on this order: add at the end.
+// What the calibrator knows about a guess. Stored calibrators depend on this list: a change is a new format.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -12,6 +13,7 @@ enum Row {
   kOrder1,  // the lasting table, by the length of the context
   kOrder2,
   kOrder3,
+  kSkip,     // and by the last token but one
   kRecent1,  // the request's own table
   kRecent2,
   kRunnersUp,  // the tokens that lost to the last one
@@ -69,8 +71,7 @@ struct Features {
   const Value* end() const { return values.data() + count; }
 
   int count = 0;
-  std::array<Value, 32> values;
+  std::array<Value, 2 * kRows + std::max(kBias - kMatchLength, kFeatures - kBias)> values;
 };
-static_assert(2 * kRows + kBias - kMatchLength <= 32 && 2 * kRows + kFeatures - kBias <= 32);
 
 }  // namespace forerun

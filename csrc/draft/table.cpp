@@ -60,7 +60,7 @@ void Table::learn(std::span<const int> context, const Ranking& ranking) {
   for (int rank = 0; rank < kRanks; ++rank) {
     auto entry = std::ranges::find(merged.begin(), end, ranking.tokens[rank], &Entry::token);
     if (entry == end) *end++ = {ranking.tokens[rank], 0};
-    entry->probability += rate * (ranking.probabilities[rank] * (1 - TUNE(0)) + (rank == 0) * TUNE(0));
+    entry->probability += rate * ranking.probabilities[rank];
   }
   for (int place = 0; place < Slot::kEntries; ++place) {
     auto best = std::ranges::max_element(merged.begin(), end, {}, &Entry::probability);

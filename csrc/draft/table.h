@@ -8,8 +8,6 @@
 
 namespace forerun {
 
-inline float tune_[16] = {0, 32, 2, 0.003, 0.0005, 2000};
-#define TUNE(i) tune_[i]
 constexpr int kMaxVocabulary = 1 << 20;
 constexpr int kRanks = 8;  // of the model's likeliest tokens that the drafter sees
 
@@ -21,6 +19,9 @@ struct Ranking {
 
 // Stored tables hold these keys, so the function is part of the format. Never 0.
 uint32_t context_key(std::span<const int> context);
+
+// The context of the last token but one, whatever the last is. It still says something after a rare token.
+inline std::array<int, 2> skipping(std::span<const int> ending) { return {ending.end()[-2], -2}; }
 
 // Stored as it is: 32 bytes, little-endian.
 struct Slot {

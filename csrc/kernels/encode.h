@@ -76,10 +76,12 @@ void encode_bytes(const float* in, const float* gain, int first, int end, ByteIn
   }
 }
 
-inline void encode(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows, int row) {
+inline void encode(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows,
+                   int row) {
   if (is_integer(format)) {
     auto* inputs = reinterpret_cast<ByteInput*>(rows.blocks) + row;
-    return (format == Format::q8 ? encode_bytes<Format::q8> : encode_bytes<Format::q4>)(in, gain, first, end, inputs, rows.count);
+    return (format == Format::q8 ? encode_bytes<Format::q8> : encode_bytes<Format::q4>)(in, gain, first, end, inputs,
+                                                                                        rows.count);
   }
   for (int index = first; index < end; ++index) {
     Vector block[2];

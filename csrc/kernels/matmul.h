@@ -42,9 +42,9 @@ template <Format Kind>
 void integer_panel(const Product& product, int panel, int first, int count, Sums* sums) {
   const Matrix& weights = product.weights;
   with_count((count - 1) % kTile + 1, [&](auto last) {
-    integer_sweep<Kind, last.value>(integer_block(weights, first_block(weights, panel)), ceil_div(weights.inputs, kBlock),
-                                    reinterpret_cast<const ByteInput*>(product.rows.blocks) + first, product.rows.count,
-                                    count, sums);
+    integer_sweep<Kind, last.value>(
+        integer_block(weights, first_block(weights, panel)), ceil_div(weights.inputs, kBlock),
+        reinterpret_cast<const ByteInput*>(product.rows.blocks) + first, product.rows.count, count, sums);
   });
 }
 
@@ -53,7 +53,8 @@ void float_panel(const Product& product, int panel, int first, int count, Sums* 
   auto* inputs = reinterpret_cast<const FloatInput*>(product.rows.blocks) + first;
   auto* block = reinterpret_cast<const FloatBlock<T>*>(product.weights.data) + first_block(product.weights, panel);
   for (int start = 0; start < product.weights.inputs; start += kBlock, ++block, inputs += product.rows.count)
-    multiply_floats<T>({inputs->values, kBlock, block->values[0], kPanel, 0, kBlock, sums[0], kPanel, kFloatAhead}, count, 1);
+    multiply_floats<T>({inputs->values, kBlock, block->values[0], kPanel, 0, kBlock, sums[0], kPanel, kFloatAhead},
+                       count, 1);
 }
 
 inline void panel_sums(const Product& product, int panel, int first, int count, Sums* sums) {

@@ -10,7 +10,9 @@ using Columns = FloatBlock<float>;
 
 inline Vector inverse_of(Vector scales) { return scales / fma(scales, scales, splat(1e-30f)); }
 
-inline Vector level_of(Vector weights, Vector inverse, int zero) { return round(clamp(weights * inverse, -zero, zero - 1)); }
+inline Vector level_of(Vector weights, Vector inverse, int zero) {
+  return round(clamp(weights * inverse, -zero, zero - 1));
+}
 
 // The transform of encode.h, for sixteen outputs at once.
 inline void transform(Columns& block) {
@@ -43,7 +45,8 @@ inline Vector q4_scales(const Columns& block) {
   float extremes[kPanel] = {}, best[kPanel] = {}, best_gain[kPanel] = {};
   for (auto& weights : block.values)
     for (int lane = 0; lane < kPanel; ++lane)
-      extremes[lane] = __builtin_fabsf(weights[lane]) > __builtin_fabsf(extremes[lane]) ? weights[lane] : extremes[lane];
+      extremes[lane] =
+          __builtin_fabsf(weights[lane]) > __builtin_fabsf(extremes[lane]) ? weights[lane] : extremes[lane];
   for (int attempt = -5; attempt <= 5; ++attempt) {
     Vector inverse = inverse_of(load(extremes)) * splat(-8 + 0.2f * attempt);
     Vector cross = splat(0), square = splat(1e-30f);
@@ -77,9 +80,11 @@ bool quantise(Columns& block, const IntegerBlock& out) {
     square = fma(weighted, levels, square);
     store(codes, levels + splat(code_zero(Kind)));
     int shift = input % 4 * 8 + input / 4 / code_planes(Kind) * 4;
-    for (int lane = 0; lane < kPanel; ++lane) lines[input / 4 % code_planes(Kind)][lane] |= uint32_t(codes[lane]) << shift;
+    for (int lane = 0; lane < kPanel; ++lane)
+      lines[input / 4 % code_planes(Kind)][lane] |= uint32_t(codes[lane]) << shift;
   }
-  for (int plane = 0; plane < code_planes(Kind); ++plane) __builtin_memcpy(out.codes + plane * out.plane, lines[plane], kCacheLine);
+  for (int plane = 0; plane < code_planes(Kind); ++plane)
+    __builtin_memcpy(out.codes + plane * out.plane, lines[plane], kCacheLine);
   store(out.scales, cross / square);  // the best fit to the codes as they are
   return sum_of(load(out.scales) * splat(0)) == 0;
 }
@@ -101,7 +106,8 @@ inline bool pack_block(Columns& block, const Matrix& matrix, size_t index) {
     case Format::bf16:
       for (int i = 0; i < kBlock; ++i)
         for (int lane = 0; lane < kPanel; ++lane)
-          float_block<BFloat>(matrix, index).values[i][lane].bits = __builtin_bit_cast(uint32_t, block.values[i][lane]) >> 16;
+          float_block<BFloat>(matrix, index).values[i][lane].bits =
+              __builtin_bit_cast(uint32_t, block.values[i][lane]) >> 16;
       break;
   }
   return true;

@@ -12,7 +12,17 @@ namespace forerun::FORERUN_ISA {
 
 extern const Kernels kernels;
 const Kernels kernels = {
-    FORERUN_NAME(FORERUN_ISA), pack_panel, unpack_row, inverse_rms, encode, multiply, rotate, store_slot, attend, top_k, stream,
+    FORERUN_NAME(FORERUN_ISA),
+    pack_panel,
+    unpack_row,
+    inverse_rms,
+    encode,
+    multiply,
+    rotate,
+    store_slot,
+    attend,
+    top_k,
+    stream,
 };
 
 }  // namespace forerun::FORERUN_ISA

@@ -113,7 +113,7 @@ template <Format Kind, int Rows>
     Ints codes[kParts];
     for (int part = 0; part < kParts; ++part) {
       Ints bytes = load_ints(block.codes + quad % code_planes(Kind) * block.plane + part * sizeof(Ints));
-      if (Kind == Format::q4) bytes = MM_BITS(and)(quad < 4 ? bytes : MM(srli_epi16)(bytes, 4), MM(set1_epi8)(0x0F));
+      if (Kind == Format::q4) bytes = MM_BITS (and)(quad < 4 ? bytes : MM(srli_epi16)(bytes, 4), MM(set1_epi8)(0x0F));
       codes[part] = pinned(bytes);
     }
 #pragma GCC unroll 16

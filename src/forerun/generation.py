@@ -4,20 +4,15 @@ import threading
 import warnings
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 from forerun.core.engine import Engine
-from forerun.core.request import FinishReason, Request, Stats
-from forerun.core.sampling import Logprobs, Sampling
 from forerun.core.tree import Source
 from forerun.drafters.auto import AutoDrafter
-from forerun.errors import ForerunError, InputError, check_integer
+from forerun.errors import InputError
+from forerun.job import Job, Output, Stop
 from forerun.model import Model
-from forerun.text.answer import AnswerText, stop_strings
 from forerun.text.tokenizer import Prompt
-
-Stop = str | Sequence[str] | None
 
 
 class Options(TypedDict, total=False):
@@ -30,32 +25,6 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
     stop_token_ids: Collection[int] | None
-
-
-@dataclass(frozen=True)
-class Output:
-    text: str
-    token_ids: list[int]  # up to the one that ended the answer, which the text leaves out
-    finish_reason: FinishReason
-    stats: Stats
-    logprobs: list[Logprobs] | None
-
-
-@dataclass
-class Job:
-    """A request, and its text."""
-
-    request: Request
-    text: AnswerText
-
-    def output(self) -> Output:
-        request = self.request
-        if request.finish_reason not in ("stop", "length"):
-            raise ForerunError("the answer was abandoned, because a step that it shared with another was interrupted")
-        self.text.finish()
-        logprobs = None if request.sampler.options.logprobs is None else request.logprobs
-        reason: FinishReason = "stop" if self.text.stopped else request.finish_reason
-        return Output("".join(self.text.pieces), request.answer, reason, request.stats, logprobs)
 
 
 class Stream(Iterator[str]):
@@ -120,7 +89,7 @@ class TextGenerator:
         if isinstance(predictions, str) or len(predictions) != len(prompts):
             raise InputError("generate_batch takes a list with one prediction, or None, for each prompt")
         jobs = [
-            self._job(prompt, max_tokens, stop, expected, temperature=temperature, seed=seed, **options)
+            self._job(prompt, expected, max_tokens=max_tokens, stop=stop, temperature=temperature, seed=seed, **options)
             for prompt, expected in zip(prompts, predictions, strict=True)
         ]
         with self._submitted(jobs):
@@ -141,7 +110,9 @@ class TextGenerator:
         **options: Unpack[Options],
     ) -> Stream:
         """As `generate`, but yields the text as it comes."""
-        job = self._job(prompt, max_tokens, stop, prediction, temperature=temperature, seed=seed, **options)
+        job = self._job(
+            prompt, prediction, max_tokens=max_tokens, stop=stop, temperature=temperature, seed=seed, **options
+        )
         return Stream(self._pieces(job))
 
     def _pieces(self, job: Job) -> Generator[tuple[str, Source], None, Output]:
@@ -157,37 +128,10 @@ class TextGenerator:
                         yield piece, Source(source)
         return output
 
-    def _job(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None,
-        stop: Stop,
-        prediction: str | None,
-        stop_token_ids: Collection[int] | None = None,
-        **sampling: Any,
-    ) -> Job:
-        tokenizer, backend = self._model.tokenizer, self._model.backend
-        if not isinstance(prediction, str | None):
-            raise InputError(f"prediction must be a string, not {type(prediction).__name__}")
+    def _job(self, prompt: Prompt, prediction: str | None, **options: Any) -> Job:
         if prediction and not isinstance(self._engine.drafter, AutoDrafter):
             warnings.warn("prediction has no effect: only the drafter 'auto' reads it", stacklevel=3)
-        if not isinstance(stop_token_ids, Collection | None):
-            raise InputError("stop_token_ids must be a list of token ids")
-        for token in stop_token_ids or ():
-            check_integer("a stop token id", token, 0, backend.vocabulary - 1)
-        stops, tokens = stop_strings(stop), tokenizer.encode_prompt(prompt)
-        text = AnswerText(tokenizer, stops, follows=tokens if isinstance(prompt, str) else ())
-        request = Request(
-            tokens,
-            Sampling(**sampling),
-            vocabulary=backend.vocabulary,
-            context=backend.context,
-            max_tokens=max_tokens,
-            stop_ids={*self._model.end_ids, *(stop_token_ids or ()), *tokenizer.special_ids(stops)},
-            stops_at=text.push,
-            prediction=tokenizer.encode(prediction) if prediction else (),
-        )
-        return Job(request, text)
+        return Job(self._model, prompt, prediction=prediction, **options)
 
     def _step(self, job: Job) -> bool:
         """Makes a step unless the job has ended, and tells whether it did."""

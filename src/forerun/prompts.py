@@ -1,6 +1,8 @@
 """Files of prompts: Spec-Bench's JSONL, {"prompt": ...} lines, or plain text with a prompt on each line."""
 
+import io
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,7 @@ class TaskPrompt:
     task: str
     text: str
     line: int
+    prediction: str | None = None
 
     def prompt(self, raw: bool = False) -> Prompt:
         return self.text if raw else [{"role": "user", "content": self.text}]
@@ -28,23 +31,27 @@ def built_in(name: str) -> Path:
     return Path(__file__).with_name("data") / f"{name}_prompts.jsonl"
 
 
+def decode_text(data: bytes, origin: object) -> str:
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{origin} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{origin} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
+    return text
+
+
 def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of 1 GiB")
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
-    return text
+    return decode_text(path.read_bytes(), path)
 
 
 def read_prompts(path: Path) -> list[TaskPrompt]:
     lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if not lines:
         raise InputError(f"{path} holds no prompts")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not lines[0][1].startswith('{"'):
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not re.match(r'{\s*"', lines[0][1]):
         return [TaskPrompt("prompts", line, number) for number, line in lines]
     prompts = []
     for number, line in lines:
@@ -63,8 +70,12 @@ def _from_json(record: object, line: int) -> TaskPrompt:
     text = turns[0] if isinstance(turns, list) and turns else fields.get("prompt")
     if not isinstance(text, str) or not text.strip():
         raise ValueError('expected an object with a "prompt" string or a "turns" list of strings')
+    if not isinstance(prediction := fields.get("prediction"), str | None):
+        raise ValueError('"prediction" must be a string')
     is_chat = turns and str(fields.get("question_id")) in map(str, _CHAT_IDS)
-    return TaskPrompt("chat" if is_chat else str(fields.get("category") or "prompts").strip().lower(), text, line)
+    return TaskPrompt(
+        "chat" if is_chat else str(fields.get("category") or "prompts").strip().lower(), text, line, prediction
+    )
 
 
 def distinct(prompts: Iterable[TaskPrompt]) -> list[TaskPrompt]:

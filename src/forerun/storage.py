@@ -39,6 +39,11 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def written(folder: Path, pattern: str) -> list[Path]:
+    """The files that match, and those of which a killed writer left only a part."""
+    return sorted({*folder.glob(pattern), *(path.with_suffix("") for path in folder.glob(pattern + ".partial"))})
+
+
 def remove(path: Path) -> None:
     """Deletes a file, and what a killed writer left of its next version. Hold `locked(path)` meanwhile."""
     path.unlink(missing_ok=True)

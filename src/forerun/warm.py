@@ -8,9 +8,9 @@ from tqdm import tqdm
 from forerun.core.budget import AdaptiveBudget, FixedBudget
 from forerun.core.engine import MAX_BATCH, Engine
 from forerun.core.request import Request
-from forerun.core.sampling import Sampling
 from forerun.drafters.auto import AutoDrafter
 from forerun.drafters.table_store import TableStore
+from forerun.job import Job
 from forerun.model import Model
 from forerun.prompts import TaskPrompt, check_lengths, distinct
 
@@ -43,18 +43,15 @@ def warm(
     running: dict[Request, int] = {}
     total, tokens = len(pending), 0
     try:
-        with tqdm(desc="Warming", initial=len(prompts) - total, total=len(prompts), unit="prompt", disable=not progress) as bar:
+        with tqdm(
+            desc="Warming", initial=len(prompts) - total, total=len(prompts), unit="prompt", disable=not progress
+        ) as bar:
             while pending or running:
                 while pending and len(running) < MAX_BATCH:
                     digest = _digest(pending[-1])
-                    request = Request(
-                        model.tokenizer.encode_prompt(pending.pop().prompt(raw)),
-                        Sampling(temperature=_TEMPERATURES[digest % len(_TEMPERATURES)], seed=digest),
-                        vocabulary=backend.vocabulary,
-                        context=backend.context,
-                        max_tokens=max_tokens,
-                        stop_ids=model.end_ids,
-                    )
+                    temperature = _TEMPERATURES[digest % len(_TEMPERATURES)]
+                    prompt = pending.pop().prompt(raw)
+                    request = Job(model, prompt, max_tokens=max_tokens, temperature=temperature, seed=digest).request
                     running[request] = digest
                     engine.submit(request)
                 for request in engine.step():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 from forerun import storage
 from forerun.errors import ModelError
 
-_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 def label_of(model: str | Path) -> str:
     """What files stored for a model are called. It needs no network."""
     folder = Path(model).expanduser()
-    place = str(folder.resolve()) if folder.is_dir() else str(model)
+    place = str(folder.resolve()) if os.path.isdir(folder) else str(model)
     name = re.sub(r"[^\w.-]", "_", Path(place).name, flags=re.ASCII)[:64]
     return f"{name}-{hashlib.sha256(ascii(place).encode()).hexdigest()[:12]}"
 
@@ -29,11 +30,11 @@ class ModelFiles:
     def __init__(self, model: str | Path) -> None:
         self.name = str(model)
         path = Path(model).expanduser()
-        self._folder = path if self.name and path.is_dir() else None
+        self._folder = path if self.name and os.path.isdir(path) else None
         self.label = label_of(model)
         if self._folder:
             return
-        if path.is_file():
+        if os.path.isfile(path):
             raise ModelError(f"{self.name} is a file; give the folder that holds config.json and the safetensors")
         if isinstance(model, Path) or not _REPOSITORY.fullmatch(self.name):
             raise ModelError(f"{self.name!r} is neither a folder nor a model name of the form owner/name")

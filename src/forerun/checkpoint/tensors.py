@@ -1,7 +1,7 @@
 """Reading a model's safetensors, whole or sharded, a few rows at a time."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -38,7 +38,9 @@ def _weight_files(files: ModelFiles) -> list[Path]:
     if not files.find(_INDEX):
         raise ModelError(f"{files.name} has no {_WHOLE} and no {_INDEX}; other formats are not read")
     places = files.read_json(_INDEX).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(name, str) and Path(name).name == name for name in places.values()):
+    if not isinstance(places, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in places.values()
+    ):
         raise ModelError(f"the weight_map in {_INDEX} must name files that lie beside it")
     return [files.require(name) for name in sorted(set(places.values()))]
 
@@ -69,6 +71,12 @@ class Tensors:
         if entry.dtype not in ("F32", "F16", "BF16"):
             raise ModelError(f"the tensor {name} is stored as {entry.dtype}; only F32, F16 and BF16 are read")
         return entry.dtype
+
+    def check_all_used(self, used: Collection[str]) -> None:
+        """A layer's tensor that is not read would be arithmetic left out."""
+        for name in self._entries.keys() - used:
+            if name.startswith("model.layers.") and not name.endswith("rotary_emb.inv_freq"):
+                raise ModelError(f"the weights hold the tensor {name}, which config.json does not account for")
 
     def rows(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
         import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)

@@ -58,7 +58,9 @@ class AdaptiveBudget:
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
         seconds = self.costs.curve(count, context, min(count * (nodes - 1), _MOST_GUESSES), prompt_rows)
         # Now and then a step takes another size than the best, so that a wrong idea of the costs cannot last.
-        trial = not prompt_rows and (self.costs.samples in _EARLY_TRIALS or (self.costs.samples + 1) % _TRIAL_EVERY == 0)
+        trial = not prompt_rows and (
+            self.costs.samples in _EARLY_TRIALS or (self.costs.samples + 1) % _TRIAL_EVERY == 0
+        )
         cheapest_row = min((seconds[rows] - seconds[0]) / rows for rows in range(1, min(len(seconds), 17)))
         trees = _propose(drafter, requests, nodes, 0.0 if trial else count * cheapest_row / seconds[0])
 

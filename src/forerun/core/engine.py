@@ -84,7 +84,9 @@ class Engine:
         if self.drafter and slots:
             drafted = self.budget.draft(self.drafter, requests, sum(len(feed.tokens) for _, feed in chunks))
         trees = drafted or [Tree.root(request.tokens[-1]) for request in requests]
-        feeds = [Feed(slot.cache, tree.tokens, tree.parents, len(tree)) for slot, tree in zip(slots, trees, strict=True)]
+        feeds = [
+            Feed(slot.cache, tree.tokens, tree.parents, len(tree)) for slot, tree in zip(slots, trees, strict=True)
+        ]
 
         before_pass = perf_counter()
         logits = self.backend.forward(feeds + [feed for _, feed in chunks])

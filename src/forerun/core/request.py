@@ -35,7 +35,9 @@ def check_prompt(prompt: Sequence[int], context: int) -> None:
     if not prompt:
         raise InputError("the prompt is empty")
     if len(prompt) >= context:
-        raise InputError(f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context of {context}")
+        raise InputError(
+            f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context of {context}"
+        )
 
 
 class Request:

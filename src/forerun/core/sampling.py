@@ -122,7 +122,9 @@ class Sampler:
         if self._seen:
             seen = np.fromiter(self._seen, np.intp)
             values = scores[seen]
-            scores[seen] = np.where(values > 0, values / options.repetition_penalty, values * options.repetition_penalty)
+            scores[seen] = np.where(
+                values > 0, values / options.repetition_penalty, values * options.repetition_penalty
+            )
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32)
             scores[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts

@@ -23,7 +23,8 @@ class Use(enum.IntFlag):
     SIBLING = 32
     NOISE = 64
     REJECTED = 128
-    ALL = 255
+    SKIP = 256
+    ALL = 511
 
 
 class AutoDrafter:
@@ -55,7 +56,9 @@ class AutoDrafter:
         draft = self._drafts.get(request)
         if draft is None:
             temperature = request.sampler.options.temperature
-            draft = self._drafts[request] = _native.Draft(self.core, request.prediction, request.prompt_length, temperature)
+            draft = self._drafts[request] = _native.Draft(
+                self.core, request.prediction, request.prompt_length, temperature
+            )
         if draft.length < len(request.tokens):
             draft.extend(request.tokens[draft.length :])
         return draft

@@ -61,7 +61,9 @@ class LookupDrafter:
         if request not in self._guesses:
             return
         first, length = self._guesses.pop(request)
-        for depth, (guess, token) in enumerate(zip([first, *tree.tokens[2:]], request.tokens[-len(path) :], strict=False)):
+        for depth, (guess, token) in enumerate(
+            zip([first, *tree.tokens[2:]], request.tokens[-len(path) :], strict=False)
+        ):
             rated = min(length + depth, _LONGEST_RATED)
             self._hit_rates[rated] += ((guess == token) - self._hit_rates[rated]) / 32
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
+from zipfile import ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,16 +45,27 @@ class TableFile:
     @classmethod
     def read(cls, path: Path) -> "TableFile":
         try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if sum(member.file_size for member in archive.zip.infolist()) > _MAX_BYTES:  # type: ignore[union-attr]
+            with (
+                path.open("rb") as file,
+                ZipFile(file) as listing,
+                np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
+            ):
+                if sum(member.file_size for member in listing.infolist()) > _MAX_BYTES:
                     raise ValueError("it is too large")
                 if (version := int(archive["version"])) > VERSION:
                     raise NewerTableError(f"{path} has format {version}, which needs a newer Forerun")
-                table = cls(archive["slots"], archive["weights"], int(archive["lessons"]), set(archive["warmed"].astype(np.uint64).tolist()))
+                table = cls(
+                    archive["slots"],
+                    archive["weights"],
+                    int(archive["lessons"]),
+                    set(archive["warmed"].astype(np.uint64).tolist()),
+                )
             if table.slots.dtype != np.uint8 or table.slots.shape[1:] != (SLOT.itemsize,):
                 raise ValueError("its slots have the wrong shape")
             if table.weights.dtype != np.float32 or table.weights.ndim != 1 or not (abs(table.weights) < 1e3).all():
                 raise ValueError("its weights are out of range")
+            if not 0 <= table.lessons < 2**60:
+                raise ValueError("its count of lessons is out of range")
         except NewerTableError:
             raise
         except Exception as error:  # a damaged archive can raise almost anything

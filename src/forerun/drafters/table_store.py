@@ -17,7 +17,7 @@ _SAVING_SHARE = 0.01  # of the time, at most
 
 
 def stored_tables(model_label: str = "*") -> list[Path]:
-    return sorted((storage.home() / "tables").glob(f"{model_label}.*.npz"))
+    return storage.written(storage.home() / "tables", f"{model_label}.*.npz")
 
 
 def remove_table(path: Path) -> None:

@@ -27,7 +27,9 @@ def _plain(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError("a message must be a dict with a 'role' and a 'content'")
     content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError("a message's content must be a string or a list of text parts")
@@ -41,6 +43,8 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation so far, up to where the assistant's next answer starts."""
+        if not isinstance(messages, Sequence):
+            raise InputError(f"a prompt must be a string or a list of messages, not {type(messages).__name__}")
         if not messages:
             raise InputError("the conversation has no messages")
         plain = [_plain(message) for message in messages]
@@ -56,7 +60,9 @@ class ChatTemplate:
         if self._source is None:
             raise InputError("this model has no chat template; give it a raw string (--raw)")
         # The settings and helpers that templates on the hub are written for.
-        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         return sandbox.from_string(self._source)

@@ -48,8 +48,6 @@ class Tokenizer:
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self.encode(prompt, add_special_tokens=True)
-        if not isinstance(prompt, Sequence):
-            raise InputError(f"a prompt must be a string or a list of messages, not {type(prompt).__name__}")
         return self.encode(self.template.render(prompt))
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
@@ -68,5 +66,8 @@ def _template_source(files: ModelFiles, settings: dict[str, Any]) -> str | None:
         return path.read_text("utf-8-sig", "replace")
     source = settings.get("chat_template")
     if isinstance(source, list):
-        source = next((named.get("template") for named in source if isinstance(named, dict) and named.get("name") == "default"), None)
+        source = next(
+            (named.get("template") for named in source if isinstance(named, dict) and named.get("name") == "default"),
+            None,
+        )
     return source if isinstance(source, str) else None

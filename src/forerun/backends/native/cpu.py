@@ -42,7 +42,9 @@ def _quota(root: Path) -> float:
         group = Path(name.lstrip("/"))
         for level in group, *group.parents:
             folder = root / "sys/fs/cgroup" / controllers / level
-            words = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+            words = _read(folder / "cpu.max").split() or [
+                _read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")
+            ]
             if all(word.isdigit() for word in words):
                 limit = min(limit, int(words[0]) / int(words[1]))
     return limit

@@ -19,6 +19,11 @@ _SLAB_WEIGHTS = 1 << 21  # read at a time, which bounds the memory
 _STORED_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
 
 
+def _relative(sizes: NDArray[np.floating]) -> Floats:
+    """In units of their mean, and never near zero."""
+    return np.asarray(sizes / (sizes.mean() + 1e-30) + 0.03, np.float32)
+
+
 @dataclass(frozen=True)
 class Part:
     """A matrix, and the gains of the norm before it if there is one."""
@@ -75,10 +80,7 @@ class Part:
             slab = tensors.rows(name, start, min(start + self._slab_rows, rows))
             squares += np.square(slab, out=slab).sum(axis=0)
 
-        def relative(values: NDArray[np.floating]) -> NDArray[np.floating]:
-            return values / (values.mean() + 1e-30) + 0.03
-
-        return np.sqrt(relative(np.sqrt(squares)) / np.sqrt(relative(np.abs(gains)))).astype(np.float32)
+        return np.sqrt(_relative(np.sqrt(squares)) / np.sqrt(_relative(np.abs(gains))))
 
     def _slabs(self, tensors: Tensors) -> Iterator[Floats]:
         """The rows in the matrix's order, in whole panels until the last."""
@@ -122,7 +124,12 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> dict[str, Part]:
     for layer in range(config.layers):
         parts[f"{layer}.qkv"] = part(qkv, hidden, "input_layernorm", layer)
         parts[f"{layer}.out"] = part({"self_attn.o_proj": hidden}, queries, None, layer)
-        parts[f"{layer}.gate_up"] = part({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, "post_attention_layernorm", layer)
+        parts[f"{layer}.gate_up"] = part(
+            {"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, "post_attention_layernorm", layer
+        )
         parts[f"{layer}.down"] = part({"mlp.down_proj": hidden}, inner, None, layer)
-    parts["head"] = part({"model.embed_tokens" if config.tied_head else "lm_head": config.vocabulary}, hidden, "model.norm")
+    parts["head"] = part(
+        {"model.embed_tokens" if config.tied_head else "lm_head": config.vocabulary}, hidden, "model.norm"
+    )
+    tensors.check_all_used({name for part in parts.values() for name in (*part.sources, part.norm) if name})
     return parts

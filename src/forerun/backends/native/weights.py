@@ -64,7 +64,9 @@ class PackedWeights:
     def _convert(self, tensors: Tensors, cpu: _native.Cpu, file: BinaryIO, progress: bool) -> None:
         from tqdm import tqdm
 
-        with tqdm(desc="Converting weights", total=self._size, unit="B", unit_scale=True, disable=not progress, leave=False) as bar:
+        with tqdm(
+            desc="Converting weights", total=self._size, unit="B", unit_scale=True, disable=not progress, leave=False
+        ) as bar:
             bar.update(file.write(self._header.ljust(_ALIGNMENT, b"\0")))
             for part in self._parts.values():
                 bar.update(file.write(part.pack(tensors, cpu).data) + file.write(bytes(-part.size % _ALIGNMENT)))

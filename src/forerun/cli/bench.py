@@ -1,0 +1,135 @@
+"""`forerun bench`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from forerun.bench import machine
+from forerun.bench.race import BASELINE, batches, new_runner, race
+from forerun.bench.report import OVERALL, rows_of, table_of
+from forerun.cli.options import Commands, add_command, add_model_options, add_sampling_options, generation_options, note
+from forerun.core.engine import MAX_BATCH
+from forerun.drafters.catalog import check_drafter
+from forerun.errors import InputError, check_integer
+from forerun.model import Model
+from forerun.prompts import built_in, check_lengths, distinct, read_prompts
+
+_MAX_TOKENS, _BUILT_IN_MAX_TOKENS = 128, 64
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "bench", bench)
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="JSONL or plain text (default: built-in ones)")
+    parser.add_argument(
+        "--drafters", "--drafter", default="none,auto", metavar="NAME[:NODES],...", help="default: %(default)s"
+    )
+    parser.add_argument("--per-task", type=int, metavar="N", help="take only N evenly spaced prompts of each task")
+    parser.add_argument("--warm-up", type=Path, metavar="FILE", help="other prompts to answer first, untimed")
+    parser.add_argument("--batch", type=int, default=1, metavar="N", help="answer N prompts of a task at once")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the speed-ups, and step costs by tree size")
+    add_model_options(parser, max_tokens=f"{_MAX_TOKENS}; {_BUILT_IN_MAX_TOKENS} for the built-in prompts")
+    add_sampling_options(parser)
+    parser.set_defaults(seed=0, max_tokens=None)
+
+
+def bench(options: argparse.Namespace) -> int:
+    """Time drafters side by side, and check that their tokens are plain decoding's."""
+    from tqdm import tqdm  # slow to import
+
+    if options.max_tokens is None:
+        options.max_tokens = _MAX_TOKENS if options.prompts else _BUILT_IN_MAX_TOKENS
+    arguments, entries = generation_options(options), _entries(options)
+    _check(options)
+    timed = batches(read_prompts(options.prompts or built_in("bench")), options.per_task, options.batch)
+    texts = {prompt.text for batch in timed for prompt in batch}
+    others = (
+        [prompt for prompt in distinct(read_prompts(options.warm_up)) if prompt.text not in texts]
+        if options.warm_up
+        else []
+    )
+    model = Model(options.model, options.quant, options.threads, progress=True)
+    check_lengths([*(prompt for batch in timed for prompt in batch), *others], model, options.raw)
+
+    about = machine.describe(model.backend)  # which also brings the weights into memory
+    runners = {label: new_runner(model, *entry) for label, entry in entries.items()}
+    drafting = {label: runner for label, runner in runners.items() if label != BASELINE}
+    for batch in tqdm(
+        batches(others, None, options.batch), "Warming up", leave=False, disable=None if others else True
+    ):
+        race(model, drafting, batch, options.raw, **arguments)
+    for runner in runners.values():
+        runner.tallies.clear()
+    for batch in tqdm(timed, "Timing", leave=False, disable=None):
+        race(model, runners, batch, options.raw, **arguments)
+
+    rows = rows_of({label: runner.tallies for label, runner in runners.items()})
+    settings = {**arguments, "batch": options.batch, "warm_up_prompts": len(others), "raw": options.raw}
+    report = {
+        "version": 1,
+        "model": model.name,
+        "quant": model.quant,
+        "machine": about,
+        "settings": settings,
+        "results": rows,
+    }
+    report["all_equal"] = all(row["equal"] == row["prompts"] for row in rows)
+    print(_summary(report), flush=True)
+    if options.plot:
+        from forerun.bench import plot
+
+        report["step_seconds"] = machine.step_seconds(model.backend)
+        options.plot.write_bytes(plot.draw(report, options.plot.suffix[1:].lower()))
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    if not report["all_equal"]:
+        note("forerun: a drafter changed the tokens; please report this as a bug")
+    return 0 if report["all_equal"] else 1
+
+
+def _entries(options: argparse.Namespace) -> dict[str, tuple[str, int | None]]:
+    """Each drafter's label, name and tree size. Plain decoding always runs, and comes first."""
+    entries: dict[str, tuple[str, int | None]] = {BASELINE: (BASELINE, None)}
+    for label in "".join(options.drafters.lower().split()).split(","):
+        name, colon, size = label.partition(":")
+        if colon and not size.isdecimal():
+            raise InputError(f"--drafters: {label!r} is not NAME or NAME:NODES")
+        entries[label] = name, int(size) if size else None if name == BASELINE else options.tree_nodes
+        check_drafter(*entries[label])
+    return entries
+
+
+def _check(options: argparse.Namespace) -> None:
+    """Whatever could fail after the race, and waste it."""
+    check_integer("--batch", options.batch, 1, MAX_BATCH)
+    if options.per_task is not None:
+        check_integer("--per-task", options.per_task, 1)
+    inputs = [path.resolve() for path in (options.prompts, options.warm_up) if path]
+    for path in filter(None, (options.json, options.plot)):
+        if path.is_dir() or not path.parent.is_dir() or path.resolve() in inputs:
+            raise InputError(f"cannot write {path}: it must be a file in an existing folder, and not the prompts")
+    if options.plot:
+        try:
+            from forerun.bench.plot import FORMATS
+        except ImportError:
+            raise InputError("--plot needs matplotlib: install Forerun's extra 'plot'") from None
+        if options.plot.suffix[1:].lower() not in FORMATS:
+            raise InputError(f"--plot cannot write {options.plot.name}; use a name such as plot.png, .svg or .pdf")
+
+
+def _summary(report: dict[str, Any]) -> str:
+    about, rows = report["machine"], report["results"]
+    plain = [row for row in rows if (row["task"], row["drafter"]) == (OVERALL, BASELINE)][-1]
+    lines = [
+        f"{report['model']}, {report['quant']}; {about['cpu']}, {about['isa']}, {about['threads']} threads",
+        "",
+        table_of(rows),
+    ]
+    if report["settings"]["batch"] == 1 and plain["tokens"]:
+        lines.append(
+            f"\nPlain decoding read {plain['tokens_per_second'] * about['weights_gb']:.1f} GB/s of weights; "
+            f"only reading them gave {about['bandwidth_gb_per_s']:.1f} GB/s. "
+            f"Prompts: {plain['prompt_tokens_per_second']:.0f} tokens/s."
+        )
+    return "\n".join(lines)

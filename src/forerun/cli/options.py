@@ -1,0 +1,77 @@
+"""The options that several commands share."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from forerun.backends.native.parts import QUANTS
+from forerun.core.sampling import Sampling
+from forerun.drafters.catalog import DRAFTERS
+from forerun.errors import InputError, check_integer
+from forerun.model import DEFAULT_MODEL
+from forerun.text.answer import stop_strings
+
+if TYPE_CHECKING:
+    Commands = argparse._SubParsersAction["Parser"]
+else:
+    Commands = Any
+
+_SAMPLING = {
+    "temperature": (float, "0 is greedy"),
+    "seed": (int, "one seed gives one text, with any drafter"),
+    "top_k": (int, "sample among the K likeliest tokens; 0 is all"),
+    "top_p": (float, "sample among the likeliest tokens that make up this share"),
+    "min_p": (float, "sample among tokens at least this likely, relative to the best"),
+    "repetition_penalty": (float, "divides the logits of tokens already in the text"),
+    "presence_penalty": (float, "subtracted from tokens already in the answer"),
+    "frequency_penalty": (float, "subtracted for each time a token is in the answer"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)  # a later option must not change what a prefix means
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def add_command(commands: Commands, name: str, command: Callable[[argparse.Namespace], int | None]) -> Parser:
+    parser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+    parser.set_defaults(command=command)
+    return parser
+
+
+def add_model_options(parser: Parser, max_tokens: int | str) -> None:
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder (default: %(default)s)")
+    parser.add_argument("--quant", default="q8", type=str.lower, choices=QUANTS, help="default: %(default)s")
+    parser.add_argument("--threads", type=int, metavar="N", help="default: one for each usable core")
+    parser.add_argument("--tree-nodes", type=int, metavar="N", help="fix the tree's size, root included")
+    parser.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help=f"default: {max_tokens}")
+    parser.add_argument("--raw", action="store_true", help="skip the chat template")
+
+
+def add_drafter_options(parser: Parser) -> None:
+    parser.add_argument("--drafter", default="auto", type=str.lower, choices=DRAFTERS, help="default: %(default)s")
+    parser.add_argument("--no-learn", dest="learn", action="store_false", help="store nothing of this text")
+
+
+def add_sampling_options(parser: Parser) -> None:
+    defaults = Sampling()
+    for name, (kind, text) in _SAMPLING.items():
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(flag, type=kind, default=getattr(defaults, name), metavar="N", help=text)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
+
+
+def generation_options(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments for `generate`, checked before any model is loaded."""
+    sampling = {name: getattr(options, name) for name in _SAMPLING}
+    Sampling(**sampling)
+    check_integer("max_tokens", options.max_tokens, 1)
+    return {**sampling, "max_tokens": options.max_tokens, "stop": stop_strings(options.stop)}

@@ -1,0 +1,40 @@
+import pytest
+
+from forerun import InputError
+from forerun.backends.native.cpu import instruction_set, usable_cores
+
+SIBLINGS = {
+    f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)
+}
+GROUP = {"proc/self/cgroup": "0::/pod/job\n"}
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        (SIBLINGS, 4),
+        (GROUP | {"sys/fs/cgroup/pod/job/cpu.max": "max 100000"}, 8),
+        (GROUP | {"sys/fs/cgroup/pod/job/cpu.max": "600000 100000", "sys/fs/cgroup/pod/cpu.max": "250000 100000"}, 2),
+        (GROUP | {"sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        (
+            {
+                "proc/self/cgroup": "4:cpu,cpuacct:/\n",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
+    ],
+)
+def test_usable_cores(tmp_path, files, cores):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(set(range(8)), tmp_path) == cores
+
+
+def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
+    monkeypatch.setenv("FORERUN_ISA", "altivec")
+    with pytest.raises(InputError, match=r"altivec.*scalar"):
+        instruction_set()

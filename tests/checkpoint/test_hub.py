@@ -1,0 +1,83 @@
+"""Downloads, against a mock of a mirror on loopback: it serves files by name and lists nothing."""
+
+import hashlib
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support.models import forerun, write_model
+
+
+@pytest.fixture
+def use_endpoint(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for name in "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN":
+        monkeypatch.delenv(name, raising=False)
+    return lambda port: monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{port}")
+
+
+@pytest.fixture
+def requested(tmp_path, use_endpoint):
+    folder, paths = write_model(tmp_path / "served", shards=2), []
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            paths.append(self.path)
+            repository, _, name = self.path.partition("/resolve/main/")
+            data = (folder / name).read_bytes() if repository == "/owner/tiny" and (folder / name).is_file() else b""
+            self.send_response(200 if data else 404 if repository == "/owner/tiny" else 403)
+            if data:
+                self.send_header("X-Repo-Commit", "a" * 40)
+                self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever).start()
+        use_endpoint(server.server_port)
+        yield paths
+        server.shutdown()
+
+
+def ask(model):
+    return forerun("run", "hi", "--model", model, "--max-tokens", 8)
+
+
+def test_a_sharded_model_downloads_once(requested, tiny):
+    first = ask("owner/tiny")
+    assert first[:2] == ask(tiny)[:2]
+    assert first[0] == 0
+    requested.clear()
+    assert ask("owner/tiny")[:2] == first[:2]
+    assert not requested
+
+
+def test_a_model_that_another_program_downloaded_runs_offline(requested, tmp_path, monkeypatch):
+    first = ask("owner/tiny")
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "fresh"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert ask("owner/tiny")[:2] == (0, first[1])
+
+
+def test_an_unknown_model_gets_one_line(requested):
+    status, _, errors = ask("owner/other")
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "unknown or restricted model owner/other" in errors
+
+
+def test_no_network_gets_one_line(use_endpoint):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        use_endpoint(deaf.getsockname()[1])
+        status, _, errors = ask("owner/tiny")
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "no network" in errors

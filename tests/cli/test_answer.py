@@ -1,0 +1,92 @@
+import io
+import re
+import signal
+import subprocess
+
+import pytest
+from support.models import command, forerun, write_model
+
+from forerun import LLM
+
+
+def expected(model, prompt, **options):
+    return LLM(model, drafter="none", progress=False).generate(prompt, 20, **options).text
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_run_prints_the_answer_and_its_speed(cli, tiny):
+    status, output, errors = cli(
+        "run", "hi", "--model", tiny, "--max-tokens", 20, "--temperature", 1, "--seed", 3, "--top-k", 9
+    )
+    assert (status, output) == (0, expected(tiny, [user("hi")], temperature=1, seed=3, top_k=9) + "\n")
+    assert re.search(r"20 tokens, [\d.]+ tokens/s, [\d.]+ tokens/step.*cut off", errors)
+
+
+def test_raw_standard_input_as_windows_writes_it(tiny):
+    status, output, _ = forerun("run", "--raw", "--model", tiny, "--max-tokens", 20, stdin=b"\xef\xbb\xbfa\r\nb\r\n")
+    assert (status, output) == (0, expected(tiny, "a\nb") + "\n")
+
+
+def test_explain_colours_the_same_text(cli, tiny, tmp_path):
+    arguments = "run", "hi", "--model", tiny, "--max-tokens", 200, "--tree-nodes", 8, "--no-learn"
+    _, plain, _ = cli(*arguments)
+    (tmp_path / "old.txt").write_text(plain.replace("\0", ""))
+    _, coloured, errors = cli(*arguments, "--explain", "--prediction", tmp_path / "old.txt")
+    assert re.sub("\x1b\\[\\d+m", "", coloured) == plain
+    assert len(set(re.findall("\x1b\\[3\\dm", coloured))) > 1
+    assert "predicted: " in errors
+
+
+def test_chat_keeps_the_conversation_until_it_is_cleared(cli, tiny, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n\nb\n/clear\na\n/exit\nunread\n"))
+    status, output, _ = cli("chat", "--model", tiny, "--max-tokens", 20, "--system", "s")
+    opening = [{"role": "system", "content": "s"}, user("a")]
+    first = expected(tiny, opening)
+    second = expected(tiny, [*opening, {"role": "assistant", "content": first}, user("b")])
+    assert (status, output) == (0, f"{first}\n{second}\n{first}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["hi", "--temperature", "-1"], "temperature"),
+        (["hi", "--temperature", "warm"], "--temperature"),
+        (["hi", "--max-tokens", "0"], "max_tokens"),
+        (["hi", "--threads", "0"], "threads"),
+        (["hi", "--quant", "q3"], "--quant"),
+        (["hi", "--tree-nodes", "999"], "tree_nodes"),
+        (["hi", "--stop", ""], "stop"),
+        (["hi", "--raw", "--system", "s"], "--system"),
+        (["hi", "--prediction", "missing.txt"], "missing.txt"),
+        (["hi", "--beams", "4"], "--beams"),
+        ([" "], "empty"),
+        (["x" * 400, "--raw"], "400 tokens.*320"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gets_one_line(cli, tiny, arguments, cause):
+    LLM(tiny, progress=False)
+    status, output, errors = cli("run", "--model", tiny, *arguments)
+    assert status in (1, 2)
+    assert not output
+    assert re.fullmatch(f"forerun: .*{cause}.*\n", errors)
+
+
+@pytest.mark.parametrize(
+    ("end", "status"), [(lambda run: run.send_signal(signal.SIGINT), 130), (lambda run: run.stdout.close(), 141)]
+)
+def test_ctrl_c_and_a_closed_pipe_end_a_run_quietly(tmp_path, home, end, status):
+    folder = write_model(tmp_path / "long", max_position_embeddings=10**6, eos_token_id=None)
+    (folder / "tokenizer_config.json").unlink()
+    arguments = command("run", "hi", "--raw", "--model", folder, "--max-tokens", 10**6, "--temperature", 1)
+    # A shell starts background jobs with SIGINT ignored, which children inherit.
+    listening = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **listening) as run:
+        run.stdout.read(50)
+        end(run)
+        assert run.wait(60) == status
+        assert b"Traceback" not in run.stderr.read()
+    assert not list(home.rglob("*.partial"))

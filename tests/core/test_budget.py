@@ -1,0 +1,80 @@
+"""The budget on simulated machines. No test here reads a clock."""
+
+import random
+
+import pytest
+from support.fakes import new_request
+
+from forerun.core.budget import AdaptiveBudget
+from forerun.core.tree import Source, Tree
+
+MACHINES = {
+    "laptop": lambda rows: max(1, rows / 6),
+    "accelerator": lambda rows: 1 + rows / 300,
+    "starved": lambda rows: 0.1 + 0.9 * rows,
+}
+
+
+class ChainDrafter:
+    def __init__(self, chances):
+        self.chances = chances
+
+    def propose(self, requests, nodes, floor):
+        trees = [Tree.root(0) for _ in requests]
+        for tree, chance in zip(trees, self.chances, strict=True):
+            while len(tree) < nodes and tree.reach[-1] * chance >= floor:
+                tree.add(0, len(tree) - 1, tree.reach[-1] * chance, Source.COPIED)
+        return trees
+
+
+def simulate(cost, chances, steps=400, drafting=0.0, budget=None, speed=lambda step: 1):
+    """The speed-up over plain decoding, and each step's tree sizes."""
+    rng, budget = random.Random(0), budget or AdaptiveBudget()
+    requests = [new_request([1] * 50) for _ in chances]
+    tokens, seconds, sizes = 0, 0, []
+    for step in range(steps):
+        drafted = budget.draft(ChainDrafter(chances), requests, 0)
+        trees = drafted or [Tree.root(0) for _ in chances]
+        sizes.append([len(tree) for tree in trees])
+        took = cost(sum(sizes[-1]))
+        if drafted:
+            noise = rng.lognormvariate(0, 0.08) * (5 if rng.random() < 0.02 else 1) * 0.02 / speed(step)
+            budget.record(took * noise, drafting * noise)
+        tokens += sum(sum(tree.reach) for tree in trees)
+        seconds += took + (drafting if drafted else 0)
+    return tokens / seconds / (len(chances) / cost(len(chances))), sizes
+
+
+def best_possible(cost, chance):
+    return max((1 - chance**rows) / (1 - chance) / cost(rows) for rows in range(1, 129)) * cost(1)
+
+
+@pytest.mark.parametrize("chance", [0.3, 0.7, 0.97])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_size_comes_close_to_the_best_for_the_machine(machine, chance):
+    assert simulate(MACHINES[machine], [chance])[0] > 0.94 * best_possible(MACHINES[machine], chance)
+
+
+def test_a_drifting_clock_is_not_mistaken_for_a_change_of_shape():
+    gained, _ = simulate(MACHINES["laptop"], [0.7], speed=lambda step: 1 + step // 40 % 2)
+    assert gained > 0.9 * best_possible(MACHINES["laptop"], 0.7)
+
+
+def test_the_size_follows_a_machine_that_changes():
+    budget = AdaptiveBudget()
+    simulate(MACHINES["starved"], [0.7], budget=budget)
+    simulate(MACHINES["laptop"], [0.7], budget=budget, steps=1000)
+    assert simulate(MACHINES["laptop"], [0.7], budget=budget)[0] > 0.9 * best_possible(MACHINES["laptop"], 0.7)
+
+
+def test_useless_and_slow_drafting_is_rested():
+    assert simulate(MACHINES["laptop"], [0.01], drafting=0.2)[0] > 0.97
+
+
+def test_a_full_batch_checks_next_to_no_guesses():
+    assert simulate(MACHINES["laptop"], [0.6] * 16)[0] > 0.98
+
+
+def test_requests_compete_by_reach():
+    _, sizes = simulate(MACHINES["laptop"], [0.05, 0.8])
+    assert sizes[-100:].count([1, 5]) > 50

@@ -1,0 +1,67 @@
+import pytest
+from support.models import byte_tokenizer, edit_json, write_model
+
+from forerun import InputError, ModelError
+from forerun.checkpoint.files import ModelFiles
+from forerun.text.template import ChatTemplate
+from forerun.text.tokenizer import MAX_CHARACTERS, Tokenizer
+
+HI = [{"role": "user", "content": "hi"}]
+
+
+def test_users_text_is_never_a_template(tiny):
+    rendered = Tokenizer(ModelFiles(tiny)).template.render([{"role": "user", "content": "{{ 6 * 7 }}"}])
+    assert rendered == "<s>user: {{ 6 * 7 }}</s><s>assistant: "
+
+
+def test_content_may_be_a_list_of_text_parts():
+    parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
+    assert ChatTemplate("{{ messages[0].content }}", {}).render([{"role": "user", "content": parts}]) == "hi"
+
+
+@pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.clear() }}", "{% if %}", "{{ 1 / 0 }}"])
+def test_a_template_is_held_in_its_sandbox(source):
+    with pytest.raises(ModelError, match="chat template"):
+        ChatTemplate(source, {}).render(HI)
+
+
+def test_a_template_may_refuse_messages():
+    with pytest.raises(InputError, match="must alternate"):
+        ChatTemplate("{{ raise_exception('must alternate') }}", {}).render(HI)
+
+
+def test_where_templates_are_found(tmp_path):
+    folder = write_model(tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", chat_template=[{"name": "default", "template": "named"}])
+    assert Tokenizer(ModelFiles(folder)).template.render(HI) == "named"
+    (folder / "tokenizer_config.json").unlink()
+    with pytest.raises(InputError, match="--raw"):
+        Tokenizer(ModelFiles(folder)).encode_prompt(HI)
+    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfown\r\nfile")
+    assert Tokenizer(ModelFiles(folder)).template.render(HI) == "own\nfile"
+
+
+def test_a_saved_truncation_never_cuts_a_prompt(tmp_path):
+    folder, core = write_model(tmp_path / "model"), byte_tokenizer()
+    core.enable_truncation(4)
+    core.save(str(folder / "tokenizer.json"))
+    assert len(Tokenizer(ModelFiles(folder)).encode_prompt("x" * 50)) == 50
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        ([], "no messages"),
+        (None, "string or a list"),
+        (HI[0], "string or a list"),
+        (["hi"], "role"),
+        ([{"role": "user"}], "content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "text parts"),
+        ("\ud800", "Unicode"),
+        ("x" * (MAX_CHARACTERS + 1), "limit"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_bad_prompts(tiny, prompt, cause):
+    with pytest.raises(InputError, match=cause):
+        Tokenizer(ModelFiles(tiny)).encode_prompt(prompt)
