@@ -28,9 +28,10 @@ template <Format Kind, int Rows>
 template <Format Kind, int LastRows>
 [[gnu::noinline]] void integer_sweep(IntegerBlock block, int blocks, const ByteInput* inputs, int stride, int rows,
                                      Sums* sums) {
+  constexpr int kPlanes = code_planes(Kind);
   for (; blocks > 0; --blocks, block.codes += kCacheLine, block.scales += kPanel, inputs += stride) {
 #pragma GCC unroll 8
-    for (int plane = 0; plane < code_planes(Kind); ++plane) prefetch(block.codes + plane * block.plane, kPlaneAhead);
+    for (int plane = 0; plane < kPlanes; ++plane) prefetch(block.codes + plane * block.plane, kPlaneAhead);
     prefetch(block.scales, kPlaneAhead);
     int row = 0;
     for (; row < rows - LastRows; row += kTile) integer_tile<Kind, kTile>(block, inputs + row, sums + row);

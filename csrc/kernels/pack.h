@@ -69,7 +69,6 @@ template <Format Kind>
 bool quantise(Columns& block, const IntegerBlock& out) {
   if (Kind == Format::q8) transform(block);
   Vector scales = Kind == Format::q8 ? q8_scales(block) : q4_scales(block);
-  if (any_above(abs(scales), 65504)) return false;
   Vector inverse = inverse_of(scales), cross = splat(0), square = splat(1e-30f);
   uint32_t lines[code_planes(Kind)][kPanel] = {};  // little-endian, like every CPU that this runs on
   for (int input = 0; input < kBlock; ++input) {
@@ -86,7 +85,7 @@ bool quantise(Columns& block, const IntegerBlock& out) {
   for (int plane = 0; plane < code_planes(Kind); ++plane)
     __builtin_memcpy(out.codes + plane * out.plane, lines[plane], kCacheLine);
   store(out.scales, cross / square);  // the best fit to the codes as they are
-  return sum_of(load(out.scales) * splat(0)) == 0;
+  return !any_above(abs(load(out.scales)), 65504);
 }
 
 template <class T>
@@ -120,9 +119,12 @@ inline bool pack_panel(const float* rows, const Matrix& matrix, int panel) {
     for (int lane = 0; lane < least(kPanel, matrix.outputs - panel * kPanel); ++lane)
       for (int i = 0; i < least(kBlock, matrix.inputs - start); ++i)
         block.values[i][lane] = rows[size_t(lane) * matrix.inputs + start + i];
-    Vector poison = splat(0);  // zero times a weight is zero only if the weight is finite
-    for (auto& column : block.values) poison = poison + load(column) * splat(0);
-    if (sum_of(poison) != 0 || !pack_block(block, matrix, index)) return false;
+    // No scale could hold a larger weight, and its square might overflow on the way to finding that out.
+    float limit = is_integer(matrix.format) ? 1e7f : kInfinity;
+    int sound = 1;
+    for (auto& column : block.values)
+      for (float weight : column) sound &= __builtin_fabsf(weight) < limit;
+    if (!sound || !pack_block(block, matrix, index)) return false;
   }
   return true;
 }

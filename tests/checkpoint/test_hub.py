@@ -71,7 +71,7 @@ def test_a_model_that_another_program_downloaded_runs_offline(requested, tmp_pat
 def test_an_unknown_model_gets_one_line(requested):
     status, _, errors = ask("owner/other")
     assert (status, errors.count("\n")) == (1, 1)
-    assert "unknown or restricted model owner/other" in errors
+    assert "owner/other: the hub answered 403; the model is unknown" in errors
 
 
 def test_no_network_gets_one_line(use_endpoint):

@@ -1,11 +1,13 @@
 """The budget on simulated machines. No test here reads a clock."""
 
 import random
+from statistics import median
 
 import pytest
 from support.fakes import new_request
 
 from forerun.core.budget import AdaptiveBudget
+from forerun.core.costs import PassCosts
 from forerun.core.tree import Source, Tree
 
 MACHINES = {
@@ -77,4 +79,21 @@ def test_a_full_batch_checks_next_to_no_guesses():
 
 def test_requests_compete_by_reach():
     _, sizes = simulate(MACHINES["laptop"], [0.05, 0.8])
-    assert sizes[-100:].count([1, 5]) > 50
+    assert {hopeless for hopeless, _ in sizes[-100:]} == {1}
+    assert 5 <= median(promising for _, promising in sizes[-100:]) <= 7
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_timings_can_break_the_costs(seed):
+    rng, costs = random.Random(seed), PassCosts()
+    for _ in range(3000):
+        requests, context = rng.choice([1, 1, 32]), rng.choice([10, 100_000])
+        curve = costs.curve(requests, context, 20)
+        assert 0 < curve[0] < curve[-1] < float("inf")
+        costs.record(
+            requests, context, requests + rng.choice([0, 5, 256]), rng.choice([0, 1, 1, 10 ** rng.uniform(-seed, seed)])
+        )
+    budget = AdaptiveBudget()
+    budget._costs = costs
+    simulate(MACHINES["laptop"], [0.7], budget=budget, steps=2000)
+    assert simulate(MACHINES["laptop"], [0.7], budget=budget)[0] > 2

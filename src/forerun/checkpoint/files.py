@@ -32,6 +32,7 @@ class ModelFiles:
         path = Path(model).expanduser()
         self._folder = path if self.name and os.path.isdir(path) else None
         self.label = label_of(model)
+        self._trouble = ""  # why the hub cannot be asked
         if self._folder:
             return
         if os.path.isfile(path):
@@ -55,9 +56,14 @@ class ModelFiles:
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path
+        raise self.missing(name)
+
+    def missing(self, name: str) -> ModelError:
+        if self._trouble:
+            return ModelError(f"cannot download {name} of {self.name}: {self._trouble}")
         if name == "config.json" and not self._folder:
-            raise ModelError(f"unknown model {self.name}: it is not a folder, and the hub has no config.json for it")
-        raise ModelError(f"{self.name} has no {name}")
+            return ModelError(f"unknown model {self.name}: it is not a folder, and the hub has no config.json for it")
+        return ModelError(f"{self.name} has no {name}")
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.require(name) if required else self.find(name)
@@ -79,27 +85,29 @@ class ModelFiles:
                 file.write(content)
 
     def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
+        import huggingface_hub as hub  # slow to import
+        from huggingface_hub import errors
 
+        if not self._trouble:
+            try:
+                # Fails at once without a network, where the download would retry for half a minute.
+                hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name))
+            except errors.HFValidationError as error:
+                raise ModelError(f"{self.name!r} is not a valid model name: {error}") from None
+            except errors.HfHubHTTPError as error:
+                status = error.response.status_code
+                if status == 404:
+                    self._notes[name] = None
+                    return None
+                advice = "; the model is unknown, or restricted and needs HF_TOKEN" if status in (401, 403) else ""
+                self._trouble = f"the hub answered {status}{advice}"
+            except Exception as error:  # the HTTP client's own errors, which differ between the hub's releases
+                self._trouble = f"no network, or the hub is out of reach ({error})"
+        if self._trouble:  # a model that another program has downloaded still runs
+            cached = hub.try_to_load_from_cache(self.name, name)
+            return Path(cached) if isinstance(cached, str) else None
         try:
-            path = self._notes[name] = str(hf_hub_download(self.name, name))
-            return Path(path)
-        except errors.HFValidationError as error:
-            raise ModelError(f"{self.name!r} is not a valid model name: {error}") from None
-        except Exception as error:  # a broken transfer raises the HTTP client's own errors
-            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-            if status == 404:
-                self._notes[name] = None
-                return None
-            if status in (401, 403):
-                raise ModelError(
-                    f"unknown or restricted model {self.name}: it is not a folder, and the hub answered {status} "
-                    f"for {name}; check the name, or set HF_TOKEN"
-                ) from None
-            offline = status is None and isinstance(error, errors.LocalEntryNotFoundError)
-            # Without a network, a model that another program downloaded is taken as it is.
-            if offline and isinstance(try_to_load_from_cache(self.name, "config.json"), str):
-                return None
-            reason = " ".join(str(cause or "offline mode is on").split())
-            raise ModelError(f"cannot download {name} of {self.name} from the hub (no network?): {reason}") from None
+            path = self._notes[name] = str(hub.hf_hub_download(self.name, name))
+        except Exception as error:
+            raise ModelError(f"the download of {name} of {self.name} failed: {error}") from None
+        return Path(path)

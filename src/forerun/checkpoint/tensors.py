@@ -36,7 +36,7 @@ def _weight_files(files: ModelFiles) -> list[Path]:
     if whole := files.find(_WHOLE):
         return [whole]
     if not files.find(_INDEX):
-        raise ModelError(f"{files.name} has no {_WHOLE} and no {_INDEX}; other formats are not read")
+        raise files.missing(f"{_WHOLE} or {_INDEX}")
     places = files.read_json(_INDEX).get("weight_map")
     if not isinstance(places, dict) or not all(
         isinstance(name, str) and Path(name).name == name for name in places.values()

@@ -120,7 +120,8 @@ def _show(stream: Stream, explain: bool) -> Output:
         note("  ".join(_coloured(f"{source}: {sources[source]}", source) for source in _COLOURS))
     note(
         f"{len(output.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens/s, "
-        f"{stats.tokens_per_step:.2f} tokens/step; prompt of {stats.prompt_tokens} tokens in {stats.prefill_seconds:.2f} s"
+        f"{stats.tokens_per_step:.2f} tokens/step; "
+        f"prompt of {stats.prompt_tokens} tokens in {stats.prefill_seconds:.2f} s"
         + ("; cut off at --max-tokens or the end of the context" if output.finish_reason == "length" else "")
     )
     return output

@@ -10,8 +10,6 @@ from forerun.core.tree import Tree
 
 _MOST_NODES = 128  # in one request's tree
 _MOST_GUESSES = 256  # in one step
-_EARLY_TRIALS = (2, 5, 9, 16, 28)
-_TRIAL_EVERY = 48
 _TOLERATED_LOSS = 0.005
 _LONGEST_REST = 15
 
@@ -40,10 +38,9 @@ class AdaptiveBudget:
     least_nodes = 1
 
     def __init__(self, *, may_rest: bool = True) -> None:
-        self.costs = PassCosts()
+        self._costs = PassCosts()
         self._may_rest = may_rest
         self._largest = 1  # the last step's largest tree
-        self._trials = 0
         self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
         self._gain = 0.0  # the recent speed-up less one, with the drafter's own time counted
         self._rest = 0
@@ -56,33 +53,26 @@ class AdaptiveBudget:
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
-        seconds = self.costs.curve(count, context, min(count * (nodes - 1), _MOST_GUESSES), prompt_rows)
-        # Now and then a step takes another size than the best, so that a wrong idea of the costs cannot last.
-        trial = not prompt_rows and (
-            self.costs.samples in _EARLY_TRIALS or (self.costs.samples + 1) % _TRIAL_EVERY == 0
-        )
-        cheapest_row = min((seconds[rows] - seconds[0]) / rows for rows in range(1, min(len(seconds), 17)))
-        trees = _propose(drafter, requests, nodes, 0.0 if trial else count * cheapest_row / seconds[0])
+        costs = self._costs.curve(count, context, min(count * (nodes - 1), _MOST_GUESSES), prompt_rows)
+        cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, min(len(costs), 17)))
+        trees = _propose(drafter, requests, nodes, count * cheapest_row / costs[0])
 
         guesses = sorted((-reach, index) for index, tree in enumerate(trees) for reach in tree.reach[1:] if reach > 0)
         tokens = accumulate((-reach for reach, _ in guesses), initial=float(count))
-        rates = [expected / cost for expected, cost in zip(tokens, seconds, strict=False)]
-        taken = best = rates.index(max(rates))
-        if trial:
-            self._trials += 1
-            taken = 0 if best and self._trials % 2 else min(best + 2 + best // 2, len(rates) - 1)
+        rates = [expected / cost for expected, cost in zip(tokens, costs, strict=False)]
+        taken = rates.index(max(rates))
 
         sizes = [1] * count
         for _, index in guesses[:taken]:
             sizes[index] += 1
         self._largest = max(sizes)
-        self._step = count, context, count + taken, rates[best] / rates[0]
+        self._step = count, context, count + taken, rates[taken] / rates[0]
         return [tree.best(size) for tree, size in zip(trees, sizes, strict=True)]
 
     def record(self, pass_seconds: float, drafting_seconds: float) -> None:
         """The timings of the last drafted step, unless it shared its pass with a prompt."""
         requests, context, rows, speed_up = self._step
-        self.costs.record(requests, context, rows, pass_seconds)
+        self._costs.record(requests, context, rows, pass_seconds)
         self._gain += (speed_up * pass_seconds / (pass_seconds + drafting_seconds) - 1 - self._gain) / 8
         if self._may_rest and self._gain < 0:
             self._rest = min(int(-self._gain / _TOLERATED_LOSS), _LONGEST_REST)

@@ -1,0 +1,57 @@
+"""How far each format's predictions lie from transformers' in float32 (KL), beside llama.cpp's formats."""
+
+import argparse
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from forerun.checkpoint.files import ModelFiles
+from forerun.core.protocols import Feed
+from forerun.model import DEFAULT_MODEL, Model
+from forerun.prompts import read_prompts
+from forerun.text.tokenizer import Tokenizer
+
+TEXTS, LENGTH = 8, 160
+SHARED_START = 24  # the system message, which every text has
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_logits", help="llama_logits.cpp, built")
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("gguf", nargs="+", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    options = parser.parse_args()
+
+    tokenizer = Tokenizer(ModelFiles(options.model))
+    encoded = [tokenizer.encode_prompt(prompt.prompt()) for prompt in read_prompts(options.prompts)]
+    long = [tokens[:LENGTH] for tokens in encoded if len(tokens) >= LENGTH]
+    texts = long[:: len(long) // TEXTS][:TEXTS]
+    with torch.no_grad():
+        expected = transformers.LlamaForCausalLM.from_pretrained(options.model, dtype=torch.float32)(
+            torch.tensor(texts)
+        ).logits
+
+    def report(name, logits):
+        logits = torch.tensor(logits).view_as(expected)
+        wanted, found = (values[:, SHARED_START:].double().log_softmax(-1) for values in (expected, logits))
+        divergence = (wanted.exp() * (wanted - found)).sum(-1)
+        largest = (logits - expected).abs().max()
+        print(
+            f"{name}: KL mean {divergence.mean():.3g}, median {divergence.median():.3g}; largest logit error {largest:.2g}"
+        )
+
+    for quant in "none", "q8", "q4":
+        backend, chain = Model(options.model, quant).backend, list(range(-1, LENGTH - 1))
+        report(quant, np.stack([backend.forward([Feed(backend.open(), text, chain, LENGTH)]).copy() for text in texts]))
+    for path in options.gguf:
+        tokens = np.array(texts, np.int32).tobytes()
+        done = subprocess.run([options.llama_logits, path, str(LENGTH)], input=tokens, capture_output=True, check=True)
+        report(path.name, np.frombuffer(done.stdout, np.float32))
+
+
+if __name__ == "__main__":
+    main()

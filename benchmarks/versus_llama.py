@@ -1,0 +1,102 @@
+"""Forerun beside llama-server, prompt about, on the same threads. docs/benchmarks.md shows how to run it."""
+
+import argparse
+import contextlib
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from forerun.bench import machine
+from forerun.bench.race import batches, new_runner, race
+from forerun.bench.report import rows_of, table_of
+from forerun.model import DEFAULT_MODEL, Model
+from forerun.prompts import read_prompts
+
+MODES = {
+    "plain": "",
+    "ngram-short": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3",
+    "ngram-simple": "--spec-type ngram-simple",
+    "ngram-mod": "--spec-type ngram-mod",
+    "ngram-cache": "--spec-type ngram-cache",
+}
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def server(command):
+    """Starts llama-server on loopback, and yields a function that posts to it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def post(route, **body):
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}{route}", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        return json.load(DIRECT.open(request))
+
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], **quiet) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError):
+                    post("/tokenize", content="ready?")
+                    break
+                time.sleep(0.3)
+            yield post
+        finally:
+            process.terminate()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in "llama_server", "gguf", "prompts":
+        parser.add_argument(name)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--quant", default="q8")
+    parser.add_argument("--per-task", type=int, default=2)
+    parser.add_argument("--drafters", default="auto")
+    parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
+    options = parser.parse_args()
+
+    model = Model(options.model, options.quant)
+    about = machine.describe(model.backend)
+    runners = {name: new_runner(model, name, None) for name in ["none", *options.drafters.split(",")]}
+    totals = defaultdict(Counter)
+    with contextlib.ExitStack() as stack:
+        slots = stack.enter_context(tempfile.TemporaryDirectory())
+        command = [options.llama_server, "-m", options.gguf, "-t", str(about["threads"]), "-c", "4096", "-np", "1"]
+        servers = {
+            mode: stack.enter_context(server([*command, "--slot-save-path", slots, *MODES[mode].split()]))
+            for mode in ["plain", *options.modes]
+        }
+        for batch in batches(read_prompts(Path(options.prompts)), options.per_task, 1):
+            for mode, post in servers.items():
+                # Only the plain server processes the prompt; the others take its cache, which halves the run.
+                if mode != "plain":
+                    post("/slots/0?action=restore", filename="prompt")
+                reply = post("/v1/chat/completions", messages=batch[0].prompt(), temperature=0, max_tokens=128)
+                if mode == "plain":
+                    post("/slots/0?action=save", filename="prompt")
+                    plain = reply["choices"]
+                    race(model, runners, batch, raw=False, max_tokens=128)
+                totals[mode].update(reply["timings"], answers=1, equal=reply["choices"] == plain)
+
+    rows = rows_of({name: runner.tallies for name, runner in runners.items()})
+    print(about, table_of(rows), sep="\n")
+    print(f"Forerun, prompts: {rows[-len(runners)]['prompt_tokens_per_second']:.1f} tokens/s")
+    print(f"llama.cpp, prompts: {1000 * totals['plain']['prompt_n'] / totals['plain']['prompt_ms']:.1f} tokens/s")
+    for mode, total in totals.items():
+        speed = 1000 * (total["predicted_n"] - total["answers"]) / total["predicted_ms"]
+        drafts = f"{total['draft_n_accepted']} of {total['draft_n']} guesses accepted"
+        print(
+            f"llama.cpp, {mode}: {speed:.2f} tokens/s; {drafts}; {total['equal']}/{total['answers']} answers as plain"
+        )
+
+
+if __name__ == "__main__":
+    main()
