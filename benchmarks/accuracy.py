@@ -41,7 +41,7 @@ def main():
         divergence = (wanted.exp() * (wanted - found)).sum(-1)
         largest = (logits - expected).abs().max()
         print(
-            f"{name}: KL mean {divergence.mean():.3g}, median {divergence.median():.3g}; largest logit error {largest:.2g}"
+            f"{name}: KL mean {divergence.mean():.3g}, median {divergence.median():.3g}; logits off by {largest:.2g}"
         )
 
     for quant in "none", "q8", "q4":

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import ModelError
 
-_MAX_SIZE = 2**22
+_MAX_SIZE = 2**20
 # Options that change the arithmetic, and the one value of each that is implemented.
 _FIXED_OPTIONS = {
     "hidden_act": "silu",

@@ -10,7 +10,7 @@ from forerun.core.request import Request
 from forerun.core.tree import Source, Tree
 
 # How often the next token had each rank in its predecessor's row. docs/benchmarks.md gives the method.
-RANK_RATES = (0.30, 0.08, 0.045, 0.03, 0.02, 0.017, 0.014, 0.012)
+RANK_RATES = (0.287, 0.089, 0.048, 0.031, 0.024, 0.019, 0.015, 0.014)
 LEVEL_SIZES = (8, 21, 25, 15, 8, 3)
 
 
