@@ -40,9 +40,7 @@ def main():
         wanted, found = (values[:, SHARED_START:].double().log_softmax(-1) for values in (expected, logits))
         divergence = (wanted.exp() * (wanted - found)).sum(-1)
         largest = (logits - expected).abs().max()
-        print(
-            f"{name}: KL mean {divergence.mean():.3g}, median {divergence.median():.3g}; logits off by {largest:.2g}"
-        )
+        print(f"{name}: KL mean {divergence.mean():.3g}, median {divergence.median():.3g}; logits off by {largest:.2g}")
 
     for quant in "none", "q8", "q4":
         backend, chain = Model(options.model, quant).backend, list(range(-1, LENGTH - 1))

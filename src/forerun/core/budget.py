@@ -10,6 +10,7 @@ from forerun.core.tree import Tree
 
 _MOST_NODES = 128  # in one request's tree
 _MOST_GUESSES = 256  # in one step
+_TIMINGS_AT_ONCE = 6
 _TOLERATED_LOSS = 0.005
 _LONGEST_REST = 15
 
@@ -44,6 +45,10 @@ class AdaptiveBudget:
         self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
         self._gain = 0.0  # the recent speed-up less one, with the drafter's own time counted
         self._rest = 0
+        self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
+        self._timed = 0
+        self._curve: list[float] = []
+        self._curve_for: tuple[int, int, int] | None = None
 
     def draft(self, drafter: Drafter, requests: Sequence[Request], prompt_rows: int) -> list[Tree] | None:
         """The trees to check, or None if the drafter sits this step out."""
@@ -53,8 +58,10 @@ class AdaptiveBudget:
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
-        costs = self._costs.curve(count, context, min(count * (nodes - 1), _MOST_GUESSES), prompt_rows)
-        cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, min(len(costs), 17)))
+        if self._curve_for != (load := (count, prompt_rows, int(context) // 64)):
+            self._curve, self._curve_for = self._costs.curve(count, context, _MOST_GUESSES, prompt_rows), load
+        costs = self._curve
+        cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, 17))
         trees = _propose(drafter, requests, nodes, count * cheapest_row / costs[0])
 
         guesses = sorted((-reach, index) for index, tree in enumerate(trees) for reach in tree.reach[1:] if reach > 0)
@@ -72,7 +79,13 @@ class AdaptiveBudget:
     def record(self, pass_seconds: float, drafting_seconds: float) -> None:
         """The timings of the last drafted step, unless it shared its pass with a prompt."""
         requests, context, rows, speed_up = self._step
-        self._costs.record(requests, context, rows, pass_seconds)
+        self._timings.append((requests, context, rows, pass_seconds))
+        self._timed += 1
+        # A pass leaves the CPU's caches cold, so several updates in a row cost little more than one.
+        if len(self._timings) >= min(self._timed // 8, _TIMINGS_AT_ONCE):
+            while self._timings:
+                self._costs.record(*self._timings.pop(0))
+            self._curve_for = None
         self._gain += (speed_up * pass_seconds / (pass_seconds + drafting_seconds) - 1 - self._gain) / 8
         if self._may_rest and self._gain < 0:
             self._rest = min(int(-self._gain / _TOLERATED_LOSS), _LONGEST_REST)
