@@ -35,7 +35,7 @@ def simulate(cost, chances, steps=400, drafting=0.0, budget=None, speed=lambda s
     requests = [new_request([1] * 50) for _ in chances]
     tokens, seconds, sizes = 0, 0, []
     for step in range(steps):
-        drafted = budget.draft(ChainDrafter(chances), requests, 0)
+        drafted = budget.draft(ChainDrafter(chances), requests, beside_prompt=False)
         trees = drafted or [Tree.root(0) for _ in chances]
         sizes.append([len(tree) for tree in trees])
         took = cost(sum(sizes[-1]))
@@ -75,6 +75,11 @@ def test_useless_and_slow_drafting_is_rested():
 
 def test_a_full_batch_checks_next_to_no_guesses():
     assert simulate(MACHINES["laptop"], [0.6] * 16)[0] > 0.98
+
+
+def test_no_guess_delays_a_prompt():
+    [tree] = AdaptiveBudget().draft(ChainDrafter([0.99]), [new_request([1])], beside_prompt=True)
+    assert len(tree) == 1
 
 
 def test_requests_compete_by_reach():

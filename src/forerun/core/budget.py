@@ -26,7 +26,7 @@ class FixedBudget:
     def __init__(self, nodes: int) -> None:
         self.least_nodes = nodes
 
-    def draft(self, drafter: Drafter, requests: Sequence[Request], prompt_rows: int) -> list[Tree] | None:
+    def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
         return _propose(drafter, requests, self.least_nodes, 0.0)
 
     def record(self, pass_seconds: float, drafting_seconds: float) -> None:
@@ -48,18 +48,20 @@ class AdaptiveBudget:
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
         self._timed = 0
         self._curve: list[float] = []
-        self._curve_for: tuple[int, int, int] | None = None
+        self._curve_for: tuple[int, int] | None = None
 
-    def draft(self, drafter: Drafter, requests: Sequence[Request], prompt_rows: int) -> list[Tree] | None:
+    def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
         """The trees to check, or None if the drafter sits this step out."""
+        if beside_prompt:  # its rows have taken all that were cheap
+            return _propose(drafter, requests, 1, 0.0)
         if self._rest:
             self._rest -= 1
             return None
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
-        if self._curve_for != (load := (count, prompt_rows, int(context) // 64)):
-            self._curve, self._curve_for = self._costs.curve(count, context, _MOST_GUESSES, prompt_rows), load
+        if self._curve_for != (load := (count, int(context) // 64)):
+            self._curve, self._curve_for = self._costs.curve(count, context, _MOST_GUESSES), load
         costs = self._curve
         cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, 17))
         trees = _propose(drafter, requests, nodes, count * cheapest_row / costs[0])

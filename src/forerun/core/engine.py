@@ -82,7 +82,7 @@ class Engine:
         chunks = self._prompt_chunks()
         drafted = None
         if self.drafter and slots:
-            drafted = self.budget.draft(self.drafter, requests, sum(len(feed.tokens) for _, feed in chunks))
+            drafted = self.budget.draft(self.drafter, requests, bool(chunks))
         trees = drafted or [Tree.root(request.tokens[-1]) for request in requests]
         feeds = [
             Feed(slot.cache, tree.tokens, tree.parents, len(tree)) for slot, tree in zip(slots, trees, strict=True)
