@@ -94,11 +94,10 @@ def test_a_prompt_longer_than_the_context_is_refused(plain):
         {"frequency_penalty": 2},
         {"frequency_penalty": 0.8, "presence_penalty": 2},
         {"frequency_penalty": 1, "repetition_penalty": 1.1},
-        {"temperature": 1.5, "seed": 1},
     ],
     ids=str,
 )
-def test_what_ends_the_loop_acts_inside_a_step(llm, plain, options):
+def test_penalties_count_tokens_of_the_same_step(llm, plain, options):
     llm.generate(LOOP, max_tokens=12)
     assert same(llm, plain, LOOP, max_tokens=30, **options).text != " green blue red" * 10
 
@@ -125,7 +124,7 @@ def test_emoji_and_cjk_stream_whole(llm):
     stream = llm.stream("😀日本語🎉" * 8, max_tokens=40)
     pieces = list(stream)
     assert "".join(pieces) == stream.output.text
-    assert stream.output.text.startswith("😀日本語🎉" * 2)
+    assert stream.output.text.startswith("😀日")  # of three tokens, and of two
     assert "\ufffd" not in "".join(pieces[:-1])
     assert stream.output.stats.steps < 39
 

@@ -1,7 +1,10 @@
 import multiprocessing
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.models import write_model
 
 from forerun import LLM, InputError
 
@@ -45,6 +48,39 @@ def test_streams_and_threads_can_share_a_model(llm):
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda prompt: "".join(llm.stream(prompt, **ENDLESS)), PROMPTS * 4)) == expected * 4
     assert first + "".join(open_stream) == expected[0]
+
+
+def test_a_short_request_need_not_wait_for_another_threads_long_one(tmp_path):
+    llm = LLM(write_model(tmp_path / "long", max_position_embeddings=10**6), drafter="none")
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(llm.generate, "one", 3000, **ENDLESS)
+        while not llm._engine.busy:
+            pass
+        llm.generate("two", 3)
+        assert not long.done()
+        assert len(long.result().token_ids) == 3000
+
+
+def test_a_program_can_end_while_a_daemon_thread_generates(tiny):
+    script = f"""
+import forerun, threading
+llm, started = forerun.LLM({str(tiny)!r}), threading.Event()
+def work():
+    while llm.generate("x" * 300):
+        started.set()
+threading.Thread(target=work, daemon=True).start()
+started.wait()
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False, timeout=60).returncode == 0
+
+
+def test_close_may_be_called_in_the_middle_of_a_step(llm, monkeypatch):
+    forward = llm._model.backend.forward
+    expected = llm.generate("one", 5).token_ids
+    monkeypatch.setattr(
+        llm._model.backend, "forward", lambda feeds: llm.close() or forward(feeds)
+    )  # as a signal handler might
+    assert llm.generate("one", 5).token_ids == expected
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -3,11 +3,33 @@
 The names here are the public API; every submodule is internal.
 """
 
-from forerun.core.request import Stats
-from forerun.core.sampling import Logprobs
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from forerun.errors import ForerunError, InputError, ModelError
-from forerun.generation import Stream
-from forerun.job import Output
-from forerun.llm import LLM
 
 __all__ = ["LLM", "ForerunError", "InputError", "Logprobs", "ModelError", "Output", "Stats", "Stream"]
+
+if TYPE_CHECKING:
+    from forerun.core.request import Stats
+    from forerun.core.sampling import Logprobs
+    from forerun.generation import Stream
+    from forerun.job import Output
+    from forerun.llm import LLM
+else:
+    # Imported on first use, so that the command is ready for Ctrl-C before the slow imports begin.
+    _MODULES = {
+        "LLM": "llm",
+        "Logprobs": "core.sampling",
+        "Output": "job",
+        "Stats": "core.request",
+        "Stream": "generation",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'forerun' has no attribute {name!r}")
+        return getattr(import_module(f"forerun.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,7 +1,7 @@
 """Prompts and options in, text out: the methods that `LLM` offers."""
 
-import threading
 import warnings
+import weakref
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict, Unpack
@@ -13,6 +13,7 @@ from forerun.errors import InputError
 from forerun.job import Job, Output, Stop
 from forerun.model import Model
 from forerun.text.tokenizer import Prompt
+from forerun.turns import Turns
 
 
 class Options(TypedDict, total=False):
@@ -55,7 +56,9 @@ class TextGenerator:
     def __init__(self, model: Model, engine: Engine) -> None:
         self._model = model
         self._engine = engine
-        self._lock = threading.Lock()
+        self._turns = Turns()
+        # Python aborts if it shuts down while a daemon thread is inside a pass, so the exit takes the last turn.
+        weakref.finalize(self, self._turns.take)
 
     def generate(
         self,
@@ -135,7 +138,7 @@ class TextGenerator:
 
     def _step(self, job: Job) -> bool:
         """Makes a step unless the job has ended, and tells whether it did."""
-        with self._lock:
+        with self._turns.turn():
             if job.request.finish_reason:
                 return False
             self._engine.step()
@@ -143,21 +146,18 @@ class TextGenerator:
 
     @contextmanager
     def _submitted(self, jobs: Sequence[Job]) -> Iterator[None]:
-        with self._lock:
-            for job in jobs:
-                self._engine.submit(job.request)
+        with self._turns.turn():
+            self._engine.submit(*(job.request for job in jobs))
         try:
             yield
         finally:
             for job in jobs:
-                job.request.finish_reason = job.request.finish_reason or "cancelled"
+                job.request.cancel()
             # The garbage collector can close a stream in the middle of a step. That step then sweeps up.
-            if self._lock.acquire(blocking=False):
-                try:
+            if self._turns.free:
+                with self._turns.turn():
                     self._engine.sweep()
-                finally:
-                    self._lock.release()
-        with self._lock:
+        with self._turns.turn():
             self._after_answers()
 
     def _after_answers(self) -> None:

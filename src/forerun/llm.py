@@ -9,6 +9,12 @@ from forerun.drafters.catalog import check_drafter, new_engine
 from forerun.drafters.table_store import TableStore
 from forerun.generation import TextGenerator
 from forerun.model import DEFAULT_MODEL, Model
+from forerun.turns import Turns
+
+
+def _save(store: TableStore, turns: Turns) -> None:
+    with turns.turn():
+        store.save()
 
 
 class LLM(TextGenerator):
@@ -33,13 +39,12 @@ class LLM(TextGenerator):
             store = TableStore(self._engine.drafter.core, loaded.label, loaded.tokenizer.digest)
             if learn:
                 self._store = store
-                weakref.finalize(self, store.save)  # when this is collected, or the program ends
+                weakref.finalize(self, _save, store, self._turns)  # when this is collected, or the program ends
 
     def close(self) -> None:
         """Stores now what the drafter has learned."""
         if self._store:
-            with self._lock:
-                self._store.save()
+            _save(self._store, self._turns)
 
     def __enter__(self) -> Self:
         return self

@@ -42,9 +42,12 @@ def decode_text(data: bytes, origin: object) -> str:
 
 
 def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of 1 GiB")
-    return decode_text(path.read_bytes(), path)
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than the limit of 1 GiB")
+        return decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_prompts(path: Path) -> list[TaskPrompt]:

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 
 def home() -> Path:
-    return Path(os.environ.get("FORERUN_HOME") or platformdirs.user_cache_path("forerun")).expanduser()
+    return Path(os.path.expanduser(os.environ.get("FORERUN_HOME") or platformdirs.user_cache_path("forerun")))
 
 
 def locked(path: Path, timeout: float = -1) -> FileLock:

@@ -1,7 +1,7 @@
 """Filling the draft table from the model's own answers."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tqdm import tqdm
 
@@ -16,10 +16,15 @@ from forerun.prompts import TaskPrompt, check_lengths, distinct
 
 # Sampled answers widen the table, and teach the calibrator to read the sampler's noise.
 _TEMPERATURES = (0, 0, 0, 0, 0, 0.7, 0.7, 1.0)
+_CACHED_TOKENS = 6000  # with this many in use, or promised, no more prompts are started
 
 
-def _digest(prompt: TaskPrompt) -> int:
-    return int.from_bytes(hashlib.sha256(ascii(prompt.text).encode()).digest()[:8])
+def _digest(prompt: TaskPrompt, raw: bool, max_tokens: int) -> int:
+    return int.from_bytes(hashlib.sha256(ascii((prompt.text, raw, max_tokens)).encode()).digest()[:8])
+
+
+def _tokens_in(requests: Iterable[Request]) -> int:
+    return sum(len(request.tokens) + request.room for request in requests)
 
 
 def warm(
@@ -38,7 +43,7 @@ def warm(
     store = TableStore(drafter.core, model.label, model.tokenizer.digest)
     engine = Engine(backend, drafter, FixedBudget(tree_nodes) if tree_nodes else AdaptiveBudget(may_rest=False))
     prompts = distinct(prompts)
-    pending = [prompt for prompt in reversed(prompts) if _digest(prompt) not in store.warmed]
+    pending = [prompt for prompt in reversed(prompts) if _digest(prompt, raw, max_tokens) not in store.warmed]
     check_lengths(pending, model, raw)
     running: dict[Request, int] = {}
     total, tokens = len(pending), 0
@@ -47,8 +52,8 @@ def warm(
             desc="Warming", initial=len(prompts) - total, total=len(prompts), unit="prompt", disable=not progress
         ) as bar:
             while pending or running:
-                while pending and len(running) < MAX_BATCH:
-                    digest = _digest(pending[-1])
+                while pending and len(running) < MAX_BATCH and _tokens_in(running) < _CACHED_TOKENS:
+                    digest = _digest(pending[-1], raw, max_tokens)
                     temperature = _TEMPERATURES[digest % len(_TEMPERATURES)]
                     prompt = pending.pop().prompt(raw)
                     request = Job(model, prompt, max_tokens=max_tokens, temperature=temperature, seed=digest).request

@@ -27,7 +27,8 @@ def requested(tmp_path, use_endpoint):
             paths.append(self.path)
             repository, _, name = self.path.partition("/resolve/main/")
             data = (folder / name).read_bytes() if repository == "/owner/tiny" and (folder / name).is_file() else b""
-            self.send_response(200 if data else 404 if repository == "/owner/tiny" else 403)
+            failure = 403 if repository != "/owner/tiny" else 503 if (folder / f"{name}.busy").exists() else 404
+            self.send_response(200 if data else failure)
             if data:
                 self.send_header("X-Repo-Commit", "a" * 40)
                 self.send_header("ETag", hashlib.sha256(data).hexdigest())
@@ -66,6 +67,13 @@ def test_a_model_that_another_program_downloaded_runs_offline(requested, tmp_pat
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "fresh"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert ask("owner/tiny")[:2] == (0, first[1])
+
+
+def test_a_file_that_the_hub_fails_on_is_not_taken_for_absent(requested, tmp_path):
+    (tmp_path / "served" / "generation_config.json.busy").touch()
+    status, _, errors = ask("owner/tiny")
+    assert status == 1
+    assert "generation_config.json of owner/tiny: the hub answered 503" in errors
 
 
 def test_an_unknown_model_gets_one_line(requested):

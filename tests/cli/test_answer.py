@@ -30,6 +30,13 @@ def test_raw_standard_input_as_windows_writes_it(tiny):
     assert (status, output) == (0, expected(tiny, "a\nb") + "\n")
 
 
+def test_a_terminal_that_is_not_utf8_loses_nothing(tiny, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    status, output, _ = forerun("run", "hi", "--raw", "--model", tiny, "--max-tokens", 20)
+    assert (status, output) == (0, expected(tiny, "hi").encode("ascii", "backslashreplace").decode() + "\n")
+    assert "\\u" in output
+
+
 def test_explain_colours_the_same_text(cli, tiny, tmp_path):
     arguments = "run", "hi", "--model", tiny, "--max-tokens", 200, "--tree-nodes", 8, "--no-learn"
     _, plain, _ = cli(*arguments)
@@ -70,7 +77,7 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(cli, tiny, monkeypatch)
 def test_bad_input_gets_one_line(cli, tiny, arguments, cause):
     LLM(tiny, progress=False)
     status, output, errors = cli("run", "--model", tiny, *arguments)
-    assert status in (1, 2)
+    assert status == 2
     assert not output
     assert re.fullmatch(f"forerun: .*{cause}.*\n", errors)
 

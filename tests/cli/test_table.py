@@ -30,6 +30,7 @@ def test_warm_resumes_after_an_interruption(cli, tiny, prompts, monkeypatch):
     assert status == 0
     assert f"in {70 - done} answers; {done} prompts had been seen" in errors
     assert "in 0 answers" in cli(*arguments)[2]
+    assert "in 70 answers" in cli(*arguments, "--raw")[2]
 
 
 def test_warm_refuses_a_long_prompt_before_it_starts(cli, tiny, prompts):

@@ -88,6 +88,20 @@ def test_requests_compete_by_reach():
     assert 5 <= median(promising for _, promising in sizes[-100:]) <= 7
 
 
+def test_a_batch_spends_its_guesses_on_the_request_that_it_waits_for():
+    def sizes(together):
+        budget, (ahead, behind) = AdaptiveBudget(), (new_request([1] * 50), new_request([1] * 50))
+        simulate(MACHINES["laptop"], [0.7, 0.7], budget=budget)
+        ahead.stats.decoded_tokens = 40
+        if together:
+            ahead.cohort = behind.cohort
+        return [len(tree) for tree in budget.draft(ChainDrafter([0.7, 0.7]), [ahead, behind], beside_prompt=False)]
+
+    (apart_ahead, apart_behind), (ahead, behind) = sizes(together=False), sizes(together=True)
+    assert abs(apart_ahead - apart_behind) <= 1
+    assert behind > ahead + 2
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_no_timings_can_break_the_costs(seed):
     rng, costs = random.Random(seed), PassCosts()

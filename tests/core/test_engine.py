@@ -114,8 +114,9 @@ def test_cancelling_frees_a_request_and_spares_the_others():
         engine.submit(request)
     engine.step()
     engine.step()
-    engine.cancel(running)
-    engine.cancel(waiting)
+    running.cancel()
+    waiting.cancel()
+    engine.sweep()
     assert engine.drafter.known == {kept}
     run_all(engine, [])
     assert [request.finish_reason for request in requests] == ["cancelled", "length", "cancelled"]

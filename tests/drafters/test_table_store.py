@@ -68,8 +68,10 @@ def test_two_users_of_one_table_lose_nothing(tiny):
     with LLM(tiny, tree_nodes=4) as slow:
         ask(tiny)
         early = stored_keys()
-        slow.generate("two")
+        lessons = TableFile.read(stored_tables()[0]).lessons
+        slow.generate("two", max_tokens=9)
     assert stored_keys() > early
+    assert TableFile.read(stored_tables()[0]).lessons == lessons
 
 
 def test_processes_at_once(tiny):
@@ -89,7 +91,7 @@ def test_processes_at_once(tiny):
 def test_a_kill_in_mid_save_keeps_the_old_table(tiny, home, cli):
     expected, before = ask(tiny), stored_keys()
     script = f"""
-import os, forerun
+import os, forerun.drafters.table_file
 def die(self, file):
     file.write(b"half"); file.flush(); os.kill(os.getpid(), 9)
 forerun.drafters.table_file.TableFile.write = die
@@ -127,7 +129,7 @@ def rewrite(**changes):
         lambda path: path.write_bytes(b""),
         lambda path: path.write_bytes(path.read_bytes()[:-40]),
         rewrite(weights=np.zeros(3, np.float32)),
-        rewrite(weights=np.full(3, np.nan, np.float32)),
+        rewrite(weights=TableFile.read(STARTER).weights * np.nan),
         rewrite(slots=np.zeros((4, 5), np.uint8)),
         rewrite(slots=np.array([print], object)),
         rewrite(slots=np.zeros((2_100_000, 32), np.uint8)),
@@ -149,6 +151,16 @@ def test_a_table_of_a_later_release_is_left_alone(tiny):
     before = path.read_bytes()
     with pytest.warns(UserWarning, match="newer"):
         ask(tiny)
+    assert path.read_bytes() == before
+
+
+def test_a_table_that_cannot_be_read_is_not_overwritten(tiny, monkeypatch):
+    ask(tiny)
+    [path], read = stored_tables(), TableFile.read
+    before = path.read_bytes()
+    monkeypatch.setattr(TableFile, "read", lambda file: read(file.parent if file == path else file))
+    with pytest.warns(UserWarning, match="not read|not saved"):
+        ask(tiny, "two")
     assert path.read_bytes() == before
 
 

@@ -65,6 +65,13 @@ def test_any_bytes_stream_to_the_whole_text():
         assert streamed(core, tokens, follows=follows)[0] == core.decode(tokens)
 
 
+def test_a_stray_byte_from_a_sentencepiece_model_is_one_bad_character():
+    vocabulary = {"<0x0A>": 0, "<0xE2>": 1, "a": 2}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "a"))
+    core.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    assert streamed(core, [2, 0, 1, 2, 2])[0] == "a\n\ufffdaa"
+
+
 @pytest.mark.parametrize("stop", ["", [""], [1], 5, ["x"] * 257, "x" * 1025], ids=lambda stop: str(stop)[:9])
 def test_bad_stop_strings(stop):
     with pytest.raises(InputError, match="stop"):

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from time import perf_counter
 from typing import Any
 
 from forerun.core.engine import Engine
+from forerun.core.request import Request
 from forerun.drafters.auto import AutoDrafter
 from forerun.drafters.catalog import new_engine
 from forerun.drafters.table_store import load_starter
@@ -58,6 +60,23 @@ def batches(prompts: Sequence[TaskPrompt], per_task: int | None, size: int) -> l
     return [batch for turn in zip_longest(*cut) for batch in turn if batch]
 
 
+def _timed_step(engine: Engine, requests: Sequence[Request]) -> Tally:
+    """A step that carries a prompt is not counted: its time would be the prompt's, and would hide any difference."""
+    before = [copy(request.stats) for request in requests]
+    start = perf_counter()
+    engine.step()
+    tally = Tally(seconds=perf_counter() - start)
+    for old, new in zip(before, (request.stats for request in requests), strict=True):
+        if new.prefill_seconds > old.prefill_seconds:
+            return Tally()
+        if new.steps > old.steps:
+            tally.steps += 1
+            tally.tokens += new.decoded_tokens - old.decoded_tokens
+            tally.nodes += 1 + new.drafted_tokens - old.drafted_tokens
+            tally.outside_seconds = tally.seconds - (new.model_seconds - old.model_seconds)
+    return tally
+
+
 def race(model: Model, runners: dict[str, Runner], batch: Sequence[TaskPrompt], raw: bool, **options: Any) -> None:
     """Adds one batch to each runner's tally. The first runner's tokens are the ones to equal.
 
@@ -68,29 +87,16 @@ def race(model: Model, runners: dict[str, Runner], batch: Sequence[TaskPrompt], 
         for name in runners
     }
     for name, runner in runners.items():
-        for request in requests[name]:
-            runner.engine.submit(request)
+        runner.engine.submit(*requests[name])
     while busy := [name for name, runner in runners.items() if runner.engine.busy]:
         name = min(busy, key=lambda name: sum(len(request.tokens) for request in requests[name]))
-        tally = runners[name].tallies[batch[0].task]
-        before = [request.stats.model_seconds for request in requests[name]]
-        start = perf_counter()
-        runners[name].engine.step()
-        seconds = perf_counter() - start
-        if in_model := max(
-            request.stats.model_seconds - old for request, old in zip(requests[name], before, strict=True)
-        ):
-            tally.seconds += seconds
-            tally.outside_seconds += seconds - in_model
+        runners[name].tallies[batch[0].task] += _timed_step(runners[name].engine, requests[name])
     for name, runner in runners.items():
         for request, first in zip(requests[name], next(iter(requests.values())), strict=True):
             stats = request.stats
             runner.tallies[batch[0].task] += Tally(
                 prompts=1,
                 equal=request.tokens == first.tokens,
-                tokens=stats.decoded_tokens,
-                steps=stats.steps,
-                nodes=stats.steps + stats.drafted_tokens,
                 prompt_tokens=stats.prompt_tokens,
                 prompt_seconds=stats.prefill_seconds,
             )

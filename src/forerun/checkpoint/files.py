@@ -15,7 +15,7 @@ _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 def label_of(model: str | Path) -> str:
     """What files stored for a model are called. It needs no network."""
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))
     place = str(folder.resolve()) if os.path.isdir(folder) else str(model)
     name = re.sub(r"[^\w.-]", "_", Path(place).name, flags=re.ASCII)[:64]
     return f"{name}-{hashlib.sha256(ascii(place).encode()).hexdigest()[:12]}"
@@ -29,10 +29,11 @@ class ModelFiles:
 
     def __init__(self, model: str | Path) -> None:
         self.name = str(model)
-        path = Path(model).expanduser()
+        path = Path(os.path.expanduser(model))
         self._folder = path if self.name and os.path.isdir(path) else None
         self.label = label_of(model)
         self._trouble = ""  # why the hub cannot be asked
+        self._answered = False
         if self._folder:
             return
         if os.path.isfile(path):
@@ -105,7 +106,10 @@ class ModelFiles:
                 self._trouble = f"no network, or the hub is out of reach ({error})"
         if self._trouble:  # a model that another program has downloaded still runs
             cached = hub.try_to_load_from_cache(self.name, name)
+            if cached is None and self._answered:  # the hub has only just failed, so the file may well exist
+                raise self.missing(name)
             return Path(cached) if isinstance(cached, str) else None
+        self._answered = True
         try:
             path = self._notes[name] = str(hub.hf_hub_download(self.name, name))
         except Exception as error:

@@ -53,7 +53,7 @@ def table(options: argparse.Namespace) -> None:
             continue
         try:
             stored = TableFile.read(path)
-        except ForerunError as error:
+        except (ForerunError, OSError) as error:
             print(error)
         else:
             print(

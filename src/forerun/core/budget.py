@@ -1,5 +1,7 @@
 """How many guesses each step checks: as many as make tokens come fastest, which may be none."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -10,6 +12,7 @@ from forerun.core.tree import Tree
 
 _MOST_NODES = 128  # in one request's tree
 _MOST_GUESSES = 256  # in one step
+_LEAD_TOKENS = 12  # a request this far ahead of another is e times less likely to end last
 _TIMINGS_AT_ONCE = 6
 _TOLERATED_LOSS = 0.005
 _LONGEST_REST = 15
@@ -18,6 +21,26 @@ _LONGEST_REST = 15
 def _propose(drafter: Drafter, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
     trees = drafter.propose(requests, nodes, floor)
     return [tree.within(request.room) for tree, request in zip(trees, requests, strict=True)]
+
+
+def _worths(requests: Sequence[Request], row_share: float) -> list[float]:
+    """What one more token is worth to each request, with a mean of 1.
+
+    It saves a row, which is `row_share` of its cost. It saves the rest, the pass itself, only if it is
+    the request that its cohort will be waiting for: most likely the one with the shortest answer so far.
+    """
+    if len(requests) == 1:
+        return [1.0]
+    cohorts = defaultdict(list)
+    for request in requests:
+        cohorts[request.cohort].append(request)
+    worths = {}
+    for cohort in cohorts.values():
+        lengths = [request.stats.decoded_tokens for request in cohort]
+        lags = [math.exp((min(lengths) - length) / _LEAD_TOKENS) for length in lengths]
+        for request, lag in zip(cohort, lags, strict=True):
+            worths[request] = row_share + (1 - row_share) * len(cohort) * lag / sum(lags)
+    return [worths[request] for request in requests]
 
 
 class FixedBudget:
@@ -64,10 +87,14 @@ class AdaptiveBudget:
             self._curve, self._curve_for = self._costs.curve(count, context, _MOST_GUESSES), load
         costs = self._curve
         cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, 17))
-        trees = _propose(drafter, requests, nodes, count * cheapest_row / costs[0])
+        row_share = min(count * cheapest_row / costs[0], 1.0)
+        worths = _worths(requests, row_share)
+        trees = _propose(drafter, requests, nodes, row_share / max(worths))
 
-        guesses = sorted((-reach, index) for index, tree in enumerate(trees) for reach in tree.reach[1:] if reach > 0)
-        tokens = accumulate((-reach for reach, _ in guesses), initial=float(count))
+        guesses = sorted(
+            (-reach * worths[index], index) for index, tree in enumerate(trees) for reach in tree.reach[1:]
+        )
+        tokens = accumulate((-worth for worth, _ in guesses), initial=float(count))
         rates = [expected / cost for expected, cost in zip(tokens, costs, strict=False)]
         taken = rates.index(max(rates))
 

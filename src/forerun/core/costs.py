@@ -14,6 +14,7 @@ _TERMS = np.column_stack([np.ones(MAX_ROWS + 1), _RAMPS, np.zeros(MAX_ROWS + 1),
 _NOISE = 0.06  # of one timing
 _DRIFT = 0.03  # of the machine's speed, from one pass to the next
 _FORGETTING = 1e-4  # the share of the first doubt that returns with each pass
+_TILT = 0.02  # of all slopes together, as arithmetic and memory are slowed by different neighbours
 _LEAST_WEIGHT = 0.002
 _ABSURD = 30  # a timing that is off by this factor says nothing about the shape
 
@@ -63,6 +64,7 @@ class PassCosts:
             self._unit = seconds / size
         observed = seconds / self._unit
         covariance += _DRIFT**2 * weights[:, None] * weights + self._returning_doubt
+        covariance[1:, 1:] += _TILT**2 * weights[1:, None] * weights[1:]
         spread = covariance @ terms
         variance = float(terms @ spread) + (_NOISE * min(observed, size)) ** 2
         # A pass that another program interrupted counts for no more than two standard deviations.

@@ -42,13 +42,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._slots or self._waiting)
 
-    def submit(self, request: Request) -> None:
-        self._waiting.append(request)
-
-    def cancel(self, request: Request) -> None:
-        """Ends a request and frees its cache. Does nothing to one that has ended."""
-        request.finish_reason = request.finish_reason or "cancelled"
-        self.sweep()
+    def submit(self, *requests: Request) -> None:
+        """Requests that are submitted together are steered to end together."""
+        for request in requests:
+            request.cohort = requests[0].cohort
+        self._waiting.extend(requests)
 
     def sweep(self) -> None:
         """Lets go of the requests that have ended."""

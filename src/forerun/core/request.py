@@ -63,6 +63,7 @@ class Request:
         self.prompt_length = len(prompt)
         self.prediction = list(prediction)
         self.sampler = Sampler(sampling, prompt, vocabulary)
+        self.cohort = object()  # shared by requests whose caller waits for all of them
         self.sources: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.finish_reason: FinishReason | None = None
@@ -79,6 +80,10 @@ class Request:
     def room(self) -> int:
         """How many more tokens the answer may take."""
         return self._end - len(self.tokens)
+
+    def cancel(self) -> None:
+        """Ends the request, unless it has ended. The engine's next sweep frees its cache."""
+        self.finish_reason = self.finish_reason or "cancelled"
 
     def advance(self, logits: Floats) -> int:
         """Decides the next token, from the logits that follow the last one."""

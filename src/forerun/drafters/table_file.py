@@ -1,6 +1,7 @@
 """The format of a stored table: a NumPy .npz archive, without pickle. docs/architecture.md describes it."""
 
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 from zipfile import ZipFile
@@ -44,12 +45,11 @@ class TableFile:
 
     @classmethod
     def read(cls, path: Path) -> "TableFile":
+        """An OSError means that the file could not be read, not that it is damaged."""
+        with path.open("rb") as stored:
+            file = BytesIO(stored.read(_MAX_BYTES))
         try:
-            with (
-                path.open("rb") as file,
-                ZipFile(file) as listing,
-                np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
-            ):
+            with ZipFile(file) as listing, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 if sum(member.file_size for member in listing.infolist()) > _MAX_BYTES:
                     raise ValueError("it is too large")
                 if (version := int(archive["version"])) > VERSION:

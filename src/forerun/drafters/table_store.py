@@ -46,9 +46,11 @@ class TableStore:
         self._stamp: tuple[int, int] | None = None  # of the file as this process last saw it
         self._writable = True
         self._next_save = 0.0
-        if table := self._merge():
-            core.weights[:], core.lessons = table.weights, table.lessons
-        else:
+        try:
+            self._merge()
+        except OSError as error:
+            warnings.warn(f"the draft table was not read: {error}", stacklevel=2)
+        if not core.lessons:
             load_starter(core, tokenizer)
         self._saved = core.lessons, len(self.warmed)
 
@@ -82,14 +84,14 @@ class TableStore:
             return None
         return stat.st_ino, stat.st_mtime_ns
 
-    def _merge(self) -> TableFile | None:
-        """Takes in the stored table if it has changed, and returns it."""
-        stamp, self._stamp = self._stamp, self._current_stamp()
-        if self._stamp in (stamp, None):
-            return None
+    def _merge(self) -> None:
+        """Takes in the stored table if it has changed, and its calibrator if that has learned more."""
+        stamp, core = self._current_stamp(), self._core
+        if stamp in (self._stamp, None):
+            return
         try:
             table = TableFile.read(self.path)
-            if np.shape(table.weights) != np.shape(self._core.weights):
+            if np.shape(table.weights) != np.shape(core.weights):
                 raise DamagedTableError(f"{self.path} is damaged (its calibrator has the wrong size)")
         except NewerTableError as error:
             self._writable = False
@@ -97,7 +99,8 @@ class TableStore:
         except DamagedTableError as error:
             warnings.warn(f"{error}; a new table takes its place", stacklevel=2)
         else:
-            self._core.adopt(table.slots)
+            core.adopt(table.slots)
             self.warmed |= table.warmed
-            return table
-        return None
+            if table.lessons > core.lessons:
+                core.weights[:], core.lessons = table.weights, table.lessons
+        self._stamp = stamp

@@ -28,18 +28,18 @@ class AnswerText:
         self.pieces: list[str] = []  # what has been released for each token, possibly nothing
         self._tokenizer = tokenizer.core
         self._stops = stops
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = self._stream_after(list(follows[-8:]))
         self._undecoded: list[int] = []
         self._held: list[str] = []  # one for each token whose text is not wholly released
         self.stopped = False
-        tail = list(follows[-8:])
-        # The stream would hold back a last U+FFFD as unfinished, and hand it to the answer.
-        if tail and not self._tokenizer.decode(tail).endswith("\ufffd"):
-            self._stream.step(self._tokenizer, tail)
 
     def push(self, token: int) -> bool:
         """Takes the next token, and tells whether it completes a stop string."""
-        text = self._stream.step(self._tokenizer, token)
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # nothing narrower is raised when a stray byte spoils bytes that were already released
+            text = self._tokenizer.decode([*self._undecoded, token], skip_special_tokens=True)
+            self._stream = self._stream_after([token])
         self._undecoded = [] if text else [*self._undecoded, token]
         self._held.append(text or "")
         self._release(final=False)
@@ -50,6 +50,13 @@ class AnswerText:
             self._held[-1] += self._tokenizer.decode(self._undecoded, skip_special_tokens=True)
             self._undecoded = []
         self._release(final=True)
+
+    def _stream_after(self, tokens: list[int]) -> DecodeStream:
+        stream = DecodeStream(skip_special_tokens=True)
+        # The stream would hold back a last U+FFFD as unfinished, and hand it to the answer.
+        if tokens and not self._tokenizer.decode(tokens).endswith("\ufffd"):
+            stream.step(self._tokenizer, tokens)
+        return stream
 
     def _release(self, *, final: bool) -> None:
         held = "".join(self._held)

@@ -9,6 +9,7 @@ from forerun.backends.native.weights import PackedWeights
 from forerun.checkpoint.model import Checkpoint
 from forerun.core.protocols import Feed, TopK
 from forerun.core.sampling import Floats
+from forerun.errors import InputError
 
 
 class NativeBackend:
@@ -16,7 +17,10 @@ class NativeBackend:
         config = checkpoint.config
         self.vocabulary, self.context = config.vocabulary, config.context
         self.isa, self.threads = isa, threads
-        self.cpu = _native.Cpu(self.isa, self.threads)
+        try:
+            self.cpu = _native.Cpu(isa, threads)
+        except RuntimeError as error:
+            raise InputError(f"cannot start {threads} threads: {error}") from None
         self.weights = weights = PackedWeights(checkpoint, quant, self.cpu, progress)
         self._model = _native.Model(
             self.cpu,
