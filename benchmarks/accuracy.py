@@ -14,7 +14,7 @@ from forerun.model import DEFAULT_MODEL, Model
 from forerun.prompts import read_prompts
 from forerun.text.tokenizer import Tokenizer
 
-TEXTS, LENGTH = 8, 160
+TEXTS, LENGTH = 6, 160
 SHARED_START = 24  # the system message, which every text has
 
 

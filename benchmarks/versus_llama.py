@@ -11,7 +11,7 @@ import urllib.request
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from forerun.bench import machine
+from forerun.bench import machine, plot
 from forerun.bench.race import batches, new_runner, race
 from forerun.bench.report import rows_of, table_of
 from forerun.model import DEFAULT_MODEL, Model
@@ -61,6 +61,7 @@ def main():
     parser.add_argument("--per-task", type=int, default=2)
     parser.add_argument("--drafters", default="auto")
     parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
+    parser.add_argument("--plot", type=Path, help="a PNG of Forerun's side")
     options = parser.parse_args()
 
     model = Model(options.model, options.quant)
@@ -96,6 +97,9 @@ def main():
         print(
             f"llama.cpp, {mode}: {speed:.2f} tokens/s; {drafts}; {total['equal']}/{total['answers']} answers as plain"
         )
+    if options.plot:
+        report = {"model": model.name, "quant": model.quant, "machine": about, "results": rows}
+        options.plot.write_bytes(plot.draw(report | {"step_seconds": machine.step_seconds(model.backend)}, "png"))
 
 
 if __name__ == "__main__":

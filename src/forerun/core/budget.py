@@ -24,10 +24,11 @@ def _propose(drafter: Drafter, requests: Sequence[Request], nodes: int, floor: f
 
 
 def _worths(requests: Sequence[Request], row_share: float) -> list[float]:
-    """What one more token is worth to each request, with a mean of 1.
+    """What one more token is worth to each request. To one that is alone, it is worth 1.
 
     It saves a row, which is `row_share` of its cost. It saves the rest, the pass itself, only if it is
     the request that its cohort will be waiting for: most likely the one with the shortest answer so far.
+    Even then another may lag just as much, so a cohort of n is credited with the root of n passes, not n.
     """
     if len(requests) == 1:
         return [1.0]
@@ -39,7 +40,7 @@ def _worths(requests: Sequence[Request], row_share: float) -> list[float]:
         lengths = [request.stats.decoded_tokens for request in cohort]
         lags = [math.exp((min(lengths) - length) / _LEAD_TOKENS) for length in lengths]
         for request, lag in zip(cohort, lags, strict=True):
-            worths[request] = row_share + (1 - row_share) * len(cohort) * lag / sum(lags)
+            worths[request] = row_share + (1 - row_share) * math.sqrt(len(cohort)) * lag / sum(lags)
     return [worths[request] for request in requests]
 
 
