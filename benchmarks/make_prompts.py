@@ -7,17 +7,18 @@ from pathlib import Path
 from forerun.bench.race import batches
 from forerun.prompts import read_prompts
 
-SOURCE = Path(__file__).parents[1] / "src/forerun"
-EDITS = {
-    "backends/native/cpu.py": "Rename the variable `limit` to `tightest`.",
-    "drafters/lookup.py": "Change _LONGEST_KEY from 3 to 4.",
-}
+OLD_FILE = Path(__file__).parents[1] / "src/forerun/drafters/lookup.py"
+# The 1.7B really makes this edit. Many others it answers with the file unchanged, which flatters a prediction.
+EDIT = "Rename the class `_Index` to `_Endings`, and `_LONGEST_KEY` to `_MAX_KEY`."
 
 
-def edit(name, instruction):
-    old = "".join((SOURCE / name).read_text().splitlines(keepends=True)[:60])
-    prompt = f"```python\n{old}```\n\n{instruction} Reply with the whole file."
-    return {"category": "edit", "prompt": prompt, "prediction": old}
+def edit():
+    old = "".join(OLD_FILE.read_text().splitlines(keepends=True)[:60])
+    return {
+        "category": "edit",
+        "prompt": f"```python\n{old}```\n\n{EDIT} Reply with the whole file.",
+        "prediction": old,
+    }
 
 
 def main(spec_bench, folder):
@@ -25,7 +26,7 @@ def main(spec_bench, folder):
     articles = [prompt.text for prompt in prompts if prompt.task == "summarization"]
     short = [prompt for [prompt] in batches(prompts, None, 1) if len(prompt.text) < 600]
     files = {
-        "edit": [edit(*item) for item in EDITS.items()],
+        "edit": [edit()],
         "long": [
             {"prompt": "\n\n".join(articles[start:])[:18_000] + "\n\nTell a story about all this."} for start in (0, 20)
         ],
