@@ -9,8 +9,9 @@ def read(tmp_path, data, name="prompts.jsonl"):
     return [(prompt.task, prompt.text) for prompt in read_prompts(tmp_path / name)]
 
 
-def test_spec_benchs_chats_are_one_task(tmp_path):
-    lines = '{"question_id": 81, "category": "math", "turns": ["a", "b"]}\n'
+@pytest.mark.parametrize("number", ["81", "81.0", '"81"'])
+def test_spec_benchs_chats_are_one_task(tmp_path, number):
+    lines = f'{{"question_id": {number}, "category": "math", "turns": ["a", "b"]}}\n'
     lines += '{"question_id": 161, "category": "qa", "turns": ["c"]}'
     assert read(tmp_path, lines) == [("chat", "a"), ("qa", "c")]
 

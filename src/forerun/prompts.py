@@ -75,7 +75,7 @@ def _from_json(record: object, line: int) -> TaskPrompt:
         raise ValueError('expected an object with a "prompt" string or a "turns" list of strings')
     if not isinstance(prediction := fields.get("prediction"), str | None):
         raise ValueError('"prediction" must be a string')
-    is_chat = turns and str(fields.get("question_id")) in map(str, _CHAT_IDS)
+    is_chat = turns and str(fields.get("question_id")).removesuffix(".0") in map(str, _CHAT_IDS)
     return TaskPrompt(
         "chat" if is_chat else str(fields.get("category") or "prompts").strip().lower(), text, line, prediction
     )
