@@ -12,7 +12,8 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra)
 include_directories(csrc)
 find_package(Threads REQUIRED)
 
-add_library(core STATIC csrc/dispatch.cpp csrc/kv_cache.cpp csrc/thread_pool.cpp csrc/transformer.cpp)
+add_library(core STATIC csrc/dense.cpp csrc/dispatch.cpp csrc/heads.cpp csrc/kv_cache.cpp csrc/projector.cpp
+                        csrc/stack.cpp csrc/thread_pool.cpp csrc/transformer.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_kernels isa)

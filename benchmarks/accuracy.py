@@ -43,8 +43,8 @@ def main():
         print(f"{name}: KL mean {divergence.mean():.3g}, median {divergence.median():.3g}; logits off by {largest:.2g}")
 
     for quant in "none", "q8", "q4":
-        backend, chain = Model(options.model, quant).backend, list(range(-1, LENGTH - 1))
-        report(quant, np.stack([backend.forward([Feed(backend.open(), text, chain, LENGTH)]).copy() for text in texts]))
+        backend = Model(options.model, quant).backend
+        report(quant, np.stack([backend.forward([Feed.chain(backend.open(), text, LENGTH)]).copy() for text in texts]))
     for path in options.gguf:
         tokens = np.array(texts, np.int32).tobytes()
         done = subprocess.run([options.llama_logits, path, str(LENGTH)], input=tokens, capture_output=True, check=True)

@@ -6,6 +6,11 @@
 
 namespace forerun {
 
+struct FloatRows {
+  const float* data;
+  ptrdiff_t row_stride, input_stride;
+};
+
 struct EncodedRows {
   uint8_t* blocks;      // [block][row] of FloatInput or ByteInput
   const float* scales;  // [row]; they multiply the products
@@ -66,7 +71,7 @@ static constexpr size_t attention_scratch(int slots, int head_dim) {
 struct Kernels {
   const char* name;
   // Packs one panel from its unpadded rows. Returns false if a weight is not finite or does not fit.
-  bool (*pack_panel)(const float* rows, const Matrix& matrix, int panel);
+  bool (*pack_panel)(const FloatRows& rows, const Matrix& matrix, int panel);
   void (*unpack_row)(const Matrix& matrix, int row, float* out);
   float (*inverse_rms)(const float* in, int size, float epsilon);
   // Encodes the blocks from `first` up to `end` of one row, times `gain` unless that is null.

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <new>
-#include <stdexcept>
+
+#include "checks.h"
 
 namespace forerun {
 namespace {
@@ -31,11 +32,17 @@ KvCache::KvCache(const CacheShape& shape) : shape_(shape) {
   size_t column = kPageSlots * (shape.half ? sizeof(Half) : sizeof(float));
   key_bytes_ = column * shape.head_dim;
   head_bytes_ = key_bytes_ + column * round_up(shape.head_dim, kPanel);
-  page_bytes_ = head_bytes_ * shape.layers * shape.heads;
+  page_bytes_ = std::max<size_t>(head_bytes_ * shape.layers * shape.heads, 1);  // heads may have no layers
 }
 
-KvCache::~KvCache() {
-  for (uint8_t* page : pages_) munmap(page, page_bytes_);
+KvCache::KvCache(const KvCache& source, int length) : KvCache(source.shape_) {
+  require(length >= 0 && length <= source.length_, "a cache has fewer tokens than are asked of it");
+  int full = length / kPageSlots;
+  pages_.assign(source.pages_.begin(), source.pages_.begin() + full);
+  owners_.assign(source.owners_.begin(), source.owners_.begin() + full);
+  length_ = length;
+  reserve(0);
+  if (length % kPageSlots) std::copy_n(source.pages_[full], page_bytes_, pages_[full]);
 }
 
 HeadCache KvCache::head(int layer, int head) const {
@@ -54,15 +61,16 @@ void KvCache::reserve(int nodes) {
 #ifdef MADV_HUGEPAGE
     madvise(page, page_bytes_, MADV_HUGEPAGE);
 #endif
-    pages_.push_back(static_cast<uint8_t*>(page));
+    owners_.push_back({static_cast<uint8_t*>(page), [bytes = page_bytes_](uint8_t* page) { munmap(page, bytes); }});
+    pages_.push_back(owners_.back().get());
   }
 }
 
 void KvCache::commit(const std::vector<int>& path, ThreadPool& pool) {
   int count = static_cast<int>(path.size()), parent = -1;
   for (int node : path) {
-    if (node < 0 || node >= std::ssize(parents_) || parents_[node] != parent)
-      throw std::invalid_argument("the nodes to keep are not a path from the root of the last tree");
+    require(node >= 0 && node < std::ssize(parents_) && parents_[node] == parent,
+            "the nodes to keep are not a path from the root of the last tree");
     parent = node;
   }
   if (parent >= count)

@@ -1,6 +1,7 @@
 // One sequence's keys and values, in pages that come and go with its tokens.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "kernels.h"
@@ -18,7 +19,8 @@ struct CacheShape {
 class KvCache {
  public:
   explicit KvCache(const CacheShape& shape);
-  ~KvCache();
+  // A cache of the first `length` tokens of another. Full pages never change again, so the two share them.
+  KvCache(const KvCache& source, int length);
   KvCache(const KvCache&) = delete;
   KvCache& operator=(const KvCache&) = delete;
 
@@ -38,6 +40,7 @@ class KvCache {
   CacheShape shape_;
   size_t key_bytes_, head_bytes_, page_bytes_;
   std::vector<uint8_t*> pages_;
+  std::vector<std::shared_ptr<uint8_t>> owners_;  // [page]
   std::vector<int> parents_;
   int length_ = 0;
 };

@@ -33,7 +33,8 @@ bool spin_until(Ready ready) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : workers_(std::make_unique<std::vector<std::thread>>()), process_(getpid()) {
+ThreadPool::ThreadPool(int threads, bool patient)
+    : workers_(std::make_unique<std::vector<std::thread>>()), process_(getpid()), patient_(patient) {
   if (threads < 1) throw std::invalid_argument("a thread pool needs at least one thread");
   shares_ = std::vector<Share>(threads);
   try {
@@ -89,7 +90,7 @@ void ThreadPool::work(int thread) {
 
 void ThreadPool::serve(int thread) {
   for (unsigned seen = 0; !stopping_;) {
-    if (!spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
+    if (!patient_ || !spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
     seen = epoch_;
     if (seen % 2 == 0) continue;
     ++joined_;

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "bindings/arrays.h"
+#include "checks.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -18,10 +19,6 @@ namespace forerun {
 namespace {
 
 using Tokens = std::vector<int>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 // One request's side of a drafter.
 class Draft {
@@ -33,13 +30,41 @@ class Draft {
 
   void extend(const Tokens& tokens) { drafter_.extend(story_, checked(tokens)); }
 
-  auto grow(int nodes, float floor, std::vector<Array<const float, 1>> noise) {
+  // Starts on a tree: takes the sampler's noise for its first levels, and drops the last tree's hints.
+  void begin(std::vector<Array<const float, 1>> noise) {
     require(length() > 0, "a tree needs a root");
     for (auto& values : noise)
       require(values.size() == size_t(drafter_.vocabulary()), "noise must cover the vocabulary");
     noise_ = std::move(noise);
     story_.noise.clear();
     for (auto& values : noise_) story_.noise.push_back(values.data());
+    story_.hints.clear();
+  }
+
+  // Takes the heads' guesses after the root at first, and then after the nodes that `deepen` named.
+  void hint(Array<const int32_t, 2> top, Array<const float, 2> probabilities) {
+    std::vector<Hint>& hints = story_.hints;
+    if (hints.empty()) hints.push_back({-1, -1, {}}), level_start_ = 0, depth_ = 0;
+    require(top.shape(0) == hints.size() - level_start_, "each node of a level needs one ranking");
+    for (size_t index = level_start_; const Ranking& ranking : rankings(top, probabilities))
+      hints[index++].ranking = ranking;
+  }
+
+  // The nodes of the next level that are worth a hint: their parents' places in the last level, their tokens,
+  // and the sum of their reach.
+  auto deepen(int nodes, float floor, int width) {
+    std::vector<Hint>& hints = story_.hints;
+    require(length() > 0 && !hints.empty(), "the root has no hint yet");
+    int last_start = std::exchange(level_start_, hints.size());
+    float reach = drafter_.deepen(story_, ++depth_, nodes, floor, width);
+    Tokens parents, tokens;
+    for (const Hint& hint : std::span(hints).subspan(level_start_))
+      parents.push_back(hint.parent - last_start), tokens.push_back(hint.token);
+    return std::tuple(std::move(parents), std::move(tokens), reach);
+  }
+
+  auto grow(int nodes, float floor) {
+    require(length() > 0, "a tree needs a root");
     DraftTree tree = drafter_.grow(story_, nodes, floor);
     return std::tuple(std::move(tree.tokens), std::move(tree.parents), std::move(tree.reach), std::move(tree.sources));
   }
@@ -47,11 +72,8 @@ class Draft {
   void observe(const Tokens& tokens, const Tokens& parents, const Tokens& path, int last, Array<const int32_t, 2> top,
                Array<const float, 2> probabilities) {
     int nodes = static_cast<int>(checked(tokens).size());
-    require(length() > 0 && nodes > 0 && std::ssize(parents) == nodes && top.shape(0) == tokens.size(),
-            "a tree needs a root, and a parent and a ranking for each token");
-    for (int node = 0; node < nodes; ++node)
-      require(node ? parents[node] >= 0 && parents[node] < node : parents[0] == -1,
-              "a parent must come before its children");
+    require_tree(parents, nodes);
+    require(length() > 0 && top.shape(0) == tokens.size(), "a tree needs a root, and a ranking for each token");
     int parent = -1;
     for (int node : path)
       require(node >= 0 && node < nodes && parents[node] == std::exchange(parent, node), "not a path");
@@ -66,7 +88,7 @@ class Draft {
 
  private:
   std::span<const int> checked(std::span<const int> tokens) const {
-    for (int token : tokens) require(token >= 0 && token < drafter_.vocabulary(), "a token is outside the vocabulary");
+    require_tokens(tokens, drafter_.vocabulary());
     return tokens;
   }
 
@@ -85,6 +107,8 @@ class Draft {
   Drafter& drafter_;
   Story story_;
   std::vector<Array<const float, 1>> noise_;  // keeps alive what the story points to
+  size_t level_start_ = 0;                    // of the last level's hints
+  int depth_ = 0;
 };
 
 template <class T>
@@ -108,6 +132,7 @@ void bind_drafter(nb::module_& module) {
                    })
       .def_prop_ro("weights",
                    [](Drafter& self) { return View<float>(self.calibrator.weights.data(), {Calibrator::kWeights}); })
+      .def_prop_ro("blend", [](Drafter& self) { return View<float>(self.blend.weights.data(), {Blend::kFeatures}); })
       .def_prop_rw(
           "lessons", [](const Drafter& self) { return self.calibrator.lessons; },
           [](Drafter& self, int64_t lessons) { self.calibrator.lessons = std::clamp<int64_t>(lessons, 0, 1LL << 60); })
@@ -123,6 +148,9 @@ void bind_drafter(nb::module_& module) {
       .def(nb::init<Drafter&, const Tokens&, int, float>(), nb::keep_alive<1, 2>())
       .def_prop_ro("length", &Draft::length)
       .def("extend", &Draft::extend)
+      .def("begin", &Draft::begin)
+      .def("hint", &Draft::hint)
+      .def("deepen", &Draft::deepen)
       .def("grow", &Draft::grow)
       .def("observe", &Draft::observe)
       .def("observe_prompt", &Draft::observe_prompt);

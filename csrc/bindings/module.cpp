@@ -1,11 +1,15 @@
 #include <nanobind/nanobind.h>
 
 namespace forerun {
+void bind_cpu(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
+void bind_heads(nanobind::module_& module);
 void bind_drafter(nanobind::module_& module);
 }  // namespace forerun
 
 NB_MODULE(_native, module) {
+  forerun::bind_cpu(module);
   forerun::bind_model(module);
+  forerun::bind_heads(module);
   forerun::bind_drafter(module);
 }

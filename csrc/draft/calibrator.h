@@ -14,6 +14,7 @@ struct Candidate {
   int token;
   Features features;
   float probability = 0;
+  float hint = 0;  // the probability that trained heads give it
 };
 
 // One hidden layer scores each candidate; a softmax over the scores and "none of them" follows.

@@ -25,7 +25,11 @@ void cool_down(Story& story) {
 }  // namespace
 
 Drafter::Drafter(int vocabulary, size_t slots, unsigned uses)
-    : table(slots, kMemory), vocabulary_(vocabulary), uses_(uses), evidence_(vocabulary) {}
+    : table(slots, kMemory),
+      blend((uses & ~kUseNoise) == 0),
+      vocabulary_(vocabulary),
+      uses_(uses),
+      evidence_(vocabulary) {}
 
 void Drafter::extend(Story& story, std::span<const int> tokens) {
   for (int token : tokens) append(story, token, {-1, 0});
@@ -38,6 +42,7 @@ void Drafter::append(Story& story, int token, const Match& match) {
   if (story.corpus.size() == story.answer_start && story.corpus.text_start() > 1) story.cursor = {0, 0, kPredictedRun};
   story.cursor = story.corpus.advanced(story.cursor, token, match);
   story.corpus.append(token);
+  story.hints.clear();
 }
 
 std::span<const int> Drafter::ending_at(const Story& story, const DraftTree& tree, int node, int length) {
@@ -49,10 +54,21 @@ std::span<const int> Drafter::ending_at(const Story& story, const DraftTree& tre
   return ending_;
 }
 
-DraftTree Drafter::grow(const Story& story, int nodes, float floor) {
+void Drafter::weigh(const Story& story, const DraftTree& tree, int node, const Cursor& cursor, int depth, int hint,
+                    int actual) {
+  evidence_.gather(table, story, {ending_at(story, tree, node, Corpus::kLongestMatch), cursor, depth}, uses_);
+  calibrator.score(evidence_.context, evidence_.candidates);
+  if (actual >= 0) calibrator.learn(evidence_.context, evidence_.candidates, actual);
+  if (hint < 0 || story.hints[hint].ranking.probabilities[0] == 0) return;
+  evidence_.add_hints(story.hints[hint].ranking, story, depth, uses_);
+  blend.score(evidence_.candidates, depth, story.temperature);
+  if (actual >= 0) blend.learn(evidence_.candidates, actual);
+}
+
+DraftTree Drafter::grow(const Story& story, int nodes, float floor, int depth) {
   struct Guess {
     float reach;
-    int token, parent, depth;
+    int token, parent, depth, hint;
     Cursor cursor;
     Source source;
 
@@ -60,7 +76,7 @@ DraftTree Drafter::grow(const Story& story, int nodes, float floor) {
   };
   const Corpus& corpus = story.corpus;
   std::priority_queue<Guess> frontier;
-  frontier.push({1, corpus.text().back(), -1, 0, story.cursor, kModel});
+  frontier.push({1, corpus.text().back(), -1, 0, story.hints.empty() ? -1 : 0, story.cursor, kModel});
   DraftTree tree;
   while (!frontier.empty()) {
     Guess guess = frontier.top();
@@ -71,10 +87,9 @@ DraftTree Drafter::grow(const Story& story, int nodes, float floor) {
     tree.reach.push_back(guess.reach);
     tree.sources.push_back(guess.source);
     if (node + 1 >= nodes) break;
+    if (guess.depth >= depth) continue;
 
-    evidence_.gather(table, story, {ending_at(story, tree, node, Corpus::kLongestMatch), guess.cursor, guess.depth},
-                     uses_);
-    calibrator.score(evidence_.context, evidence_.candidates);
+    weigh(story, tree, node, guess.cursor, guess.depth, guess.hint);
     for (const Candidate& candidate : evidence_.candidates) {
       float reach = guess.reach * candidate.probability;
       if (reach < floor) continue;
@@ -82,11 +97,28 @@ DraftTree Drafter::grow(const Story& story, int nodes, float floor) {
       Cursor cursor = corpus.advanced(guess.cursor, candidate.token, match);
       bool copied = cursor.gap == 0 || match.length >= 2;
       int place = cursor.gap == 0 ? cursor.place - 1 : match.place;
-      Source source = !copied ? kRecycled : place < corpus.text_start() ? kPredicted : kCopied;
-      frontier.push({reach, candidate.token, node, guess.depth + 1, cursor, source});
+      Source guessed = candidate.hint > candidate.probability / 2 ? kHeads : kRecycled;
+      Source source = !copied ? guessed : place < corpus.text_start() ? kPredicted : kCopied;
+      frontier.push({reach, candidate.token, node, guess.depth + 1, story.hint_after(guess.hint, candidate.token),
+                     cursor, source});
     }
   }
   return tree;
+}
+
+float Drafter::deepen(Story& story, int depth, int nodes, float floor, int width) {
+  DraftTree tree = grow(story, nodes, floor, depth);
+  std::vector<int> hints{0}, depths{0};
+  float reach = 0;
+  for (int node = 1; node < std::ssize(tree.tokens); ++node) {
+    int parent = hints[tree.parents[node]];
+    depths.push_back(depths[tree.parents[node]] + 1);
+    hints.push_back(story.hint_after(parent, tree.tokens[node]));
+    if (parent < 0 || depths[node] < depth || width-- <= 0) continue;
+    story.hints.push_back({parent, tree.tokens[node], {}});
+    reach += tree.reach[node];
+  }
+  return reach;
 }
 
 void Drafter::recycle(Story& story, std::span<const int> ending, const Ranking& ranking) {
@@ -107,11 +139,11 @@ void Drafter::observe(Story& story, const DraftTree& tree, std::span<const int> 
   std::vector<Step> steps;
   Cursor cursor = story.cursor;
   float trust = story.copy_trust;
+  int hint = story.hints.empty() ? -1 : 0;
   for (int depth = 0; depth < std::ssize(path); ++depth) {
     int token = depth + 1 < std::ssize(path) ? tree.tokens[path[depth + 1]] : last;
-    evidence_.gather(table, story, {ending_at(story, tree, path[depth], Corpus::kLongestMatch), cursor, depth}, uses_);
-    calibrator.score(evidence_.context, evidence_.candidates);
-    calibrator.learn(evidence_.context, evidence_.candidates, token);
+    weigh(story, tree, path[depth], cursor, depth, hint, token);
+    hint = story.hint_after(hint, token);
     if (evidence_.best_copy() >= 0) trust += ((evidence_.best_copy() == token) - trust) / 16;
     steps.push_back({token, evidence_.match_of(token)});
     cursor = story.corpus.advanced(cursor, token, steps.back().match);

@@ -1,12 +1,15 @@
 // The `auto` drafter: grows trees best-first, and learns from every pass.
 #pragma once
 
+#include <climits>
+
+#include "draft/blend.h"
 #include "draft/evidence.h"
 
 namespace forerun {
 
 // The values of forerun.core.tree.Source.
-enum Source { kModel, kRecycled, kCopied, kPredicted };
+enum Source { kModel, kRecycled, kCopied, kPredicted, kHeads };
 
 struct DraftTree {
   std::vector<int> tokens, parents;
@@ -23,8 +26,10 @@ class Drafter {
 
   // Adds tokens that were decided without the drafter.
   void extend(Story& story, std::span<const int> tokens);
-  // The likeliest nodes after the story's last token, best first.
-  DraftTree grow(const Story& story, int nodes, float floor);
+  // The likeliest nodes after the story's last token, best first, down to `depth`.
+  DraftTree grow(const Story& story, int nodes, float floor, int depth = INT_MAX);
+  // Adds empty hints for the `width` likeliest children of the last level's, and returns the sum of their reach.
+  float deepen(Story& story, int depth, int nodes, float floor, int width);
   // Learns from a checked tree, in which the story went down `path` and on to `last`.
   void observe(Story& story, const DraftTree& tree, std::span<const int> path, int last,
                std::span<const Ranking> rankings);
@@ -33,10 +38,14 @@ class Drafter {
 
   Table table;
   Calibrator calibrator;
+  Blend blend;
 
  private:
   // The story's last tokens, followed by the guesses on the way to `node`.
   std::span<const int> ending_at(const Story& story, const DraftTree& tree, int node, int length);
+  // Leaves the candidates for the token after `node` in evidence_. If `actual` is given, learns that it came.
+  void weigh(const Story& story, const DraftTree& tree, int node, const Cursor& cursor, int depth, int hint,
+             int actual = -1);
   void recycle(Story& story, std::span<const int> ending, const Ranking& ranking);
   void append(Story& story, int token, const Match& match);
 

@@ -1,7 +1,6 @@
 #include "draft/evidence.h"
 
 #include <algorithm>
-#include <bit>
 
 namespace forerun {
 namespace {
@@ -11,8 +10,9 @@ constexpr int kRecentMemory = 2;
 constexpr int kJustSeenTokens = 8;
 constexpr float kFaintest = 0.004f;  // a row's entries below this are not worth scoring
 
-// Within 0.09 of log2, which is close enough for a feature and several times faster.
-float rough_log(float value) { return std::bit_cast<int32_t>(value) * 0x1p-23f - 127; }
+const float* noise_at(const Story& story, int depth, unsigned uses) {
+  return uses & kUseNoise && depth < std::ssize(story.noise) ? story.noise[depth] : nullptr;
+}
 
 }  // namespace
 
@@ -21,6 +21,12 @@ Story::Story(std::span<const int> prediction, int prompt_length, float temperatu
       answer_start(corpus.text_start() + prompt_length),
       temperature(temperature),
       recent(kRecentSlots, kRecentMemory) {}
+
+int Story::hint_after(int parent, int token) const {
+  for (int index = parent + 1; parent >= 0 && index < std::ssize(hints); ++index)
+    if (hints[index].parent == parent && hints[index].token == token) return index;
+  return -1;
+}
 
 void Evidence::gather(const Table& table, const Story& story, const Position& position, unsigned uses) {
   context.count = 0;
@@ -41,8 +47,7 @@ void Evidence::gather(const Table& table, const Story& story, const Position& po
   for (int order = 1; order <= orders; ++order) add_slot(Row(kOrder1 + order - 1), table.find(ending.last(order)));
   if (uses & kUseSkip && ending.size() >= 2) add_slot(kSkip, table.find(skipping(ending)));
 
-  const float* noise =
-      uses & kUseNoise && position.depth < std::ssize(story.noise) ? story.noise[position.depth] : nullptr;
+  const float* noise = noise_at(story, position.depth, uses);
   float temperature = std::min(story.temperature, 2.f);
   std::span<const int> just_seen = ending.last(std::min<size_t>(kJustSeenTokens, ending.size()));
   for (Candidate& candidate : candidates) {
@@ -59,6 +64,22 @@ void Evidence::gather(const Table& table, const Story& story, const Position& po
   context.add(kTemperature, temperature);
   context.add(kNoiseKnown, noise ? temperature : 0);
   context.add(kAnswerStart, 4.f / (4 + std::max(0, story.corpus.size() - story.answer_start) + position.depth));
+}
+
+void Evidence::add_hints(const Ranking& ranking, const Story& story, int depth, unsigned uses) {
+  // The sampler picks the largest probability * exp(temperature * noise), so the heads' are shifted alike.
+  const float* noise = noise_at(story, depth, uses);
+  float temperature = std::min(story.temperature, 2.f), unlisted = 1, total = 0;
+  std::array<float, kRanks> hints = ranking.probabilities;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    unlisted -= hints[rank];
+    if (noise) hints[rank] *= std::exp(temperature * noise[ranking.tokens[rank]]);
+    total += hints[rank];
+  }
+  total += std::max(unlisted, 1e-4f) * (noise ? std::exp(temperature) : 1);
+  for (int rank = 0; rank < kRanks; ++rank)
+    if (int index = hints[rank] > 0 ? index_of(ranking.tokens[rank]) : -1; index >= 0)
+      candidates[index].hint = hints[rank] / total;
 }
 
 Match Evidence::match_of(int token) const {

@@ -22,6 +22,12 @@ enum Use : unsigned {
   kUseSkip = 256,
 };
 
+// What trained heads expect after one node of the coming tree.
+struct Hint {
+  int parent, token;  // the node's: its parent's hint, and its token
+  Ranking ranking;
+};
+
 // What the drafter knows about one request.
 struct Story {
   Story(std::span<const int> prediction, int prompt_length, float temperature);
@@ -36,6 +42,10 @@ struct Story {
   float heat_unit = 1;                         // grows, instead of all heat fading
   std::optional<Ranking> runners_up, sibling;  // for the token after the text's last
   std::vector<const float*> noise;             // the sampler's, by depth and token
+  std::vector<Hint> hints;                     // level by level from the root's, until the text grows
+
+  // The hint for the child of the node with hint `parent`. Both are -1 if there is none.
+  int hint_after(int parent, int token) const;
 };
 
 // A place in a tree: the text's last tokens, followed by guesses.
@@ -50,6 +60,8 @@ class Evidence {
   explicit Evidence(int vocabulary) : vocabulary_(vocabulary), indexes_(vocabulary) {}
 
   void gather(const Table& table, const Story& story, const Position& position, unsigned uses);
+  // Gives the candidates their hints, and adds those that only the heads suggest.
+  void add_hints(const Ranking& ranking, const Story& story, int depth, unsigned uses);
   // The best match that `token` continues. Its length is 0 if there is none.
   Match match_of(int token) const;
   // The token that the best of all matches suggests, or -1.

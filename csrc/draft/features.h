@@ -3,10 +3,14 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
 namespace forerun {
+
+// Within 0.09 of log2, which is close enough for a feature and several times faster.
+inline float rough_log(float value) { return std::bit_cast<int32_t>(value) * 0x1p-23f - 127; }
 
 // The rows of probabilities that suggest tokens.
 enum Row {

@@ -112,13 +112,18 @@ inline bool pack_block(Columns& block, const Matrix& matrix, size_t index) {
   return true;
 }
 
-inline bool pack_panel(const float* rows, const Matrix& matrix, int panel) {
+inline bool pack_panel(const FloatRows& rows, const Matrix& matrix, int panel) {
   size_t index = first_block(matrix, panel);
+  int lanes = least(kPanel, matrix.outputs - panel * kPanel);
   for (int start = 0; start < matrix.inputs; start += kBlock, ++index) {
     Columns block = {};
-    for (int lane = 0; lane < least(kPanel, matrix.outputs - panel * kPanel); ++lane)
-      for (int i = 0; i < least(kBlock, matrix.inputs - start); ++i)
-        block.values[i][lane] = rows[size_t(lane) * matrix.inputs + start + i];
+    for (int i = 0; i < least(kBlock, matrix.inputs - start); ++i) {
+      const float* column = rows.data + (start + i) * rows.input_stride;
+      if (rows.row_stride == 1 && lanes == kPanel)
+        store(block.values[i], load(column));
+      else
+        for (int lane = 0; lane < lanes; ++lane) block.values[i][lane] = column[lane * rows.row_stride];
+    }
     // No scale could hold a larger weight, and its square might overflow on the way to finding that out.
     float limit = is_integer(matrix.format) ? 1e7f : kInfinity;
     int sound = 1;

@@ -32,7 +32,8 @@ class Fixture {
     Matrix matrix{nullptr, format_, outputs, inputs};
     matrix.data = memory_.emplace_back(packed_bytes(matrix)).data();
     for (int panel = 0; panel < ceil_div(outputs, kPanel); ++panel)
-      if (!kernels_.pack_panel(&rows[size_t(panel) * kPanel * inputs], matrix, panel)) throw std::runtime_error("pack");
+      if (!kernels_.pack_panel({&rows[size_t(panel) * kPanel * inputs], inputs, 1}, matrix, panel))
+        throw std::runtime_error("pack");
     return matrix;
   }
 
@@ -40,21 +41,14 @@ class Fixture {
 
   // Logits and rankings of a prompt that crosses a page, then of trees of every size up to two tiles.
   Floats run_model(int threads) {
-    Weights weights{kHeads,
-                    kKeyHeads,
-                    512,
-                    1e-5f,
-                    values(kHeadDim / 2, 0.5f),
-                    matrix(kVocabulary, kHidden),
-                    matrix(kVocabulary, kHidden),
-                    values(kHidden, 1),
-                    {}};
+    StackWeights weights{kHidden, kHeads, kKeyHeads, 512, 1e-5f, values(kHeadDim / 2, 0.5f), {}};
+    Matrix embedding = matrix(kVocabulary, kHidden), head = matrix(kVocabulary, kHidden);
     for (int layer = 0; layer < 2; ++layer)
       weights.layers.push_back(
           {values(kHidden, 1), values(kHidden, 1), matrix((kHeads + 2 * kKeyHeads) * kHeadDim, kHidden),
            matrix(kHidden, kHeads * kHeadDim), matrix(2 * round_up(kInner, kPanel), kHidden), matrix(kHidden, kInner)});
     ThreadPool pool(threads);
-    Transformer model(weights, is_integer(format_), kernels_, pool);
+    Transformer model({weights, is_integer(format_), kernels_, pool}, embedding, values(kHidden, 1), head);
     KvCache cache(model.cache_shape());
     Floats seen;
     for (int step = 0; step <= 14; ++step) {

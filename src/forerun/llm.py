@@ -4,10 +4,10 @@ import weakref
 from pathlib import Path
 from typing import Self
 
-from forerun.drafters.auto import AutoDrafter
-from forerun.drafters.catalog import check_drafter, new_engine
+from forerun.drafters.catalog import check_drafter, new_engine, table_of
 from forerun.drafters.table_store import TableStore
 from forerun.generation import TextGenerator
+from forerun.heads.files import TrainedHeads
 from forerun.model import DEFAULT_MODEL, Model
 from forerun.turns import Turns
 
@@ -28,15 +28,20 @@ class LLM(TextGenerator):
         tree_nodes: int | None = None,
         threads: int | None = None,
         *,
+        heads: str | Path | None = None,
         learn: bool = True,
         progress: bool = True,
     ) -> None:
-        check_drafter(drafter, tree_nodes)
+        trained = None if heads is None else TrainedHeads(heads)
+        check_drafter(drafter, tree_nodes, trained)
         loaded = Model(model, quant, threads, progress)
-        super().__init__(loaded, new_engine(loaded.backend, drafter, tree_nodes))
+        backend = loaded.backend
+        super().__init__(
+            loaded, new_engine(backend, drafter, tree_nodes, backend.load_heads(trained) if trained else None)
+        )
         self._store = None
-        if isinstance(self._engine.drafter, AutoDrafter):
-            store = TableStore(self._engine.drafter.core, loaded.label, loaded.tokenizer.digest)
+        if table := table_of(self._engine):
+            store = TableStore(table, loaded.label, loaded.tokenizer.digest)
             if learn:
                 self._store = store
                 weakref.finalize(self, _save, store, self._turns)  # when this is collected, or the program ends

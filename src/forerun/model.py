@@ -17,7 +17,7 @@ class Model:
         if quant not in QUANTS:
             raise InputError(f"unknown quant {quant!r}; choose from {', '.join(QUANTS)}")
         isa, threads = instruction_set(), thread_count(threads)  # refused, if at all, before a download
-        checkpoint = Checkpoint(name)
+        self.checkpoint = checkpoint = Checkpoint(name)
         self.name, self.label, self.quant = checkpoint.files.name, checkpoint.files.label, quant
         self.tokenizer = Tokenizer(checkpoint.files)
         self.backend = NativeBackend(checkpoint, quant, isa, threads, progress)

@@ -3,9 +3,10 @@
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from forerun.core.request import check_prompt
 from forerun.errors import InputError
@@ -14,6 +15,8 @@ from forerun.text.tokenizer import Prompt
 
 MAX_FILE_BYTES = 1 << 30
 _CHAT_IDS = range(81, 161)  # Spec-Bench counts MT-Bench's eight categories as one task
+
+_Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
@@ -51,24 +54,31 @@ def read_text(path: Path) -> str:
 
 
 def read_prompts(path: Path) -> list[TaskPrompt]:
+    return read_records(path, task_prompt)
+
+
+def read_records(path: Path, parse: Callable[[dict[str, Any], int], _Record]) -> list[_Record]:
+    """`parse` gets each line's fields and number, and may raise a ValueError. A line of plain text is a "prompt"."""
     lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if not lines:
         raise InputError(f"{path} holds no prompts")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not re.match(r'{\s*"', lines[0][1]):
-        return [TaskPrompt("prompts", line, number) for number, line in lines]
-    prompts = []
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'{\s*"', lines[0][1])
+    records = []
     for number, line in lines:
         try:
-            prompts.append(_from_json(json.loads(line), number))
+            records.append(parse(fields_of(json.loads(line)) if is_json else {"prompt": line}, number))
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {number}: not one JSON object on one line ({error.msg})") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {number}: {error}") from None
-    return prompts
+    return records
 
 
-def _from_json(record: object, line: int) -> TaskPrompt:
-    fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+def fields_of(record: object) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+
+
+def task_prompt(fields: dict[str, Any], line: int) -> TaskPrompt:
     turns = fields.get("turns")
     text = turns[0] if isinstance(turns, list) and turns else fields.get("prompt")
     if not isinstance(text, str) or not text.strip():

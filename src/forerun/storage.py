@@ -21,7 +21,7 @@ def locked(path: Path, timeout: float = -1) -> FileLock:
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, durable: bool = True, mode: int = 0o600) -> Iterator[BinaryIO]:
     """A private file that takes the place of `path` once it is whole. Hold `locked(path)` meanwhile.
 
     The temporary name is fixed, so what a killed process leaves is overwritten by the next.
@@ -29,7 +29,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """
     partial = _partial(path)
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             if durable:
                 file.flush()
@@ -37,6 +37,12 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Writes a result for the user, whole or not at all, with the usual permissions."""
+    with replacing(path, mode=0o666) as file:
+        file.write(content)
 
 
 def written(folder: Path, pattern: str) -> list[Path]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from forerun.core.protocols import TopK
+from forerun.core.protocols import Drafter, TopK
 from forerun.core.request import Request
 from forerun.core.sampling import Sampling
 from forerun.core.tree import Source, Tree
@@ -36,6 +36,9 @@ class FakeBackend:
     def open(self):
         return FakeCache()
 
+    def fork(self, cache, length):
+        return FakeCache(cache.tokens[:length])
+
     def forward(self, feeds):
         self.passes.append([len(feed.tokens) for feed in feeds])
         rows = []
@@ -57,10 +60,10 @@ class FakeBackend:
         return TopK(tokens, np.take_along_axis(probabilities, tokens, 1))
 
 
-class ScriptedDrafter:
+class ScriptedDrafter(Drafter):
     """`script` is the whole text that plain decoding gives; `skill` is how often a guess follows it."""
 
-    top_k, reads_prompts = 2, False
+    top_k = 2
 
     def __init__(self, scripts, skill, seed=0):
         self.scripts, self.skill, self.random = scripts, skill, random.Random(seed)

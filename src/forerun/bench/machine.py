@@ -34,7 +34,7 @@ def step_seconds(backend: Backend, repeats: int = 7) -> dict[int, float]:
     cache, context = backend.open(), max(0, min(CONTEXT, backend.context - 8))
     for start in range(0, context, PREFILL_ROWS):
         count = min(PREFILL_ROWS, context - start)
-        backend.forward([Feed(cache, [0] * count, list(range(-1, count - 1)), 0)])
+        backend.forward([Feed.chain(cache, [0] * count, 0)])
         backend.commit(cache, list(range(count)))
     timings: dict[int, list[float]] = {size: [] for size in TREE_SIZES}
     for _ in range(repeats):

@@ -10,9 +10,9 @@ from typing import Any
 
 from forerun.core.engine import Engine
 from forerun.core.request import Request
-from forerun.drafters.auto import AutoDrafter
-from forerun.drafters.catalog import new_engine
+from forerun.drafters.catalog import new_engine, table_of
 from forerun.drafters.table_store import load_starter
+from forerun.heads.files import TrainedHeads
 from forerun.job import Job
 from forerun.model import Model
 from forerun.prompts import TaskPrompt, distinct
@@ -42,11 +42,11 @@ class Runner:
     tallies: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
 
 
-def new_runner(model: Model, drafter: str, tree_nodes: int | None) -> Runner:
+def new_runner(model: Model, drafter: str, tree_nodes: int | None, heads: TrainedHeads | None = None) -> Runner:
     """Starts as on a fresh machine: the user's stored table may have seen these prompts."""
-    engine = new_engine(model.backend, drafter, tree_nodes)
-    if isinstance(engine.drafter, AutoDrafter):
-        load_starter(engine.drafter.core, model.tokenizer.digest)
+    engine = new_engine(model.backend, drafter, tree_nodes, model.backend.load_heads(heads) if heads else None)
+    if table := table_of(engine):
+        load_starter(table, model.tokenizer.digest)
     return Runner(engine)
 
 

@@ -27,19 +27,20 @@ class ModelFiles:
     What the hub answered is noted, absences too, so that later starts need no network.
     """
 
-    def __init__(self, model: str | Path) -> None:
-        self.name = str(model)
+    def __init__(self, model: str | Path, kind: str = "model", config: str = "config.json") -> None:
+        self.name, self._kind, self._config = str(model), kind, config
         path = Path(os.path.expanduser(model))
         self._folder = path if self.name and os.path.isdir(path) else None
         self.label = label_of(model)
+        self.public_name = path.resolve().name if self._folder else self.name  # says nothing of this machine
         self._trouble = ""  # why the hub cannot be asked
         self._answered = False
         if self._folder:
             return
         if os.path.isfile(path):
-            raise ModelError(f"{self.name} is a file; give the folder that holds config.json and the safetensors")
+            raise ModelError(f"{self.name} is a file; give the folder that holds {config} and the safetensors")
         if isinstance(model, Path) or not _REPOSITORY.fullmatch(self.name):
-            raise ModelError(f"{self.name!r} is neither a folder nor a model name of the form owner/name")
+            raise ModelError(f"{self.name!r} is neither a folder nor a name on the hub, of the form owner/name")
         self._notes_path = storage.home() / "models" / f"{self.label}.json"
         try:
             self._notes: dict[str, str | None] = dict(json.loads(self._notes_path.read_bytes())["files"])
@@ -62,8 +63,8 @@ class ModelFiles:
     def missing(self, name: str) -> ModelError:
         if self._trouble:
             return ModelError(f"cannot download {name} of {self.name}: {self._trouble}")
-        if name == "config.json" and not self._folder:
-            return ModelError(f"unknown model {self.name}: it is not a folder, and the hub has no config.json for it")
+        if name == self._config and not self._folder:
+            return ModelError(f"unknown {self._kind} {self.name}: it is not a folder, and the hub has no {name} for it")
         return ModelError(f"{self.name} has no {name}")
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:

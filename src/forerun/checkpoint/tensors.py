@@ -32,7 +32,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise ModelError(f"{path} is truncated or damaged: {error}") from None
 
 
-def _weight_files(files: ModelFiles) -> list[Path]:
+def weight_files(files: ModelFiles) -> list[Path]:
     if whole := files.find(_WHOLE):
         return [whole]
     if not files.find(_INDEX):
@@ -46,8 +46,8 @@ def _weight_files(files: ModelFiles) -> list[Path]:
 
 
 class Tensors:
-    def __init__(self, files: ModelFiles) -> None:
-        self.paths = _weight_files(files)
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
         self._entries: dict[str, _Entry] = {}
         for path in self.paths:
             with _opened(path) as file:
@@ -67,18 +67,25 @@ class Tensors:
         if entry is None:
             raise ModelError(f"the weights lack the tensor {name}")
         if entry.shape != shape:
-            raise ModelError(f"the tensor {name} has the shape {entry.shape}, but config.json implies {shape}")
+            raise ModelError(f"the tensor {name} has the shape {entry.shape}, but the config implies {shape}")
         if entry.dtype not in ("F32", "F16", "BF16"):
             raise ModelError(f"the tensor {name} is stored as {entry.dtype}; only F32, F16 and BF16 are read")
         return entry.dtype
 
-    def check_all_used(self, used: Collection[str]) -> None:
+    def check_all_used(self, used: Collection[str], prefix: str = "model.layers.") -> None:
         """A layer's tensor that is not read would be arithmetic left out."""
-        for name in self._entries.keys() - used:
-            if name.startswith("model.layers.") and not name.endswith("rotary_emb.inv_freq"):
-                raise ModelError(f"the weights hold the tensor {name}, which config.json does not account for")
+        for name in sorted(self._entries.keys() - used):
+            if name.startswith(prefix) and not name.endswith("rotary_emb.inv_freq"):
+                raise ModelError(f"the weights hold the tensor {name}, which their config does not account for")
 
-    def rows(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+    def integers(self, name: str) -> NDArray[np.int32]:
+        entry = self._entries.get(name)
+        if entry is None or entry.dtype != "I32" or len(entry.shape) != 1:
+            raise ModelError(f"the weights lack the tensor {name}, as a list of 32-bit integers")
+        with _opened(entry.path) as file:
+            return np.asarray(file.get_tensor(name))
+
+    def rows(self, name: str, start: int, stop: int | None) -> NDArray[np.float32]:
         import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 
         # Opened anew each time, or every page read would stay mapped and count as this process's memory.

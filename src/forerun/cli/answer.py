@@ -22,7 +22,7 @@ from forerun.llm import LLM
 from forerun.prompts import decode_text, read_text
 from forerun.text.tokenizer import MAX_CHARACTERS
 
-_COLOURS = {"model": "39", "recycled": "32", "copied": "36", "predicted": "35"}
+_COLOURS = {"model": "39", "recycled": "32", "copied": "36", "predicted": "35", "heads": "33"}
 
 
 def add_commands(commands: Commands) -> None:
@@ -75,7 +75,15 @@ def chat(options: argparse.Namespace) -> None:
 
 
 def _load(options: argparse.Namespace) -> LLM:
-    return LLM(options.model, options.quant, options.drafter, options.tree_nodes, options.threads, learn=options.learn)
+    return LLM(
+        options.model,
+        options.quant,
+        options.drafter,
+        options.tree_nodes,
+        options.threads,
+        heads=options.heads,
+        learn=options.learn,
+    )
 
 
 def _opening(options: argparse.Namespace) -> list[dict[str, str]]:

@@ -12,17 +12,27 @@ from forerun.cli.options import Commands, add_command, add_model_options, add_sa
 from forerun.core.engine import MAX_BATCH
 from forerun.drafters.catalog import check_drafter
 from forerun.errors import InputError, check_integer
+from forerun.heads.files import TrainedHeads
 from forerun.model import Model
 from forerun.prompts import built_in, check_lengths, distinct, read_prompts
 
 _MAX_TOKENS, _BUILT_IN_MAX_TOKENS = 128, 64
+
+_Entry = tuple[str, int | None, TrainedHeads | None]  # a drafter's name, its tree's size, and its heads
 
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "bench", bench)
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="JSONL or plain text (default: built-in ones)")
     parser.add_argument(
-        "--drafters", "--drafter", default="none,auto", metavar="NAME[:NODES],...", help="default: %(default)s"
+        "--drafters", "--drafter", metavar="NAME[:NODES],...", help="default: none, auto, and those of --heads"
+    )
+    parser.add_argument(
+        "--heads",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="trained heads, for the drafters ARCH and auto+ARCH; may be repeated",
     )
     parser.add_argument("--per-task", type=int, metavar="N", help="take only N evenly spaced prompts of each task")
     parser.add_argument("--warm-up", type=Path, metavar="FILE", help="other prompts to answer first, untimed")
@@ -88,15 +98,26 @@ def bench(options: argparse.Namespace) -> int:
     return 0 if report["all_equal"] else 1
 
 
-def _entries(options: argparse.Namespace) -> dict[str, tuple[str, int | None]]:
-    """Each drafter's label, name and tree size. Plain decoding always runs, and comes first."""
-    entries: dict[str, tuple[str, int | None]] = {BASELINE: (BASELINE, None)}
-    for label in "".join(options.drafters.lower().split()).split(","):
+def _entries(options: argparse.Namespace) -> dict[str, _Entry]:
+    """Each drafter by its label. Plain decoding always runs, and comes first."""
+    heads = {trained.design.architecture: trained for trained in map(TrainedHeads, options.heads)}
+    if len(heads) < len(options.heads):
+        raise InputError("--heads: give one folder for each architecture")
+    entries: dict[str, _Entry] = {BASELINE: (BASELINE, None, None)}
+    default = ["auto", *(label for kind in heads for label in (kind, f"auto+{kind}"))]
+    for label in default if options.drafters is None else "".join(options.drafters.lower().split()).split(","):
         name, colon, size = label.partition(":")
-        if colon and not size.isdecimal():
+        name, plus, kind = name.partition("+")
+        if (colon and not size.isdecimal()) or (plus and name != "auto"):
             raise InputError(f"--drafters: {label!r} is not NAME or NAME:NODES")
-        entries[label] = name, int(size) if size else None if name == BASELINE else options.tree_nodes
+        if plus and kind not in heads:
+            raise InputError(f"--drafters: {label!r} needs --heads of the architecture {kind!r}")
+        nodes = int(size) if size else None if name == BASELINE else options.tree_nodes
+        entries[label] = name, nodes, heads.get(kind or name)
         check_drafter(*entries[label])
+    for kind, trained in heads.items():
+        if all(entry[2] is not trained for entry in entries.values()):
+            raise InputError(f"no drafter uses the heads {trained.name}; add {kind} or auto+{kind} to --drafters")
     return entries
 
 

@@ -47,17 +47,19 @@ def add_command(commands: Commands, name: str, command: Callable[[argparse.Names
     return parser
 
 
-def add_model_options(parser: Parser, max_tokens: int | str) -> None:
+def add_model_options(parser: Parser, max_tokens: int | str, *, trees: bool = True) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder (default: %(default)s)")
     parser.add_argument("--quant", default="q8", type=str.lower, choices=QUANTS, help="default: %(default)s")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each usable core")
-    parser.add_argument("--tree-nodes", type=int, metavar="N", help="fix the tree's size, root included")
+    if trees:
+        parser.add_argument("--tree-nodes", type=int, metavar="N", help="fix the tree's size, root included")
     parser.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help=f"default: {max_tokens}")
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
 
 
 def add_drafter_options(parser: Parser) -> None:
     parser.add_argument("--drafter", default="auto", type=str.lower, choices=DRAFTERS, help="default: %(default)s")
+    parser.add_argument("--heads", metavar="DIR", help="trained heads: a folder, or a name on the hub")
     parser.add_argument("--no-learn", dest="learn", action="store_false", help="store nothing of this text")
 
 

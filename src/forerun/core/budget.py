@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from time import perf_counter
 
 from forerun.core.costs import PassCosts
 from forerun.core.protocols import Drafter
@@ -14,12 +16,9 @@ _MOST_NODES = 128  # in one request's tree
 _MOST_GUESSES = 256  # in one step
 _LEAD_TOKENS = 12  # a request this far ahead of another is e times less likely to end last
 _TIMINGS_AT_ONCE = 6
-_TOLERATED_LOSS = 0.005
-_LONGEST_REST = 15
 
 
-def _propose(drafter: Drafter, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
-    trees = drafter.propose(requests, nodes, floor)
+def _fitted(trees: Sequence[Tree], requests: Sequence[Request]) -> list[Tree]:
     return [tree.within(request.room) for tree, request in zip(trees, requests, strict=True)]
 
 
@@ -44,6 +43,37 @@ def _worths(requests: Sequence[Request], row_share: float) -> list[float]:
     return [worths[request] for request in requests]
 
 
+def _prune(trees: Sequence[Tree], worths: Sequence[float], costs: Sequence[float]) -> tuple[list[Tree], float]:
+    """The parts of the trees that make tokens come fastest, and their expected speed-up."""
+    guesses = sorted((-reach * worths[index], index) for index, tree in enumerate(trees) for reach in tree.reach[1:])
+    tokens = accumulate((-worth for worth, _ in guesses), initial=float(len(trees)))
+    rates = [expected / cost for expected, cost in zip(tokens, costs, strict=False)]
+    taken = rates.index(max(rates))
+    sizes = [1] * len(trees)
+    for _, index in guesses[:taken]:
+        sizes[index] += 1
+    return [tree.best(size) for tree, size in zip(trees, sizes, strict=True)], rates[taken] / rates[0]
+
+
+@dataclass(slots=True)
+class _Habit:
+    """Work that is left out for some steps while it costs more than it gains, and then tried again."""
+
+    memory: int  # steps
+    tolerated_loss: float
+    longest_rest: int
+    gain: float = 0.0  # the recent speed-up less one, with the work's own time counted
+    rest: int = 0
+
+    def rests(self) -> bool:
+        resting, self.rest = self.rest > 0, max(0, self.rest - 1)
+        return resting
+
+    def record(self, speed_up: float) -> None:
+        self.gain += (speed_up - 1 - self.gain) / self.memory
+        self.rest = min(int(-self.gain / self.tolerated_loss), self.longest_rest)
+
+
 class FixedBudget:
     """The same tree size at every step, for study."""
 
@@ -51,7 +81,7 @@ class FixedBudget:
         self.least_nodes = nodes
 
     def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
-        return _propose(drafter, requests, self.least_nodes, 0.0)
+        return _fitted(drafter.refine(requests, self.least_nodes, 0.0), requests)
 
     def record(self, pass_seconds: float, drafting_seconds: float) -> None:
         pass
@@ -64,11 +94,13 @@ class AdaptiveBudget:
 
     def __init__(self, *, may_rest: bool = True) -> None:
         self._costs = PassCosts()
-        self._may_rest = may_rest
         self._largest = 1  # the last step's largest tree
         self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
-        self._gain = 0.0  # the recent speed-up less one, with the drafter's own time counted
-        self._rest = 0
+        self._drafting = _Habit(memory=8, tolerated_loss=0.005, longest_rest=15 if may_rest else 0)
+        # Whether refining pays depends on the load, so there is a habit for each doubling of the requests.
+        self._refining = defaultdict[int, _Habit](lambda: _Habit(32, 0.002, longest_rest=63, gain=0.05))
+        self._refinement: tuple[float, float] | None = None  # the last step's: expected speed-up, and seconds
+        self._refined_before = False
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
         self._timed = 0
         self._curve: list[float] = []
@@ -77,9 +109,10 @@ class AdaptiveBudget:
     def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
         """The trees to check, or None if the drafter sits this step out."""
         if beside_prompt:  # its rows have taken all that were cheap
-            return _propose(drafter, requests, 1, 0.0)
-        if self._rest:
-            self._rest -= 1
+            self._refined_before = False
+            return drafter.propose(requests, 1, 0.0)
+        if self._drafting.rests():
+            self._refined_before = False
             return None
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
@@ -90,21 +123,22 @@ class AdaptiveBudget:
         cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, 17))
         row_share = min(count * cheapest_row / costs[0], 1.0)
         worths = _worths(requests, row_share)
-        trees = _propose(drafter, requests, nodes, row_share / max(worths))
+        floor = row_share / max(worths)
+        trees, speed_up = _prune(_fitted(drafter.propose(requests, nodes, floor), requests), worths, costs)
 
-        guesses = sorted(
-            (-reach * worths[index], index) for index, tree in enumerate(trees) for reach in tree.reach[1:]
-        )
-        tokens = accumulate((-worth for worth, _ in guesses), initial=float(count))
-        rates = [expected / cost for expected, cost in zip(tokens, costs, strict=False)]
-        taken = rates.index(max(rates))
+        self._refinement = None
+        refining = drafter.refines and not self._refining[count.bit_length()].rests()
+        if refining:
+            start, rough = perf_counter(), speed_up
+            trees, speed_up = _prune(_fitted(drafter.refine(requests, nodes, floor), requests), worths, costs)
+            if self._refined_before:  # the first step after a rest has to catch up, and says little of the next
+                self._refinement = speed_up / rough, perf_counter() - start
+        self._refined_before = refining
 
-        sizes = [1] * count
-        for _, index in guesses[:taken]:
-            sizes[index] += 1
+        sizes = [len(tree) for tree in trees]
         self._largest = max(sizes)
-        self._step = count, context, count + taken, rates[taken] / rates[0]
-        return [tree.best(size) for tree, size in zip(trees, sizes, strict=True)]
+        self._step = count, context, sum(sizes), speed_up
+        return trees
 
     def record(self, pass_seconds: float, drafting_seconds: float) -> None:
         """The timings of the last drafted step, unless it shared its pass with a prompt."""
@@ -116,9 +150,12 @@ class AdaptiveBudget:
             while self._timings:
                 self._costs.record(*self._timings.pop(0))
             self._curve_for = None
-        self._gain += (speed_up * pass_seconds / (pass_seconds + drafting_seconds) - 1 - self._gain) / 8
-        if self._may_rest and self._gain < 0:
-            self._rest = min(int(-self._gain / _TOLERATED_LOSS), _LONGEST_REST)
+        seconds = pass_seconds + drafting_seconds
+        if self._refinement:
+            gain, price = self._refinement
+            self._refining[requests.bit_length()].record(gain * (1 - price / seconds))
+        if self._refinement or not self._refined_before:
+            self._drafting.record(speed_up * pass_seconds / seconds)
 
 
 Budget = FixedBudget | AdaptiveBudget

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from forerun.core.budget import Budget
+from forerun.core.prefixes import PrefixCache
 from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, TopK
 from forerun.core.request import Request
 from forerun.core.sampling import Floats
@@ -26,6 +27,10 @@ class _Slot:
     def decoding(self) -> bool:
         return self.prefilled == self.request.prompt_length
 
+    @property
+    def cached(self) -> list[int]:
+        return self.request.tokens[: -1 if self.decoding else self.prefilled]
+
 
 class Engine:
     """Not thread-safe. With no drafter it decodes plainly."""
@@ -34,6 +39,7 @@ class Engine:
         self.backend = backend
         self.drafter = drafter
         self.budget = budget
+        self.prefixes = PrefixCache(0)
         self._max_batch = min(max_batch, (MAX_ROWS - PREFILL_ROWS) // budget.least_nodes)
         self._waiting: deque[Request] = deque()
         self._slots: dict[Request, _Slot] = {}
@@ -48,12 +54,12 @@ class Engine:
             request.cohort = requests[0].cohort
         self._waiting.extend(requests)
 
-    def sweep(self) -> None:
+    def sweep(self, *, keep_caches: bool = True) -> None:
         """Lets go of the requests that have ended."""
         for request in [request for request in self._slots if request.finish_reason]:
-            del self._slots[request]
-            if self.drafter:
-                self.drafter.forget(request)
+            slot, memento = self._slots.pop(request), self.drafter and self.drafter.forget(request)
+            if keep_caches:
+                self.prefixes.keep(request.owner, slot.cached, slot.cache, memento)
         while self._waiting and self._waiting[0].finish_reason:
             self._waiting.popleft()
 
@@ -62,7 +68,7 @@ class Engine:
         while self._waiting and len(self._slots) < self._max_batch:
             request = self._waiting.popleft()
             if not request.finish_reason:
-                self._slots[request] = _Slot(request, self.backend.open())
+                self._slots[request] = self._admit(request)
         requests = list(self._slots)
         try:
             return self._advance() if requests else []
@@ -70,8 +76,17 @@ class Engine:
             # Tokens and caches may now disagree, so none of these requests can go on.
             for request in requests:
                 request.finish_reason = "cancelled"
-            self.sweep()
+            self.sweep(keep_caches=False)
             raise
+
+    def _admit(self, request: Request) -> _Slot:
+        found = self.prefixes.find(request.owner, request.tokens)
+        if not found:
+            return _Slot(request, self.backend.open())
+        prefix, request.stats.cached_tokens = found
+        if self.drafter:
+            self.drafter.resume(request, prefix.memento, request.stats.cached_tokens)
+        return _Slot(request, self.backend.fork(prefix.cache, request.stats.cached_tokens), request.stats.cached_tokens)
 
     def _advance(self) -> list[Request]:
         start = perf_counter()
@@ -95,6 +110,8 @@ class Engine:
             paths.append(verify(tree, logits[row : row + len(tree)], slot.request))
             self.backend.commit(slot.cache, paths[-1])
             row += len(tree)
+        if self.drafter and self.drafter.reads_states:
+            self._pass_on_states(slots, feeds, paths, chunks)
         if drafted:
             before_observing = perf_counter()
             self._observe(requests, trees, paths, logits[:row])
@@ -125,7 +142,7 @@ class Engine:
                 tokens = slot.request.tokens[slot.prefilled : slot.prefilled + spare]
                 is_last = slot.prefilled + len(tokens) == slot.request.prompt_length
                 scored = len(tokens) if self.drafter and self.drafter.reads_prompts else int(is_last)
-                chunks.append((slot, Feed(slot.cache, tokens, list(range(-1, len(tokens) - 1)), scored)))
+                chunks.append((slot, Feed.chain(slot.cache, tokens, scored)))
                 spare -= len(tokens)
         return chunks
 
@@ -137,6 +154,18 @@ class Engine:
         if slot.decoding:
             slot.request.advance(logits[-1])
             slot.request.sources.append(Source.MODEL)
+
+    def _pass_on_states(
+        self, slots: list[_Slot], feeds: list[Feed], paths: list[list[int]], chunks: list[tuple[_Slot, Feed]]
+    ) -> None:
+        assert self.drafter
+        states, row = self.backend.states(), 0
+        for slot, feed, path in zip(slots, feeds, paths, strict=True):
+            self.drafter.observe_states(slot.request, states[row:][path])
+            row += len(feed.tokens)
+        for slot, feed in chunks:
+            self.drafter.observe_states(slot.request, states[row : row + len(feed.tokens)])
+            row += len(feed.tokens)
 
     def _observe(self, requests: list[Request], trees: list[Tree], paths: list[list[int]], logits: Floats) -> None:
         assert self.drafter

@@ -1,5 +1,6 @@
 """What the engine asks of a model and of a drafter."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -22,12 +23,20 @@ class Feed(NamedTuple):
     parents: list[int]
     scored: int  # how many of the last nodes need logits
 
+    @classmethod
+    def chain(cls, cache: Any, tokens: list[int], scored: int) -> "Feed":
+        return cls(cache, tokens, list(range(-1, len(tokens) - 1)), scored)
+
 
 class TopK(NamedTuple):
     """The model's likeliest tokens after each node, best first: [node, rank]."""
 
     tokens: NDArray[np.int32]
     probabilities: Floats
+
+    @classmethod
+    def empty(cls, rows: int, k: int) -> "TopK":
+        return cls(np.empty((rows, k), np.int32), np.empty((rows, k), np.float32))
 
 
 class Backend(Protocol):
@@ -37,16 +46,42 @@ class Backend(Protocol):
     def open(self) -> Any:
         """An empty cache. Its memory is freed with the last reference to it."""
 
+    def fork(self, cache: Any, length: int) -> Any:
+        """A cache of the first `length` tokens of another, which is left as it is."""
+
     def forward(self, feeds: Sequence[Feed]) -> Floats:
         """Logits for the scored nodes, feed after feed, valid until the next pass.
 
         A node sees its cache, its ancestors and itself, at the cache's length plus its depth.
         """
 
+    def states(self) -> Floats:
+        """The last layer's output, before the final norm, for every node of the last pass. The caller may keep it."""
+
     def commit(self, cache: Any, path: list[int]) -> None:
         """Adds a path from the root of the last tree to the cache, and drops the other nodes."""
 
     def top_k(self, logits: Floats, k: int) -> TopK: ...
+
+
+class Heads(Protocol):
+    """Trained heads, on a back end. They work level by level, on all requests' trees at once."""
+
+    depth: int
+
+    def open(self) -> Any:
+        """An empty cache for the Augmenting Block."""
+
+    def fork(self, cache: Any, length: int) -> Any: ...
+
+    def start(self, runs: Sequence[Feed], states: Floats) -> TopK:
+        """Adds the model's states to the caches, and gives the first head's guesses after each scored one.
+
+        Each run is a chain with a state for each token: the state that the token *followed*.
+        """
+
+    def descend(self, parents: list[int], tokens: list[int]) -> TopK:
+        """The next head's guesses after each token. A parent is a row of the last level's guesses."""
 
 
 class Drafter(Protocol):
@@ -55,11 +90,18 @@ class Drafter(Protocol):
     A request may grow by steps that its drafter neither proposed for nor observed.
     """
 
-    top_k: int  # how many of the model's likeliest tokens it wants to see
-    reads_prompts: bool  # whether it wants them at every position of a prompt
+    top_k: int = 0  # how many of the model's likeliest tokens it wants to see
+    reads_prompts: bool = False  # whether it wants them at every position of a prompt
+    reads_states: bool = False  # whether it wants the model's hidden states
+    refines: bool = False  # whether `refine` knows more than `propose`
 
+    @abstractmethod
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
         """For each request, a tree of at most `nodes` nodes. Guesses with a reach under `floor` are of no use."""
+
+    def refine(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
+        """Better trees than `propose` gives, at a price in time that may not be worth paying."""
+        return self.propose(requests, nodes, floor)
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
         """`tree` was checked, and the request has gained a token for each node of `path`."""
@@ -67,4 +109,11 @@ class Drafter(Protocol):
     def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
         """`top` belongs to the prompt's positions just before `end`."""
 
-    def forget(self, request: Request) -> None: ...
+    def observe_states(self, request: Request, states: Floats) -> None:
+        """The hidden states at the request's next positions. None is left out, whatever steps the drafter sat out."""
+
+    def forget(self, request: Request) -> Any:
+        """The request has ended. What this returns is kept with its cache, for `resume`."""
+
+    def resume(self, request: Request, memento: Any, length: int) -> None:
+        """The request skips its first `length` positions, which it shares, and one token more, with an earlier one."""

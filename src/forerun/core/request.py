@@ -1,6 +1,6 @@
 """One prompt on its way to an answer."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +15,7 @@ class Stats:
     """`steps` and `decode_seconds` cover everything after the prompt's pass, drafting included."""
 
     prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt's, those that an earlier request had computed
     decoded_tokens: int = 0  # all but the first, which the prompt's pass yields
     drafted_tokens: int = 0
     steps: int = 0
@@ -64,6 +65,7 @@ class Request:
         self.prediction = list(prediction)
         self.sampler = Sampler(sampling, prompt, vocabulary)
         self.cohort = object()  # shared by requests whose caller waits for all of them
+        self.owner: Hashable = None  # requests reuse each other's caches only if they have the same
         self.sources: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.finish_reason: FinishReason | None = None

@@ -11,6 +11,7 @@ class Source(IntEnum):
     RECYCLED = 1
     COPIED = 2
     PREDICTED = 3
+    HEADS = 4
 
 
 @dataclass(slots=True)

@@ -4,11 +4,12 @@ import enum
 from collections.abc import Sequence
 
 from forerun import _native
-from forerun.core.protocols import TopK
+from forerun.core.protocols import Drafter, TopK
 from forerun.core.request import Request
 from forerun.core.tree import Tree
 
 TABLE_SLOTS = 960_000  # of 32 bytes
+_UNUSED_SLOTS = 64
 _NOISE_DEPTH = 4  # levels of a tree that see the sampler's noise
 
 
@@ -27,20 +28,17 @@ class Use(enum.IntFlag):
     ALL = 511
 
 
-class AutoDrafter:
+class AutoDrafter(Drafter):
     top_k = _native.RANKS
 
     def __init__(self, vocabulary: int, uses: Use = Use.ALL) -> None:
-        self.core = _native.Drafter(vocabulary, TABLE_SLOTS, uses)
+        self.has_table = bool(uses & (Use.ORDER_1 | Use.LONGER_ORDERS | Use.SKIP))
+        self.core = _native.Drafter(vocabulary, TABLE_SLOTS if self.has_table else _UNUSED_SLOTS, uses)
         self.reads_prompts = False  # scoring every position slows the prompt's pass by more than it later saves
         self._drafts: dict[Request, _native.Draft] = {}
 
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
-        trees = []
-        for request in requests:
-            noise = [] if request.sampler.greedy else request.sampler.noise_ahead(min(_NOISE_DEPTH, request.room))
-            trees.append(Tree(*self._draft(request).grow(nodes, floor, noise)))
-        return trees
+        return [Tree(*self._begin(request).grow(nodes, floor)) for request in requests]
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
         self._drafts[request].observe(tree.tokens, tree.parents, path, request.tokens[-1], *top)
@@ -48,8 +46,14 @@ class AutoDrafter:
     def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
         self._draft(request).observe_prompt(end, *top)
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: Request) -> object:
         self._drafts.pop(request, None)
+        return None
+
+    def _begin(self, request: Request) -> _native.Draft:
+        draft = self._draft(request)
+        draft.begin([] if request.sampler.greedy else request.sampler.noise_ahead(min(_NOISE_DEPTH, request.room)))
+        return draft
 
     def _draft(self, request: Request) -> _native.Draft:
         """The request's native side, brought up to its last token."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.core.protocols import TopK
+from forerun.core.protocols import Drafter, TopK
 from forerun.core.request import Request
 from forerun.core.tree import Source, Tree
 
@@ -31,10 +31,7 @@ class _Index:
         return 0, 0
 
 
-class LookupDrafter:
-    top_k = 0
-    reads_prompts = False
-
+class LookupDrafter(Drafter):
     def __init__(self) -> None:
         self._indexes: dict[Request, _Index] = {}
         self._guesses: dict[Request, tuple[int, int]] = {}  # the last first guess, and its match's length
@@ -66,9 +63,6 @@ class LookupDrafter:
         ):
             rated = min(length + depth, _LONGEST_RATED)
             self._hit_rates[rated] += ((guess == token) - self._hit_rates[rated]) / 32
-
-    def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
-        pass
 
     def forget(self, request: Request) -> None:
         self._indexes.pop(request, None)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from forerun.core.protocols import TopK
+from forerun.core.protocols import Drafter, TopK
 from forerun.core.request import Request
 from forerun.core.tree import Source, Tree
 
@@ -31,9 +31,8 @@ TEMPLATE = _template()
 _EDGES = [(TEMPLATE.index(path[:-1]), path[-1]) for path in TEMPLATE[1:]]  # each guess's parent and rank
 
 
-class RecyclingDrafter:
+class RecyclingDrafter(Drafter):
     top_k = len(RANK_RATES)
-    reads_prompts = False
 
     def __init__(self, vocabulary: int) -> None:
         self.matrix = np.zeros((vocabulary, self.top_k), np.int32)
@@ -67,9 +66,3 @@ class RecyclingDrafter:
         winners = {tree.tokens[node]: node for node in [*reversed(range(len(tree))), *path]}
         self.matrix[list(winners)] = top.tokens[list(winners.values())]
         self._written[list(winners)] = True
-
-    def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
-        pass
-
-    def forget(self, request: Request) -> None:
-        pass

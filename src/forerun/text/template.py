@@ -41,15 +41,15 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The conversation so far, up to where the assistant's next answer starts."""
+    def render(self, messages: Sequence[Message], *, finished: bool = False) -> str:
+        """The conversation so far and, unless it is finished, what leads up to the assistant's next answer."""
         if not isinstance(messages, Sequence):
             raise InputError(f"a prompt must be a string or a list of messages, not {type(messages).__name__}")
         if not messages:
             raise InputError("the conversation has no messages")
         plain = [_plain(message) for message in messages]
         try:
-            return self._template.render(messages=plain, add_generation_prompt=True, **self._special_tokens)
+            return self._template.render(messages=plain, add_generation_prompt=not finished, **self._special_tokens)
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
             if isinstance(error, InputError):
                 raise

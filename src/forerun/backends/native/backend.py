@@ -5,11 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun import _native
+from forerun.backends.native.heads import NativeHeads
 from forerun.backends.native.weights import PackedWeights
 from forerun.checkpoint.model import Checkpoint
 from forerun.core.protocols import Feed, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import InputError
+from forerun.heads.files import TrainedHeads
+
+_HEADS_QUANT = "q4"
 
 
 class NativeBackend:
@@ -17,6 +21,7 @@ class NativeBackend:
         config = checkpoint.config
         self.vocabulary, self.context = config.vocabulary, config.context
         self.isa, self.threads = isa, threads
+        self._checkpoint, self._quant = checkpoint, quant
         try:
             self.cpu = _native.Cpu(isa, threads)
         except RuntimeError as error:
@@ -24,31 +29,24 @@ class NativeBackend:
         self.weights = weights = PackedWeights(checkpoint, quant, self.cpu, progress)
         self._model = _native.Model(
             self.cpu,
-            heads=config.heads,
-            kv_heads=config.kv_heads,
-            context=config.context,
-            epsilon=config.epsilon,
-            frequencies=np.array(config.rotary_frequencies, np.float32),
+            weights.layers(config, config.layers, half_cache=quant != "none"),
             embedding=weights.matrix("head" if config.tied_head else "embedding"),
-            layers=[
-                (
-                    weights.gains(f"{layer}.qkv"),
-                    weights.matrix(f"{layer}.qkv"),
-                    weights.matrix(f"{layer}.out"),
-                    weights.gains(f"{layer}.gate_up"),
-                    weights.matrix(f"{layer}.gate_up"),
-                    weights.matrix(f"{layer}.down"),
-                )
-                for layer in range(config.layers)
-            ],
             final_norm=weights.gains("head"),
             head=weights.matrix("head"),
-            half_cache=quant != "none",
         )
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
+        self._states_shape = 0, config.hidden
+
+    def load_heads(self, heads: TrainedHeads) -> NativeHeads:
+        vocabulary, head = heads.vocabulary_for(self._checkpoint), self.weights.matrix("head")
+        quant = "none" if self._quant == "none" else _HEADS_QUANT
+        return NativeHeads(heads, vocabulary, self._checkpoint.config, self.cpu, head, quant)
 
     def open(self) -> _native.KvCache:
         return self._model.open()
+
+    def fork(self, cache: _native.KvCache, length: int) -> _native.KvCache:
+        return self.cpu.fork(cache, length)
 
     def forward(self, feeds: Sequence[Feed]) -> Floats:
         rows = sum(feed.scored for feed in feeds)
@@ -56,13 +54,19 @@ class NativeBackend:
             # Room to spare costs nothing until it is written, and spares the page faults of growing again.
             self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
         self._model.forward(feeds, self._logits)
+        self._states_shape = sum(len(feed.tokens) for feed in feeds), self._states_shape[1]
         return self._logits[:rows, : self.vocabulary]
+
+    def states(self) -> Floats:
+        states = np.empty(self._states_shape, np.float32)
+        self._model.states(states)
+        return states
 
     def commit(self, cache: _native.KvCache, path: list[int]) -> None:
         self._model.commit(cache, path)
 
     def top_k(self, logits: Floats, k: int) -> TopK:
-        top = TopK(np.empty((len(logits), k), np.int32), np.empty((len(logits), k), np.float32))
+        top = TopK.empty(len(logits), k)
         if k:
             self.cpu.top_k(logits, *top)
         return top

@@ -1,13 +1,15 @@
 """Which of a checkpoint's tensors make up each matrix of the native model, and how they are packed."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
 from forerun._native import PANEL, Format
+from forerun.checkpoint.config import ModelConfig
 from forerun.checkpoint.model import Checkpoint
 from forerun.checkpoint.tensors import Tensors
 from forerun.core.sampling import Floats
@@ -98,38 +100,83 @@ class Part:
                 yield np.concatenate(pieces)
 
 
-def plan_parts(checkpoint: Checkpoint, quant: str) -> dict[str, Part]:
-    """The model's parts, in the order that a pass reads them. Checks each tensor's shape and type."""
-    config, tensors = checkpoint.config, checkpoint.tensors
+def plan_part(tensors: Tensors, outputs: dict[str, int], inputs: int, quant: str, norm: str | None = None) -> Part:
+    """Checks each tensor's shape and type. Names are given without their ending, ".weight"."""
+    sources = {f"{name}.weight": rows for name, rows in outputs.items()}
+    stored = {tensors.dtype(name, (rows, inputs)) for name, rows in sources.items()}
+    if norm:
+        norm = f"{norm}.weight"
+        tensors.dtype(norm, (inputs,))
+    if quant != "none":
+        return Part(sources, inputs, Format[quant], norm)
+    return Part(sources, inputs, _STORED_FORMATS[stored.pop()] if len(stored) == 1 else Format.f32, norm)
+
+
+def plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, layers: int, quant: str) -> dict[str, Part]:
     hidden, inner = config.hidden, config.intermediate
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    layout = {
+        "qkv": ({"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}, hidden),
+        "out": ({"self_attn.o_proj": hidden}, queries),
+        "gate_up": ({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden),
+        "down": ({"mlp.down_proj": hidden}, inner),
+    }
+    norms = {"qkv": "input_layernorm", "gate_up": "post_attention_layernorm"}
+    parts = {}
+    for layer, (name, (outputs, inputs)) in product(range(layers), layout.items()):
+        within = f"{prefix}.{layer}."
+        norm = within + norms[name] if name in norms else None
+        part = plan_part(tensors, {within + source: rows for source, rows in outputs.items()}, inputs, quant, norm)
+        parts[f"{layer}.{name}"] = replace(part, in_turn=name == "gate_up", balanced=quant != "none" and bool(norm))
+    return parts
 
-    def part(outputs: dict[str, int], inputs: int, norm: str | None = None, layer: int | None = None) -> Part:
-        prefix = "" if layer is None else f"model.layers.{layer}."
-        sources = {f"{prefix}{name}.weight": rows for name, rows in outputs.items()}
-        stored = {tensors.dtype(name, (rows, inputs)) for name, rows in sources.items()}
-        if norm:
-            norm = f"{prefix}{norm}.weight"
-            tensors.dtype(norm, (inputs,))
-        if quant == "none":
-            kind = _STORED_FORMATS[stored.pop()] if len(stored) == 1 else Format.f32
-        else:
-            # The embedding and the head stay at 8 bits: their errors go straight into the logits.
-            kind = Format.q4 if quant == "q4" and layer is not None else Format.q8
-        balanced = quant != "none" and norm is not None and layer is not None
-        return Part(sources, inputs, kind, norm, in_turn="mlp.gate_proj" in outputs, balanced=balanced)
 
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    parts = {} if config.tied_head else {"embedding": part({"model.embed_tokens": config.vocabulary}, hidden)}
-    for layer in range(config.layers):
-        parts[f"{layer}.qkv"] = part(qkv, hidden, "input_layernorm", layer)
-        parts[f"{layer}.out"] = part({"self_attn.o_proj": hidden}, queries, None, layer)
-        parts[f"{layer}.gate_up"] = part(
-            {"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, "post_attention_layernorm", layer
-        )
-        parts[f"{layer}.down"] = part({"mlp.down_proj": hidden}, inner, None, layer)
-    parts["head"] = part(
-        {"model.embed_tokens" if config.tied_head else "lm_head": config.vocabulary}, hidden, "model.norm"
-    )
+def plan_parts(checkpoint: Checkpoint, quant: str) -> dict[str, Part]:
+    """The model's parts, in the order that a pass reads them."""
+    config, tensors = checkpoint.config, checkpoint.tensors
+
+    def outer(name: str, norm: str | None = None) -> Part:
+        # The embedding and the head stay at 8 bits: their errors go straight into the logits.
+        return plan_part(tensors, {name: config.vocabulary}, config.hidden, "q8" if quant == "q4" else quant, norm)
+
+    parts = {} if config.tied_head else {"embedding": outer("model.embed_tokens")}
+    parts |= plan_layers(config, tensors, "model.layers", config.layers, quant)
+    parts["head"] = outer(checkpoint.head_name, "model.norm")
     tensors.check_all_used({name for part in parts.values() for name in (*part.sources, part.norm) if name})
     return parts
+
+
+class PackedParts:
+    """Parts, each with the bytes that its `pack` gave."""
+
+    def __init__(self, parts: Mapping[str, Part], packed: Mapping[str, NDArray[np.uint8]]) -> None:
+        self._parts, self._packed = parts, packed
+
+    def gains(self, name: str) -> Floats:
+        return self._packed[name][self._parts[name].matrix_bytes :].view(np.float32)
+
+    def matrix(self, name: str) -> _native.PackedMatrix:
+        part = self._parts[name]
+        return _native.PackedMatrix(self._packed[name][: part.matrix_bytes], part.format, part.outputs, part.inputs)
+
+    def layers(self, config: ModelConfig, count: int, *, half_cache: bool) -> _native.Layers:
+        return _native.Layers(
+            hidden=config.hidden,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            context=config.context,
+            epsilon=config.epsilon,
+            frequencies=np.array(config.rotary_frequencies, np.float32),
+            layers=[
+                (
+                    self.gains(f"{layer}.qkv"),
+                    self.matrix(f"{layer}.qkv"),
+                    self.matrix(f"{layer}.out"),
+                    self.gains(f"{layer}.gate_up"),
+                    self.matrix(f"{layer}.gate_up"),
+                    self.matrix(f"{layer}.down"),
+                )
+                for layer in range(count)
+            ],
+            half_cache=half_cache,
+        )

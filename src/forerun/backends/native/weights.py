@@ -6,25 +6,23 @@ import mmap
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun import _native, storage
-from forerun.backends.native.parts import plan_parts
+from forerun.backends.native.parts import PackedParts, plan_parts
 from forerun.checkpoint.model import Checkpoint
 from forerun.checkpoint.tensors import Tensors
-from forerun.core.sampling import Floats
 
 _MAGIC = b"forerun weights 1\n"  # a new layout or quantiser takes a new number, and old files are made again
 _ALIGNMENT = 4096
 
 
-class PackedWeights:
+class PackedWeights(PackedParts):
     def __init__(self, checkpoint: Checkpoint, quant: str, cpu: _native.Cpu, progress: bool) -> None:
         self._parts = plan_parts(checkpoint, quant)
-        self._offsets: dict[str, int] = {}
+        offsets: dict[str, int] = {}
         self._size = _ALIGNMENT
         for name, part in self._parts.items():
-            self._offsets[name] = self._size
+            offsets[name] = self._size
             self._size += part.size + -part.size % _ALIGNMENT
         tensors = checkpoint.tensors
         self._header = _MAGIC + hashlib.sha256(repr((tensors.revision, self._parts)).encode()).digest()
@@ -39,21 +37,14 @@ class PackedWeights:
         with contextlib.suppress(AttributeError, OSError):  # only a hint, and only on Linux
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = np.frombuffer(mapping, np.uint8)
+        super().__init__(
+            self._parts, {name: self.bytes[offsets[name] :][: part.size] for name, part in self._parts.items()}
+        )
 
     @property
     def bytes_per_pass(self) -> int:
         """A pass reads every weight, but only a few rows of an embedding that is not also the head."""
         return sum(part.size for name, part in self._parts.items() if name != "embedding")
-
-    def gains(self, name: str) -> Floats:
-        return self._bytes_of(name)[self._parts[name].matrix_bytes :].view(np.float32)
-
-    def matrix(self, name: str) -> _native.PackedMatrix:
-        part = self._parts[name]
-        return _native.PackedMatrix(self._bytes_of(name)[: part.matrix_bytes], part.format, part.outputs, part.inputs)
-
-    def _bytes_of(self, name: str) -> NDArray[np.uint8]:
-        return self.bytes[self._offsets[name] :][: self._parts[name].size]
 
     def _is_current(self) -> bool:
         if not self.path.is_file() or self.path.stat().st_size != self._size:

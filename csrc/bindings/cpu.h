@@ -1,0 +1,72 @@
+// What the bindings of models and of heads share: threads, and weights that Python owns.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+#include <string>
+
+#include "bindings/arrays.h"
+#include "dense.h"
+#include "stack.h"
+
+namespace forerun {
+
+// Kernels and threads. The lock is taken without the GIL, and guards the models that use them too.
+struct Cpu {
+  Cpu(const std::string& isa, int threads, bool patient);
+
+  template <class Body>
+  auto exclusively(Body body) {
+    nanobind::gil_scoped_release release;
+    std::lock_guard guard(lock);
+    return body();
+  }
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  DenseMultiplier dense;
+  std::mutex lock;
+};
+
+struct PackedMatrix {
+  PackedMatrix(Array<const uint8_t, 1> data, Format format, int outputs, int inputs);
+
+  Array<const uint8_t, 1> memory;
+  Matrix view;
+};
+
+using Gains = Array<const float, 1>;
+
+inline std::vector<float> copy_of(const Gains& values) { return {values.data(), values.data() + values.size()}; }
+
+// Holds on to the memory of the matrices that it hands out.
+class Keeper {
+ public:
+  Matrix operator()(const PackedMatrix& matrix) { return kept_.emplace_back(matrix).view; }
+
+ private:
+  std::vector<PackedMatrix> kept_;
+};
+
+// The weights of a Stack.
+struct Layers {
+  using Parts = std::tuple<Gains, PackedMatrix, PackedMatrix, Gains, PackedMatrix, PackedMatrix>;
+
+  Layers(int hidden, int heads, int kv_heads, int context, float epsilon, Gains frequencies,
+         const std::vector<Parts>& layers, bool half_cache);
+
+  Stack on(Cpu& cpu) const { return {weights, half_cache, cpu.kernels, cpu.pool}; }
+
+  Keeper keep;
+  StackWeights weights;
+  bool half_cache;
+};
+
+using Feeds = std::vector<std::tuple<KvCache*, std::vector<int>, std::vector<int>, int>>;
+
+std::vector<TreeInput> trees_of(Feeds feeds);
+
+}  // namespace forerun

@@ -1,0 +1,68 @@
+// Trained heads: Medusa, Clover and Clover-2. src/forerun/heads/network.py is the same arithmetic in PyTorch.
+#pragma once
+
+#include <optional>
+
+#include "stack.h"
+
+namespace forerun {
+
+// Mixes a token into a state. With `key_value` it is an Attention Decoder; without, `input` is an MLP over both.
+struct Merger {
+  std::vector<float> norm;
+  Matrix input;
+  std::optional<Matrix> key_value;
+};
+
+struct Head {
+  Matrix linear;  // over the state, or over the state and the token
+  std::vector<float> norm;
+};
+
+// The matrices' memory belongs to the caller.
+struct HeadsWeights {
+  Matrix model_head;             // its rows, at unit RMS, stand for tokens
+  Matrix draft_head;             // its rows for the reduced vocabulary
+  int groups;                    // an Attention Decoder's heads
+  bool residual;                 // a head is state + SiLU(linear); else the linear map alone
+  std::optional<Merger> entry;   // takes the first token in before the block, in place of `merger`
+  std::optional<Merger> merger;  // takes in each token
+  std::vector<Head> heads;
+};
+
+// Where the likeliest entries of the reduced vocabulary go: [row][k].
+struct Guesses {
+  int32_t* tokens;
+  float* probabilities;
+  int rows, k;
+};
+
+// Works level by level over all requests' trees, so that each weight is read once a level. Not thread-safe.
+class Heads {
+ public:
+  Heads(Stack block, HeadsWeights weights);
+
+  const CacheShape& cache_shape() const { return block_.cache_shape(); }
+
+  // Adds runs of the model's hidden states to their caches. A run's tokens are those that followed its states.
+  // The first head guesses after each scored state.
+  void start(const std::vector<TreeInput>& runs, std::span<const float> states, const Guesses& out);
+  // The next head guesses after each of these tokens, whose parents are rows of the last level's guesses.
+  void descend(std::span<const int> parents, std::span<const int> tokens, const Guesses& out);
+
+ private:
+  void embed(std::span<const int> tokens);
+  void merge(const Merger& merger, Rows& states, int count);
+  void guess(const Guesses& out);
+  // Lays each state, times its gain at unit RMS if there is a gain, beside its token.
+  void pair_up(Rows& states, int count, const float* gain);
+
+  Stack block_;
+  HeadsWeights weights_;
+  int width_;
+  int level_ = 0, level_rows_ = 0;
+  std::vector<int> tokens_;
+  Rows states_, parents_, embedded_, paired_, queries_, keys_values_, outputs_, logits_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,39 @@
+#include "projector.h"
+
+#include <algorithm>
+
+namespace forerun {
+
+void Rows::reserve(int rows, size_t width) {
+  stride_ = (width + kBlock - 1) / kBlock * kBlock + kPanel;  // never a power of two, which would thrash the cache
+  lines_.resize(std::max(lines_.size(), std::max(rows, 1) * stride_ / kPanel));
+}
+
+std::vector<float> padded_gains(std::span<const float> gains) {
+  std::vector<float> padded(round_up(gains.size(), kBlock));
+  std::ranges::copy(gains, padded.begin());
+  return padded;
+}
+
+void Projector::operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue,
+                           RowSpan out) {
+  if (count == 0) return;
+  encoded_.reserve(count, weights.inputs);
+  scales_.resize(count);
+  EncodedRows encoded{reinterpret_cast<uint8_t*>(encoded_[0]), scales_.data(), count};
+  constexpr int kLeastBlocks = 64;  // fewer are not worth another thread's cache misses
+  int blocks = ceil_div(weights.inputs, kBlock);
+  int tasks = std::clamp<int64_t>(int64_t{blocks} * count / kLeastBlocks, 1, std::min(blocks, pool.size()));
+  pool.run(tasks, [&](int task, int) {
+    for (int row = 0; row < count; ++row)
+      kernels.encode(in[row], gain, weights.format, blocks * task / tasks, blocks * (task + 1) / tasks, encoded, row);
+    // The norm's factor is the same for a whole row, so it can wait until after the product.
+    for (int row = task; row < count; row += tasks)
+      scales_[row] = gain ? kernels.inverse_rms(in[row], weights.inputs, epsilon) : 1;
+  });
+  Product product{weights, encoded, epilogue, out.first, out.stride};
+  int panels = ceil_div(weights.outputs, kPanel) / (epilogue == Epilogue::gate ? 2 : 1);
+  pool.run(panels, [&](int panel, int) { kernels.multiply(product, panel); });
+}
+
+}  // namespace forerun

@@ -1,0 +1,58 @@
+// Rows of floats, and their products with packed weights on a pool of threads.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels.h"
+#include "thread_pool.h"
+
+namespace forerun {
+
+// A matrix of floats whose rows start on cache lines and are padded with zeros to whole blocks.
+// Its memory only grows, and the padding holds for one width only.
+class Rows {
+ public:
+  void reserve(int rows, size_t width);
+  float* operator[](int row) { return lines_[row * stride_ / kPanel].values; }
+  size_t stride() const { return stride_; }
+
+ private:
+  struct alignas(64) Line {
+    float values[kPanel];
+  };
+  std::vector<Line> lines_;
+  size_t stride_ = 0;
+};
+
+// Strided, so that a part of a wider matrix will do.
+struct RowSpan {
+  RowSpan(float* first, size_t stride) : first(first), stride(stride) {}
+  RowSpan(Rows& rows, int from = 0) : first(rows[from]), stride(rows.stride()) {}
+
+  float* operator[](int row) const { return first + row * stride; }
+
+  float* first;
+  size_t stride;
+};
+
+// A norm's gains, padded like a row.
+std::vector<float> padded_gains(std::span<const float> gains);
+
+class Projector {
+ public:
+  Projector(const Kernels& kernels, ThreadPool& pool, float epsilon) : kernels(kernels), pool(pool), epsilon(epsilon) {}
+
+  // out (epilogue)= weights * the first `count` rows of `in`, normalised first if there is a gain.
+  void operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out);
+
+  const Kernels& kernels;
+  ThreadPool& pool;
+  const float epsilon;
+
+ private:
+  Rows encoded_;
+  std::vector<float> scales_;
+};
+
+}  // namespace forerun

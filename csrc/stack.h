@@ -1,0 +1,80 @@
+// A stack of decoder layers, run over a batch of trees: a model's body, or the heads' Augmenting Block.
+#pragma once
+
+#include <functional>
+
+#include "kv_cache.h"
+#include "projector.h"
+
+namespace forerun {
+
+struct Layer {
+  std::vector<float> attention_norm, mlp_norm;
+  Matrix qkv, out;
+  Matrix gate_up;  // panels of the gate and of the up projection, in turn
+  Matrix down;
+};
+
+// The matrices' memory belongs to the caller.
+struct StackWeights {
+  int hidden, heads, kv_heads, context;
+  float epsilon;
+  std::vector<float> frequencies;  // of the rotary embedding: head_dim / 2
+  std::vector<Layer> layers;
+};
+
+struct TreeInput {
+  KvCache* cache;
+  std::vector<int> tokens;
+  std::vector<int> parents;  // -1 for the root, which comes first; a parent precedes its children
+  int scored;                // how many of the last nodes' results are wanted
+};
+
+// Not thread-safe. Scratch memory grows to the largest pass so far and is then reused.
+class Stack {
+ public:
+  enum class Finish { all_nodes, scored_nodes };
+
+  Stack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool);
+
+  const CacheShape& cache_shape() const { return cache_shape_; }
+  int width() const { return weights_.hidden; }
+  int rows() const { return static_cast<int>(depths_.size()); }
+  int scored_rows() const { return static_cast<int>(scored_.size()); }
+
+  // Checks the trees and lays out a pass. The caller then fills `hidden` with a row for each node.
+  void begin(const std::vector<TreeInput>& trees, int vocabulary);
+  // Runs the layers, and copies the scored nodes' rows to `scored`. With Finish::scored_nodes, the others' rows of
+  // `hidden` are left unfinished. `poll` runs between layers and may throw, which leaves the caches as they were.
+  void run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll);
+
+  Rows hidden, scored;
+  Projector project;
+
+ private:
+  struct AttentionTask {
+    int tree, head, first_query, query_count;
+  };
+
+  void check(const std::vector<TreeInput>& trees, int vocabulary) const;
+  void plan_attention(int tree, int nodes, int threads);
+  void set_turns(const std::vector<TreeInput>& trees);
+  void attend(const std::vector<TreeInput>& trees, int layer);
+  void finish_layer(const Layer& layer, Rows& residual, int count);
+  void gather_scored(Rows& from, Rows& to, int width);
+
+  StackWeights weights_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  int head_dim_;
+  CacheShape cache_shape_;
+
+  std::vector<int> first_rows_;       // [tree]
+  std::vector<int> depths_, trunks_;  // [row]
+  std::vector<int> scored_;           // rows
+  std::vector<AttentionTask> attention_tasks_;
+  Rows qkv_, attended_, gated_, turns_;  // [row]
+  Rows attention_scratch_;               // [thread]
+};
+
+}  // namespace forerun

@@ -1,0 +1,100 @@
+"""Trained heads on the native core. They are quantised as they are loaded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.backends.native.parts import PackedParts, Part, plan_layers, plan_part
+from forerun.checkpoint.config import ModelConfig
+from forerun.core.protocols import Feed, TopK
+from forerun.core.sampling import Floats
+from forerun.errors import ModelError
+from forerun.heads.design import decoder_groups
+from forerun.heads.files import VOCABULARY, TrainedHeads
+
+_SLAB_ROWS = 1024
+
+
+def _plan(heads: TrainedHeads, config: ModelConfig, quant: str) -> dict[str, Part]:
+    design, hidden = heads.design, config.hidden
+    parts = plan_layers(config, heads.tensors, "block", design.block_layers, quant)
+
+    def add(name: str, matrix: str, outputs: int, inputs: int) -> None:
+        parts[name] = plan_part(heads.tensors, {matrix: outputs}, inputs, quant)
+
+    for name in ["entry"] * design.early_merge + ["decoder"] * design.regressive:
+        if design.attentive:
+            add(name, f"{name}.query", hidden, hidden)
+            add(f"{name}.key_value", f"{name}.key_value", 2 * hidden, hidden)
+        else:
+            add(name, f"{name}.mix", hidden, 2 * hidden)
+    for level in range(design.depth):
+        add(f"heads.{level}", f"heads.{level}.linear", hidden, design.head_inputs(level, hidden))
+    used = {name for part in parts.values() for name in (*part.sources, part.norm) if name}
+    heads.tensors.check_all_used({VOCABULARY, *used, *(f"{name}.norm.weight" for name in parts)}, prefix="")
+    return parts
+
+
+def _rows_of(
+    cpu: _native.Cpu, matrix: _native.PackedMatrix, width: int, rows: NDArray[np.int32], kind: _native.Format
+) -> _native.PackedMatrix:
+    packed = np.zeros(_native.packed_bytes(kind, len(rows), width), np.uint8)
+    for first in range(0, len(rows), _SLAB_ROWS):
+        chosen = rows[first : first + _SLAB_ROWS].tolist()
+        slab = np.empty((len(chosen), width), np.float32)
+        cpu.unpack(matrix, chosen, slab)
+        if not cpu.pack(slab, first, len(rows), kind, packed):
+            raise ModelError("the model's LM head holds a weight that is far too large")
+    return _native.PackedMatrix(packed, kind, len(rows), width)
+
+
+class NativeHeads:
+    def __init__(
+        self,
+        heads: TrainedHeads,
+        vocabulary: NDArray[np.int32],
+        config: ModelConfig,
+        cpu: _native.Cpu,
+        model_head: _native.PackedMatrix,
+        quant: str,
+    ) -> None:
+        design, parts = heads.design, _plan(heads, config, quant)
+        packed = PackedParts(parts, {name: part.pack(heads.tensors, cpu) for name, part in parts.items()})
+
+        def norm(name: str) -> Floats:
+            heads.tensors.dtype(f"{name}.norm.weight", (config.hidden,))
+            return heads.tensors.rows(f"{name}.norm.weight", 0, None)
+
+        def decoder(name: str) -> tuple[Floats, _native.PackedMatrix, _native.PackedMatrix | None]:
+            return norm(name), packed.matrix(name), packed.matrix(f"{name}.key_value") if design.attentive else None
+
+        self.depth, self._vocabulary, self._cpu = design.depth, vocabulary, cpu
+        self._core = _native.Heads(
+            cpu,
+            packed.layers(config, design.block_layers, half_cache=quant != "none"),
+            model_head=model_head,
+            draft_head=_rows_of(cpu, model_head, config.hidden, vocabulary, parts["heads.0"].format),
+            groups=decoder_groups(config.hidden, config.heads),
+            residual=not design.early_merge,
+            entry=decoder("entry") if design.early_merge else None,
+            merger=decoder("decoder") if design.regressive else None,
+            heads=[(packed.matrix(f"heads.{level}"), norm(f"heads.{level}")) for level in range(design.depth)],
+        )
+
+    def open(self) -> _native.KvCache:
+        return self._core.open()
+
+    def fork(self, cache: _native.KvCache, length: int) -> _native.KvCache:
+        return self._cpu.fork(cache, length)
+
+    def start(self, runs: Sequence[Feed], states: Floats) -> TopK:
+        top = TopK.empty(sum(run.scored for run in runs), _native.RANKS)
+        self._core.start(runs, states, *top)
+        return TopK(self._vocabulary[top.tokens], top.probabilities)
+
+    def descend(self, parents: list[int], tokens: list[int]) -> TopK:
+        top = TopK.empty(len(tokens), _native.RANKS)
+        self._core.descend(parents, tokens, *top)
+        return TopK(self._vocabulary[top.tokens], top.probabilities)

@@ -1,0 +1,1 @@
+"""Trained heads: their design, their files, and their arithmetic in PyTorch."""

@@ -1,0 +1,57 @@
+"""The architectures of trained heads, and the parts that each can do without."""
+
+from dataclasses import dataclass
+
+from forerun.errors import InputError, check_integer
+
+ARCHITECTURES = ("clover", "clover2", "medusa")
+OPTIONAL_PARTS = ("attention-decoder", "regressive-connection", "augmenting-block")
+MAX_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Design:
+    architecture: str
+    depth: int = 3  # how many heads there are, and so how many levels of a tree they fill
+    without: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.architecture not in ARCHITECTURES:
+            raise InputError(f"unknown architecture {self.architecture!r}; choose from {', '.join(ARCHITECTURES)}")
+        check_integer("the number of heads", self.depth, 1, MAX_DEPTH)
+        for part in self.without:
+            if part not in OPTIONAL_PARTS:
+                raise InputError(f"unknown part {part!r}; choose from {', '.join(OPTIONAL_PARTS)}")
+            if self.architecture != "clover":
+                raise InputError(f"only the architecture clover can do without its {part}")
+
+    @property
+    def early_merge(self) -> bool:
+        """Clover-2 takes the first token in before the Augmenting Block, and its heads are linear."""
+        return self.architecture == "clover2"
+
+    @property
+    def block_layers(self) -> int:
+        if self.architecture == "medusa" or "augmenting-block" in self.without:
+            return 0
+        return 2 if self.early_merge else 1
+
+    @property
+    def regressive(self) -> bool:
+        """Whether a head that follows the block sees the token before the one that it guesses."""
+        if self.early_merge:
+            return self.depth > 1
+        return self.architecture != "medusa" and "regressive-connection" not in self.without
+
+    @property
+    def attentive(self) -> bool:
+        """Whether tokens come in through an Attention Decoder, and not an MLP."""
+        return "attention-decoder" not in self.without
+
+    def head_inputs(self, level: int, hidden: int) -> int:
+        return 2 * hidden if self.early_merge and level else hidden
+
+
+def decoder_groups(hidden: int, attention_heads: int) -> int:
+    """An Attention Decoder has the model's number of heads, or the nearest below that divides the width."""
+    return max(count for count in range(1, attention_heads + 1) if hidden % count == 0)

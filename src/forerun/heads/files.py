@@ -1,0 +1,73 @@
+"""A folder of trained heads: heads.json and heads.safetensors. docs/heads.md describes the format."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save
+
+from forerun import storage
+from forerun.checkpoint.files import ModelFiles
+from forerun.checkpoint.model import Checkpoint
+from forerun.checkpoint.tensors import Tensors
+from forerun.errors import InputError, ModelError
+from forerun.heads.design import Design
+
+VERSION = 1
+CONFIG, WEIGHTS = "heads.json", "heads.safetensors"
+VOCABULARY = "vocabulary"
+
+
+class TrainedHeads:
+    """Found, and their config checked, before any model is loaded."""
+
+    def __init__(self, source: str | Path) -> None:
+        self.name = str(source)
+        self._files = ModelFiles(source, "heads", CONFIG)
+        config = self._files.read_json(CONFIG)
+        version, model, without = config.get("version"), config.get("model"), config.get("without")
+        if isinstance(version, int) and version > VERSION:
+            raise ModelError(f"the heads {source} have format {version}, which needs a newer Forerun")
+        try:
+            if version != VERSION or not isinstance(model, dict) or not isinstance(without, list):
+                raise InputError('it needs a "version", a "model" and a "without"')
+            self.design = Design(config.get("architecture", ""), config.get("depth", 0), tuple(without))
+        except InputError as error:
+            raise ModelError(f"{CONFIG} of {source} is damaged: {error}") from None
+        self._model_name, self._fingerprint = model.get("name"), model.get("fingerprint")
+        self.tensors = Tensors([self._files.require(WEIGHTS)])
+
+    def vocabulary_for(self, checkpoint: Checkpoint) -> NDArray[np.int32]:
+        """The tokens that the heads draft among, most frequent first. Refuses another model than theirs."""
+        if checkpoint.fingerprint != self._fingerprint:
+            raise ModelError(
+                f"the heads {self.name} were trained for {self._model_name}, and {checkpoint.files.name} is "
+                "another model; `forerun train` makes heads for it"
+            )
+        tokens = self.tensors.integers(VOCABULARY)
+        if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= checkpoint.config.vocabulary:
+            raise ModelError(f"the vocabulary in {WEIGHTS} of {self.name} is damaged")
+        self._files.remember()
+        return tokens
+
+
+def write_heads(
+    folder: Path,
+    checkpoint: Checkpoint,
+    design: Design,
+    weights: Mapping[str, NDArray[np.floating]],
+    vocabulary: NDArray[np.integer],
+) -> None:
+    tensors: dict[str, NDArray[np.generic]] = {name: values.astype(np.float16) for name, values in weights.items()}
+    config = {
+        "version": VERSION,
+        "model": {"name": checkpoint.files.public_name, "fingerprint": checkpoint.fingerprint},
+        "architecture": design.architecture,
+        "depth": design.depth,
+        "without": design.without,
+    }
+    # The config comes last: a folder that has one is whole.
+    storage.publish(folder / WEIGHTS, save(tensors | {VOCABULARY: vocabulary.astype(np.int32)}))
+    storage.publish(folder / CONFIG, json.dumps(config, indent=2).encode() + b"\n")

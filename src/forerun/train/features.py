@@ -1,0 +1,102 @@
+"""What the model computed on the examples, kept on disk in shards so that memory does not grow with it."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from forerun import storage
+from forerun.errors import InputError
+
+VERSION = 1
+RANKS = 12  # of the model's distribution at each position
+_COLUMNS = ("tokens", "states", "top_tokens", "top_probabilities")
+_NUMBER, _LENGTH, _FIRST, _ANSWER = range(4)  # the columns of a shard's index
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One example with its answer. Every array has a row for each position."""
+
+    number: int  # of the job that made it
+    first: int  # the first position worth learning from
+    answer_start: int
+    tokens: NDArray[np.int32]  # the token that *follows* the position
+    states: NDArray[np.float16]  # before the final norm, at unit RMS
+    top_tokens: NDArray[np.int32]
+    top_probabilities: NDArray[np.float16]
+
+    @property
+    def lessons(self) -> int:
+        return len(self.tokens) - self.first
+
+
+class Shard:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with safe_open(path, "numpy") as file:
+                self._index: NDArray[np.int64] = file.get_tensor("index")
+                self.scale = float(file.metadata()["scale"])  # the states' usual RMS before they were normalised
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged ({error}); delete it, and it will be computed again") from None
+
+    @property
+    def numbers(self) -> list[int]:
+        return [int(number) for number in self._index[:, _NUMBER]]
+
+    @property
+    def lessons(self) -> int:
+        """How many positions are learned from."""
+        return int((self._index[:, _LENGTH] - self._index[:, _FIRST]).sum())
+
+    @property
+    def answer_tokens(self) -> int:
+        return int((self._index[:, _LENGTH] + 1 - self._index[:, _ANSWER]).sum())
+
+    def column(self, name: str) -> NDArray[np.generic]:
+        with safe_open(self.path, "numpy") as file:
+            return np.asarray(file.get_tensor(name))
+
+    def passages(self) -> Iterator[Passage]:
+        with safe_open(self.path, "numpy") as file:
+            columns = [file.get_tensor(name) for name in _COLUMNS]
+        start = 0
+        for number, length, first, answer_start in self._index.tolist():
+            yield Passage(number, first, answer_start, *(column[start : start + length] for column in columns))
+            start += length
+
+
+class FeatureStore:
+    """A folder of shards. Several processes may add to it, each under a name of its own."""
+
+    def __init__(self, folder: Path, origin: Mapping[str, object]) -> None:
+        """`origin` says what the features are computed from. A folder with another origin is refused."""
+        self.folder = folder
+        manifest, wanted = folder / "features.json", {"version": VERSION, **origin}
+        with storage.locked(manifest):
+            if not manifest.exists():
+                with storage.replacing(manifest) as file:
+                    file.write(json.dumps(wanted, indent=2).encode())
+        try:
+            found = dict(json.loads(manifest.read_bytes()))
+        except (ValueError, TypeError):
+            raise InputError(f"{manifest} is damaged; delete its folder, or choose another") from None
+        if changed := [key for key in wanted if found.get(key) != wanted[key]]:
+            raise InputError(f"the features in {folder} differ in their {changed[0]}; choose another folder")
+
+    def shards(self, part: str) -> list[Shard]:
+        """Those of a part, "training" or "held-out", oldest first."""
+        return [Shard(path) for path in sorted(self.folder.glob(f"{part}-*.safetensors"))]
+
+    def add(self, part: str, passages: Sequence[Passage], scale: float) -> None:
+        tensors = {name: np.concatenate([getattr(passage, name) for passage in passages]) for name in _COLUMNS}
+        tensors["index"] = np.array([(p.number, len(p.tokens), p.first, p.answer_start) for p in passages], np.int64)
+        path = self.folder / f"{part}-{min(passage.number for passage in passages):09}.safetensors"
+        with storage.replacing(path) as file:
+            file.write(save(tensors, {"scale": repr(scale)}))

@@ -1,0 +1,176 @@
+"""`forerun train`, from a file of prompts to a folder of heads."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from accelerate import Accelerator
+from tqdm import tqdm
+
+from forerun import _native, storage
+from forerun.backends.native.cpu import instruction_set, thread_count
+from forerun.errors import InputError
+from forerun.heads.files import CONFIG, write_heads
+from forerun.model import Model
+from forerun.train.collect import collect, jobs_of
+from forerun.train.examples import Example, read_examples
+from forerun.train.features import FeatureStore, Shard
+from forerun.train.fit import Trainer, new_accelerator
+from forerun.train.journal import Journal
+from forerun.train.plan import USUAL_TOKENS, Plan
+from forerun.train.report import Accuracy, plot_curves
+from forerun.train.student import Student, token_frequencies
+
+WORK = "unfinished"  # a folder in the output's, until the heads are written
+_HELD_OUT_EXAMPLES = 64
+_HELD_OUT_TIME, _FEATURES_TIME = 0.1, 0.6  # the shares of --minutes by which each must be computed
+
+
+def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
+    """The heads' accuracy and the run's report, on the main process. `started` is when it began, by `monotonic`."""
+    if (plan.out / CONFIG).exists():
+        raise InputError(f"{plan.out} already holds trained heads; choose another --out")
+    accelerator = new_accelerator(plan.device)
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    threads = thread_count(plan.threads) if plan.threads is not None else max(1, thread_count(None) // neighbours)
+    torch.set_num_threads(threads)
+    with accelerator.main_process_first():
+        model = Model(plan.model, plan.quant, threads, progress=accelerator.is_main_process)
+    examples = read_examples(plan.prompts, model, plan.raw)
+    work = plan.out / WORK
+    with ExitStack() as stack:
+        if accelerator.is_main_process:
+            plan.out.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(storage.locked(work / "run", timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"another run is training into {plan.out}") from None
+        accelerator.wait_for_everyone()
+        if not work.is_dir():
+            raise InputError(f"every process must see the same folder {plan.out}; put it on a shared file system")
+        result = _Run(plan, model, examples, accelerator, started).finish(threads)
+        accelerator.end_training()
+    if result:
+        shutil.rmtree(work)
+    return result
+
+
+def _total(shards: Sequence[Shard]) -> int:
+    return sum(shard.lessons for shard in shards)
+
+
+class _Run:
+    def __init__(
+        self, plan: Plan, model: Model, examples: list[Example], accelerator: Accelerator, started: float
+    ) -> None:
+        self._plan, self._model, self._accelerator = plan, model, accelerator
+        digest = hashlib.sha256(repr([example.digest for example in examples]).encode()).hexdigest()[:16]
+        origin = {"model": model.checkpoint.fingerprint, "prompts": digest, "max_tokens": plan.max_tokens}
+        free = ("out", "device", "threads", "design", "features")  # or recorded in another form
+        settings = {name: value for name, value in vars(plan).items() if name not in free}
+        settings |= {**origin, **asdict(plan.design), "features": plan.features and str(plan.features.resolve())}
+        settings["processes"] = accelerator.num_processes
+        self._journal = Journal(plan.out / WORK / "journal.json", settings, plan.minutes, started)
+        self._store = FeatureStore(plan.features or plan.out / WORK / "features", origin)
+        held_out = min(_HELD_OUT_EXAMPLES, math.ceil(len(examples) / 10))
+        self._examples = {"held-out": examples[:held_out], "training": examples[held_out:]}
+
+    def finish(self, threads: int) -> tuple[Accuracy, dict[str, Any]] | None:
+        plan, checkpoint = self._plan, self._model.checkpoint
+        shards, held_out = self._features(), self._store.shards("held-out")
+        torch.manual_seed(0)
+        student = Student(
+            checkpoint, plan.design, token_frequencies(shards, checkpoint.config.vocabulary), plan.vocabulary
+        )
+        if plan.copy_layer:
+            student.copy_last_layer(checkpoint, shards[-1].scale)
+        _native.keep_freed_memory()
+        cpu = _native.Cpu(instruction_set(), threads, patient=False)
+        trainer = Trainer(student, plan, self._accelerator, cpu, plan.out / WORK / "checkpoint.safetensors")
+        accuracy = trainer.fit(shards, held_out, self._journal)
+        if accuracy is None:
+            return None
+        report = {
+            "tokens": _total(shards),
+            "answer_tokens": sum(shard.answer_tokens for shard in shards),
+            "passages": sum(len(shard.numbers) for shard in shards),
+            "epochs": trainer.seen / _total(shards),
+            "steps": trainer.steps,
+            "seconds": self._journal.seconds,
+            "held_out": asdict(accuracy),
+            "curve": [{"tokens": seen, **asdict(point)} for seen, point in trainer.curve],
+        }
+        storage.publish(plan.out / "training.json", json.dumps(report, indent=2).encode() + b"\n")
+        title = f"{plan.design.architecture} heads for {checkpoint.files.public_name}"
+        storage.publish(plan.out / "curves.png", plot_curves(trainer.curve, title))
+        weights = {name: weight.cpu().numpy() for name, weight in student.network.state_dict().items()}
+        write_heads(plan.out, checkpoint, plan.design, weights, student.vocabulary.cpu().numpy())
+        return accuracy, report
+
+    def _features(self) -> list[Shard]:
+        """The shards to train on. Computes those that are missing."""
+        plan, journal = self._plan, self._journal
+        if journal.shards is None:
+            self._collect("held-out", math.inf, _HELD_OUT_TIME, again=False)
+            if not (plan.tokens or plan.minutes):
+                self._collect("training", math.inf, _FEATURES_TIME, again=False)
+            self._collect(
+                "training", plan.tokens or (math.inf if plan.minutes else USUAL_TOKENS), _FEATURES_TIME, again=True
+            )
+            shards = self._store.shards("training")
+            before = accumulate((shard.lessons for shard in shards), initial=0)
+            journal.shards = [
+                shard.path.name
+                for shard, total in zip(shards, before, strict=False)
+                if total < (plan.tokens or math.inf)
+            ]
+            if self._accelerator.is_main_process:
+                journal.save()
+        if missing := [name for name in journal.shards if not (self._store.folder / name).exists()]:
+            raise InputError(
+                f"{self._store.folder} has lost {missing[0]}; delete {Path(plan.out, WORK)} to start again"
+            )
+        return [Shard(self._store.folder / name) for name in journal.shards]
+
+    def _collect(self, part: str, tokens: float, time_share: float, *, again: bool) -> None:
+        accelerator, journal = self._accelerator, self._journal
+        shards, processes = self._store.shards(part), accelerator.num_processes
+        accelerator.wait_for_everyone()  # so that all have seen the same shards
+        done = {number for shard in shards for number in shard.numbers}
+        jobs = jobs_of(self._examples[part], again=again, skipped=done, share=(accelerator.process_index, processes))
+        with tqdm(
+            desc=f"Computing {part} features",
+            total=None if tokens == math.inf else tokens,
+            initial=_total(shards),
+            unit="token",
+            unit_scale=True,
+            disable=not accelerator.is_main_process or _total(shards) >= tokens,
+        ) as bar:
+
+            def on_progress(lessons: int) -> None:
+                bar.update(lessons * processes)
+                if accelerator.is_main_process:
+                    journal.save_if_due()
+
+            if not (shards and journal.is_past(time_share)):
+                collect(
+                    self._model,
+                    jobs,
+                    self._store,
+                    part,
+                    max_tokens=self._plan.max_tokens,
+                    lessons=(tokens - _total(shards)) / processes,
+                    deadline=journal.deadline(time_share),
+                    on_progress=on_progress,
+                )
+        accelerator.wait_for_everyone()
