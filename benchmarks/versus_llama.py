@@ -98,7 +98,7 @@ def main():
             f"llama.cpp, {mode}: {speed:.2f} tokens/s; {drafts}; {total['equal']}/{total['answers']} answers as plain"
         )
     if options.plot:
-        report = {"model": model.name, "quant": model.quant, "machine": about, "results": rows}
+        report = {"model": model.name, "quant": options.quant, "machine": about, "results": rows}
         options.plot.write_bytes(plot.draw(report | {"step_seconds": machine.step_seconds(model.backend)}, "png"))
 
 

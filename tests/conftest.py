@@ -1,13 +1,20 @@
+import os
+
 import pytest
 from support.models import write_model
 
 from forerun.cli import main
+
+# Triton reads this when it is imported. Its interpreter runs the GPU's kernels on the CPU.
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("FORERUN_ISA", raising=False)
+    monkeypatch.setattr("forerun.backends.choice._GPU_DRIVERS", ())  # tests that want a GPU ask for it
     return tmp_path / "home"
 
 

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 from forerun.errors import ForerunError, InputError, ModelError
 
 __all__ = ["LLM", "ForerunError", "InputError", "Logprobs", "ModelError", "Output", "Stats", "Stream"]
+__all__ += ["accelerate", "restore"]
 
 if TYPE_CHECKING:
     from forerun.core.request import Stats
     from forerun.core.sampling import Logprobs
+    from forerun.dropin import accelerate, restore
     from forerun.generation import Stream
     from forerun.job import Output
     from forerun.llm import LLM
@@ -24,6 +26,8 @@ else:
         "Output": "job",
         "Stats": "core.request",
         "Stream": "generation",
+        "accelerate": "dropin",
+        "restore": "dropin",
     }
 
     def __getattr__(name: str) -> object:

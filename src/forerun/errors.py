@@ -16,6 +16,10 @@ class ModelError(ForerunError):
     """A model cannot be found, read or run."""
 
 
+class UnsupportedError(ModelError):
+    """A model or a call is sound, but this way of running it cannot serve it."""
+
+
 def check_integer(name: str, value: object, low: int, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"

@@ -33,7 +33,7 @@ class Stream(Iterator[str]):
 
     def __init__(self, pieces: Generator[tuple[str, Source], None, Output]) -> None:
         self.output: Output | None = None
-        self.source = "model"  # who guessed the latest piece: model, recycled, copied or predicted
+        self.source = "model"  # who guessed the latest piece: model, recycled, copied, predicted or heads
         self._pieces = pieces
 
     def __next__(self) -> str:

@@ -23,22 +23,23 @@ class LLM(TextGenerator):
     def __init__(
         self,
         model: str | Path = DEFAULT_MODEL,
-        quant: str = "q8",
+        quant: str | None = None,
         drafter: str = "auto",
         tree_nodes: int | None = None,
         threads: int | None = None,
         *,
         heads: str | Path | None = None,
+        backend: str = "auto",
+        device: str | None = None,
         learn: bool = True,
         progress: bool = True,
     ) -> None:
         trained = None if heads is None else TrainedHeads(heads)
         check_drafter(drafter, tree_nodes, trained)
-        loaded = Model(model, quant, threads, progress)
-        backend = loaded.backend
-        super().__init__(
-            loaded, new_engine(backend, drafter, tree_nodes, backend.load_heads(trained) if trained else None)
-        )
+        loaded = Model(model, quant, threads, progress, backend=backend, device=device)
+        loaded_heads = loaded.backend.load_heads(trained) if trained else None
+        super().__init__(loaded, new_engine(loaded.backend, drafter, tree_nodes, loaded_heads))
+        self.backend = loaded.backend.name  # "native" or "torch"
         self._store = None
         if table := table_of(self._engine):
             store = TableStore(table, loaded.label, loaded.tokenizer.digest)

@@ -41,7 +41,11 @@ def warm(
     drafter = AutoDrafter(backend.vocabulary)
     drafter.reads_prompts = True
     store = TableStore(drafter.core, model.label, model.tokenizer.digest)
-    engine = Engine(backend, drafter, FixedBudget(tree_nodes) if tree_nodes else AdaptiveBudget(may_rest=False))
+    engine = Engine(
+        backend,
+        drafter,
+        FixedBudget(tree_nodes) if tree_nodes else AdaptiveBudget(may_rest=False, padded=backend.pads_trees),
+    )
     prompts = distinct(prompts)
     pending = [prompt for prompt in reversed(prompts) if _digest(prompt, raw, max_tokens) not in store.warmed]
     check_lengths(pending, model, raw)

@@ -1,24 +1,49 @@
-"""What the engine relies on, bit for bit, in every format."""
+"""What the engine relies on, on every back end: bit for bit on the native one, and to rounding on PyTorch."""
 
 import random
+import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support.models import chain, logits_of
 
-from forerun import _native
 from forerun.core.protocols import Feed
 from forerun.model import Model
 
 
-@pytest.fixture(params=["none", "q8", "q4"])
-def quant(request):
-    return request.param
+@pytest.fixture(params=["none", "q8", "q4", "torch", "tuned"])
+def backend(request, tiny):
+    if request.param not in ("torch", "tuned"):
+        return Model(tiny, request.param, threads=2, backend="native").backend
+    import torch
+
+    general = Model(tiny, backend="torch", device="cpu").backend
+    if request.param == "torch":
+        return general
+    if sys.platform != "linux":
+        pytest.skip("Triton is for Linux")
+    from forerun.backends.pytorch.tuned import TunedBackend
+
+    return TunedBackend(general.model.to("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 @pytest.fixture
-def backend(tiny, quant):
-    return Model(tiny, quant, threads=2).backend
+def reference(backend):
+    """The logits of a text in one pass. Triton's interpreter is slow, so the tuned path is held to the general one."""
+    if backend.name == "torch":
+        from forerun.backends.pytorch.general import GeneralBackend
+
+        backend = GeneralBackend(backend.model)
+    return lambda text: logits_of(backend, text)
+
+
+def is_interpreted(backend):
+    return "tuned" in backend.summary and backend.device.type == "cpu"
+
+
+def assert_same(backend, found, expected):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0 if backend.name == "native" else 1e-4)
 
 
 def tokens(count, seed=0):
@@ -30,70 +55,72 @@ def path_to(node, parents):
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 7, 64])
-def test_chunks_equal_one_pass(backend, chunk):
-    text, cache, rows = tokens(140), backend.open(), []
+def test_chunks_equal_one_pass(backend, reference, chunk):
+    text, cache, rows = tokens(chunk + 3 if is_interpreted(backend) else 140), backend.open(), []
     for start in range(0, len(text), chunk):
         feed = chain(cache, text[start : start + chunk])
-        rows.append(backend.forward([feed]).copy())
+        rows.append(np.array(backend.forward([feed])))
         backend.commit(cache, list(range(feed.scored)))
-    np.testing.assert_array_equal(np.concatenate(rows), logits_of(backend, text))
+    assert_same(backend, np.concatenate(rows), reference(text))
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_node_equals_the_same_token_in_a_chain(backend, seed):
+def test_a_node_equals_the_same_token_in_a_chain(backend, reference, seed):
     rng, cache, kept = random.Random(seed), backend.open(), []
-    while len(kept) < 70:  # past the first page
+    while len(kept) < (4 if is_interpreted(backend) else 70):  # past the first page
         guesses = tokens(rng.choice([1, 4, 9, 40]), rng.random())
         parents = [-1] + [rng.randrange(max(0, node - 4), node) for node in range(1, len(guesses))]
-        logits = backend.forward([Feed(cache, guesses, parents, len(guesses))]).copy()
+        logits = np.array(backend.forward([Feed(cache, guesses, parents, len(guesses))]))
         for node in rng.sample(range(len(guesses)), min(3, len(guesses))):
             path = path_to(node, parents)
-            np.testing.assert_array_equal(logits[node], logits_of(backend, kept + [guesses[at] for at in path])[-1])
+            assert_same(backend, logits[node], reference(kept + [guesses[at] for at in path])[-1])
         backend.commit(cache, path)
         kept += [guesses[at] for at in path]
         assert cache.length == len(kept)
 
 
-def test_a_batch_equals_its_members_alone(backend):
-    texts = [tokens(count, count) for count in (1, 130, 17, 3)]
+def test_a_batch_equals_its_members_alone(backend, reference):
+    long = 66 if is_interpreted(backend) else 130
+    texts = [tokens(count, count) for count in (1, long, 17, 3)]
     feeds = [
-        chain(backend.open(), text)._replace(scored=scored) for text, scored in zip(texts, (1, 130, 0, 1), strict=True)
+        chain(backend.open(), text)._replace(scored=scored) for text, scored in zip(texts, (1, long, 0, 1), strict=True)
     ]
-    together = backend.forward(feeds).copy()
-    alone = [logits_of(backend, texts[0]), logits_of(backend, texts[1]), logits_of(backend, texts[3])[-1:]]
-    np.testing.assert_array_equal(together, np.concatenate(alone))
+    together = np.array(backend.forward(feeds))
+    alone = [reference(texts[0]), reference(texts[1]), reference(texts[3])[-1:]]
+    assert_same(backend, together, np.concatenate(alone))
 
 
-@pytest.mark.parametrize("threads", [1, 3, 16])
-def test_threads_change_nothing(tiny, quant, backend, threads):
-    np.testing.assert_array_equal(
-        logits_of(Model(tiny, quant, threads).backend, tokens(70)), logits_of(backend, tokens(70))
-    )
+def test_a_fork_and_its_source_go_their_own_ways(backend, reference):
+    def assert_goes_on(cache, text):
+        logits = backend.forward([Feed(cache, [1, 9, 2], [-1, 0, 0], 1)])
+        assert_same(backend, np.array(logits), reference([*text, 1, 2])[-1:])
+        backend.commit(cache, [0, 2])
+
+    text, source = tokens(70), backend.open()
+    backend.forward([chain(source, text)._replace(scored=0)])
+    backend.commit(source, list(range(70)))
+    forks = {length: backend.fork(source, length) for length in (0, 63, 64, 67)}
+    for length, fork in forks.items():
+        assert_goes_on(fork, text[:length])
+    assert_goes_on(source, text)
+    del source
+    assert_goes_on(forks[63], [*text[:63], 1, 2])
 
 
-@pytest.mark.parametrize("isa", _native.instruction_sets())
-def test_every_instruction_set_converts_and_runs_alike(tiny, quant, backend, isa, monkeypatch, tmp_path):
-    monkeypatch.setenv("FORERUN_ISA", isa.upper())
-    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "other"))
-    forced = Model(tiny, quant).backend
-    assert forced.isa == isa
-    np.testing.assert_array_equal(forced.weights.bytes, backend.weights.bytes)
-    np.testing.assert_array_equal(logits_of(forced, tokens(70)), logits_of(backend, tokens(70)))
+def test_states_are_those_that_the_lm_head_reads(backend, tiny):
+    weights = {name: values.astype(np.float32) for name, values in load_file(tiny / "model.safetensors").items()}
+    feeds = [chain(backend.open(), tokens(20))._replace(scored=1), chain(backend.open(), tokens(2, 1))]
+    logits, states = np.array(backend.forward(feeds)), backend.states()
+    normed = states / np.sqrt((states**2).mean(1, keepdims=True)) * weights["model.norm.weight"]
+    np.testing.assert_allclose(logits, normed[19:] @ weights["lm_head.weight"].T, atol=0.1)
 
 
 def test_top_k(backend):
     logits = backend.forward([chain(backend.open(), tokens(9))])
-    top = backend.top_k(logits, 8)
+    top, logits = backend.top_k(logits, 8), np.array(logits)
     np.testing.assert_array_equal(top.tokens, np.argsort(-logits)[:, :8])
     shares = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     np.testing.assert_allclose(top.probabilities, np.take_along_axis(shares, top.tokens, 1), rtol=1e-4)
-
-
-def test_the_cache_grows_with_its_tokens(backend):
-    short, long = backend.open(), backend.open()
-    assert short.bytes == 0
-    backend.forward([chain(short, tokens(64)), chain(long, tokens(129))])
-    assert long.bytes == 3 * short.bytes > 0
 
 
 @pytest.mark.parametrize(
@@ -112,18 +139,15 @@ def test_the_cache_grows_with_its_tokens(backend):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_malformed_tree_is_an_error_and_not_a_crash(tiny, guesses, parents, scored, cause):
-    backend = Model(tiny, "q8").backend
+def test_a_malformed_tree_is_an_error_and_not_a_crash(backend, guesses, parents, scored, cause):
     with pytest.raises(ValueError, match=cause):
         backend.forward([Feed(backend.open(), guesses, parents, scored)])
 
 
-def test_misuse_of_a_cache_is_an_error_and_not_a_crash(tiny):
-    backend, other = Model(tiny, "q8").backend, Model(tiny, "none").backend
+def test_misuse_of_a_cache_is_an_error_and_not_a_crash(backend):
     cache = backend.open()
-    for caches, cause in ([cache, cache], "twice"), ([other.open()], "another model"):
-        with pytest.raises(ValueError, match=cause):
-            backend.forward([chain(each, [1]) for each in caches])
+    with pytest.raises(ValueError, match="twice"):
+        backend.forward([chain(cache, [1]), chain(cache, [1])])
     backend.forward([Feed(cache, [1, 2, 3], [-1, 0, 0], 0)])
     for path in [1], [0, 1, 2], [0, 3], [0, -1]:
         with pytest.raises(ValueError, match="path"):

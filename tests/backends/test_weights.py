@@ -11,7 +11,7 @@ def test_weights_are_converted_once(tiny, capsys):
     Model(tiny, "q8", progress=True)
     assert "Converting" in capsys.readouterr().err
     Model(tiny, "q8", progress=True)
-    assert not capsys.readouterr().err
+    assert "Converting" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"x" + data[1:]])

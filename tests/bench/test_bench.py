@@ -1,11 +1,14 @@
 import json
 
 import pytest
+from support.heads import random_student, save_student
 
 from forerun.backends.native.backend import NativeBackend
 from forerun.bench import race
 from forerun.bench.report import rows_of
+from forerun.checkpoint.model import Checkpoint
 from forerun.drafters.table_store import stored_tables
+from forerun.heads.design import Design
 from forerun.prompts import TaskPrompt
 
 
@@ -105,3 +108,16 @@ def test_bad_options_are_refused_before_the_race(bench, home, arguments):
     status, output, errors = bench(*arguments)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert not home.exists()
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_heads_race_alone_and_with_auto(bench, tiny, tmp_path, backend):
+    save_student(tmp_path / "heads", Checkpoint(tiny), random_student(Checkpoint(tiny), Design("medusa")))
+    heads = "--heads", tmp_path / "heads"
+    assert bench(*heads, "--backend", backend, "--json", tmp_path / "out.json")[0] == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["backend"] == backend
+    assert {row["drafter"] for row in report["results"]} == {"none", "auto", "medusa", "auto+medusa"}
+    assert "no drafter uses the heads" in bench(*heads, "--drafters", "auto")[2]
+    assert "needs --heads of the architecture 'clover'" in bench(*heads, "--drafters", "auto+clover")[2]
+    assert "one folder for each architecture" in bench(*heads, *heads)[2]

@@ -79,7 +79,7 @@ def test_bad_input_gets_one_line(cli, tiny, arguments, cause):
     status, output, errors = cli("run", "--model", tiny, *arguments)
     assert status == 2
     assert not output
-    assert re.fullmatch(f"forerun: .*{cause}.*\n", errors)
+    assert re.fullmatch(f"(native back end: .*\n)?forerun: .*{cause}.*\n", errors)
 
 
 @pytest.mark.parametrize(

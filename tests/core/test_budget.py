@@ -8,6 +8,7 @@ from support.fakes import new_request
 
 from forerun.core.budget import AdaptiveBudget
 from forerun.core.costs import PassCosts
+from forerun.core.protocols import Drafter
 from forerun.core.tree import Source, Tree
 
 MACHINES = {
@@ -17,7 +18,7 @@ MACHINES = {
 }
 
 
-class ChainDrafter:
+class ChainDrafter(Drafter):
     def __init__(self, chances):
         self.chances = chances
 
@@ -116,3 +117,35 @@ def test_no_timings_can_break_the_costs(seed):
     budget._costs = costs
     simulate(MACHINES["laptop"], [0.7], budget=budget, steps=2000)
     assert simulate(MACHINES["laptop"], [0.7], budget=budget)[0] > 2
+
+
+@pytest.mark.parametrize(("refined_chance", "price", "used"), [(0.7, 0.1, True), (0.7, 0.6, False), (0.5, 0.1, False)])
+def test_refining_is_kept_up_only_where_it_pays(monkeypatch, refined_chance, price, used):
+    now, refined = [0.0], []
+    monkeypatch.setattr("forerun.core.budget.perf_counter", lambda: now[0])
+
+    class Refiner(ChainDrafter):
+        refines = True
+
+        def refine(self, requests, nodes, floor):
+            now[0] += price
+            refined.append(1)
+            return ChainDrafter([refined_chance]).propose(requests, nodes, floor)
+
+    budget, requests = AdaptiveBudget(), [new_request([1] * 50)]
+    for _ in range(1000):
+        start = now[0]
+        (tree,) = budget.draft(Refiner([0.5]), requests, beside_prompt=False)
+        budget.record(MACHINES["laptop"](len(tree)), now[0] - start)
+    assert len(refined) == 1000 if used else 20 < len(refined) < 130
+
+
+def test_a_back_end_that_pads_pays_for_the_largest_tree_in_every_lane():
+    def largest(**options):
+        return median(map(max, simulate(MACHINES["laptop"], [0.9, 0.01, 0.01], budget=AdaptiveBudget(**options))[1]))
+
+    budget, requests, sizes = AdaptiveBudget(padded=True), [new_request([1] * 50) for _ in range(3)], []
+    for _ in range(300):
+        sizes.append(max(map(len, budget.draft(ChainDrafter([0.9, 0.01, 0.01]), requests, beside_prompt=False))))
+        budget.record(MACHINES["laptop"](3 * sizes[-1]), 0)
+    assert median(sizes) == 2 < largest()

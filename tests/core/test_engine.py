@@ -5,8 +5,8 @@ from support.fakes import CONTEXT, VOCABULARY, FakeBackend, ScriptedDrafter, new
 
 from forerun import InputError
 from forerun.core.budget import AdaptiveBudget, FixedBudget
-from forerun.core.engine import PREFILL_ROWS, Engine
-from forerun.core.protocols import MAX_ROWS
+from forerun.core.engine import Engine
+from forerun.core.protocols import MAX_ROWS, PREFILL_ROWS
 from forerun.core.sampling import Sampling
 from forerun.core.tree import Source, Tree
 

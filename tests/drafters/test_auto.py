@@ -95,7 +95,7 @@ def test_a_full_table_keeps_its_size_and_goes_on_learning():
         draft.extend([token])
         draft.observe_prompt(1, *ranking((token, 1.0)))
     assert len(snapshot(core).slots) == 64
-    assert draft.grow(2, 0.0, [])[0] == [4999, 4999]
+    assert draft.grow(2, 0.0)[0] == [4999, 4999]
     assert TABLE_SLOTS * SLOT.itemsize < 31e6
 
 
@@ -110,7 +110,7 @@ def test_a_prediction_finds_its_place_again(edit):
     draft.extend([999, new[0]])
     at, steps = 0, 0
     while at < len(new) - 1:
-        tokens, parents, _, sources = draft.grow(8, 0.0, [])
+        tokens, parents, _, sources = draft.grow(8, 0.0)
         children, path = {edge: node for node, edge in enumerate(zip(parents, tokens, strict=True))}, [0]
         while at + len(path) < len(new) - 1 and (child := children.get((path[-1], new[at + len(path)]))):
             path.append(child)
@@ -136,11 +136,11 @@ def test_slots_of_random_bytes_only_make_bad_guesses():
 def test_misuse_is_an_error_and_not_a_crash():
     draft = _native.Draft(_native.Drafter(50, 64, Use.ALL), [], 1, 0.0)
     with pytest.raises(ValueError, match="root"):
-        draft.grow(4, 0.0, [])
+        draft.grow(4, 0.0)
     draft.extend([1])
     for call, cause in [
         (lambda: draft.extend([50]), "vocabulary"),
-        (lambda: draft.grow(4, 0.0, [np.zeros(3, np.float32)]), "noise"),
+        (lambda: draft.begin([np.zeros(3, np.float32)]), "noise"),
         (lambda: draft.observe([1], [-1], [1], 2, *ranking((1, 1.0))), "path"),
         (lambda: draft.observe([1], [-1], [0], 2, *ranking((50, 1.0))), "vocabulary"),
         (lambda: draft.observe([1, 2], [-1, 0], [0], 2, *ranking((1, 1.0))), "ranking"),

@@ -123,7 +123,9 @@ def test_heads_run_where_pytorch_cannot_be_imported(tiny, tmp_path):
     program = "import sys; sys.modules['torch'] = None; from forerun.cli import main; sys.exit(main())"
 
     def forerun(*arguments):
-        return subprocess.run([sys.executable, "-c", program, *arguments, "--model", tiny], capture_output=True, text=True)
+        return subprocess.run(
+            [sys.executable, "-c", program, *arguments, "--model", tiny], capture_output=True, text=True
+        )
 
     done = forerun("run", "hi", "--drafter", "clover2", "--heads", tmp_path / "heads", "--max-tokens", "9", "--explain")
     assert (done.returncode, "heads: " in done.stderr) == (0, True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from forerun.core.protocols import Drafter, TopK
+from forerun.core.protocols import Backend, Drafter, TopK
 from forerun.core.request import Request
 from forerun.core.sampling import Sampling
 from forerun.core.tree import Source, Tree
@@ -21,7 +21,7 @@ class FakeCache:
     tree: list = field(default_factory=list)
 
 
-class FakeBackend:
+class FakeBackend(Backend):
     vocabulary, context = VOCABULARY, CONTEXT
 
     def __init__(self, memory=CONTEXT):
@@ -42,7 +42,7 @@ class FakeBackend:
     def forward(self, feeds):
         self.passes.append([len(feed.tokens) for feed in feeds])
         rows = []
-        for cache, tokens, parents, scored in feeds:
+        for cache, tokens, parents, scored, _ in feeds:
             histories = []
             for token, parent in zip(tokens, parents, strict=True):
                 histories.append([*(cache.tokens if parent < 0 else histories[parent]), token])

@@ -30,7 +30,9 @@ def random_student(checkpoint, design, size=200):
     torch.manual_seed(1)
     student = Student(checkpoint, design, torch.rand(checkpoint.config.vocabulary), size)
     for weight in student.parameters():
-        values = torch.randn_like(weight) * weight.shape[1] ** -0.5 if weight.dim() == 2 else 0.5 + torch.rand_like(weight)
+        values = (
+            torch.randn_like(weight) * weight.shape[1] ** -0.5 if weight.dim() == 2 else 0.5 + torch.rand_like(weight)
+        )
         weight.data = values.half().float()
     return student
 

@@ -93,11 +93,11 @@ def edit_json(path, **changes):
 
 
 def chain(cache, tokens):
-    return Feed(cache, list(tokens), list(range(-1, len(tokens) - 1)), len(tokens))
+    return Feed.chain(cache, list(tokens), len(tokens))
 
 
 def logits_of(backend, tokens):
-    return backend.forward([chain(backend.open(), tokens)]).copy()
+    return np.array(backend.forward([chain(backend.open(), tokens)]))
 
 
 def command(*arguments):

@@ -15,7 +15,10 @@ def read(tiny, tmp_path):
         model, path = Model(tiny, "q8", 1), tmp_path / "data.jsonl"
         path.write_text("\n".join(map(json.dumps, [{"prompt": "other"}, *records])))
         decode = model.tokenizer.core.decode
-        texts = [(decode(e.tokens, False), decode(e.tokens[: e.answer_start], False)) for e in read_examples(path, model, raw)]
+        texts = [
+            (decode(e.tokens, False), decode(e.tokens[: e.answer_start], False))
+            for e in read_examples(path, model, raw)
+        ]
         return [pair for pair in texts if "other" not in pair[0]]
 
     return read
@@ -24,7 +27,12 @@ def read(tiny, tmp_path):
 @pytest.mark.parametrize(
     "record",
     [
-        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "content": "Yes"}]},
+        {
+            "messages": [
+                {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+                {"role": "assistant", "content": "Yes"},
+            ]
+        },
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]},
         {"Conversations": [{"From": "Human", "Value": "Hi"}, {"from": "GPT", "value": "Yes"}], "id": 7},
     ],
@@ -34,7 +42,9 @@ def test_a_finished_conversation_keeps_its_answer(read, record):
 
 
 def test_prompts_and_open_conversations_are_left_for_the_model_and_taken_once(read):
-    assert read({"prompt": "Hi"}, {"turns": ["Hi"]}, {"messages": [{"role": "user", "content": "Hi"}]}) == [(ASKED, ASKED)]
+    assert read({"prompt": "Hi"}, {"turns": ["Hi"]}, {"messages": [{"role": "user", "content": "Hi"}]}) == [
+        (ASKED, ASKED)
+    ]
     assert read({"prompt": "Hi"}, raw=True) == [("Hi", "Hi")]
 
 

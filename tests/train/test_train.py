@@ -8,7 +8,7 @@ import subprocess
 import time
 
 import pytest
-from support.models import command
+from support.models import command, write_model
 
 from forerun import LLM, storage
 from forerun.train import fit
@@ -34,20 +34,37 @@ def report_of(folder):
     return json.loads((folder / "training.json").read_text())
 
 
-def test_trained_heads_guess_right_when_decoding(cli, arguments, tiny, tmp_path):
-    """A slip of one position between training and decoding would leave them at one token a step."""
-    status, table, errors = cli(*arguments("--tokens", 5000, "--epochs", 5, "--learning-rate", 0.005))
+def test_trained_heads_guess_right_when_decoding(cli, arguments, tmp_path):
+    """A slip of one position between training and decoding would leave them near one token a step."""
+
+    def sure_of_the_last_token_alone(tensors):
+        tensors["lm_head.weight"] *= 8
+        for layer in range(2):
+            tensors[f"model.layers.{layer}.self_attn.o_proj.weight"].fill(0)
+
+    tiny = write_model(tmp_path / "model", edit=sure_of_the_last_token_alone)
+    status, table, errors = cli(*arguments("--model", tiny, "--tokens", 3000, "--epochs", 3, "--learning-rate", 0.005))
     assert status == 0, errors
     heads = tmp_path / "heads"
-    assert sorted(path.name for path in heads.iterdir()) == ["curves.png", "heads.json", "heads.safetensors", "training.json"]
+    assert sorted(path.name for path in heads.iterdir()) == [
+        "curves.png",
+        "heads.json",
+        "heads.safetensors",
+        "training.json",
+    ]
     assert (heads / "curves.png").read_bytes().startswith(b"\x89PNG")
     report = report_of(heads)
     assert table.splitlines()[1].split()[1] == f"{report['held_out']['top_1'][0]:.1%}"
-    assert all(after > before + 0.15 for before, after in zip(report["curve"][0]["top_1"], report["held_out"]["top_1"], strict=True))
+    assert all(
+        after > before + 0.5
+        for before, after in zip(report["curve"][0]["top_1"], report["held_out"]["top_1"], strict=True)
+    )
 
     llm = LLM(tiny, drafter="clover2", tree_nodes=4, threads=1, heads=heads)
-    outputs = llm.generate_batch([[{"role": "user", "content": text}] for text in ("a bag", "fed", "cab")], max_tokens=30)
-    assert sum(output.stats.decoded_tokens for output in outputs) > 1.3 * sum(output.stats.steps for output in outputs)
+    outputs = llm.generate_batch(
+        [[{"role": "user", "content": text}] for text in ("a bag", "fed", "cab")], max_tokens=30
+    )
+    assert sum(output.stats.decoded_tokens for output in outputs) > 2.5 * sum(output.stats.steps for output in outputs)
     assert "already holds trained heads" in cli(*arguments())[2]
 
 
@@ -55,7 +72,9 @@ def test_architectures_share_features_and_take_the_same_steps(cli, arguments, tm
     shared = "--features", tmp_path / "features", "--tokens", 600, "--epochs", 1
     assert cli(*arguments(*shared, "--arch", "medusa", out="a"))[0] == 0
     stamps = {path: path.stat().st_mtime_ns for path in (tmp_path / "features").glob("*.safetensors")}
-    assert cli(*arguments(*shared, "--arch", "clover", "--without", "attention-decoder", "--copy-layer", out="b"))[0] == 0
+    assert (
+        cli(*arguments(*shared, "--arch", "clover", "--without", "attention-decoder", "--copy-layer", out="b"))[0] == 0
+    )
     assert stamps == {path: path.stat().st_mtime_ns for path in (tmp_path / "features").glob("*.safetensors")}
     assert report_of(tmp_path / "a")["steps"] == report_of(tmp_path / "b")["steps"] > 1
     assert "differ in their max_tokens" in cli(*arguments(*shared, "--max-tokens", 9, out="c"))[2]

@@ -5,23 +5,25 @@ from time import perf_counter
 from typing import Any
 
 from forerun.backends.native.backend import NativeBackend
-from forerun.core.engine import PREFILL_ROWS
-from forerun.core.protocols import Backend, Feed
+from forerun.core.protocols import PREFILL_ROWS, Backend, Feed
 
 TREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 CONTEXT = 256
 
 
-def describe(backend: NativeBackend) -> dict[str, Any]:
+def describe(backend: Backend) -> dict[str, Any]:
     import cpuinfo
 
+    about = {"cpu": cpuinfo.get_cpu_info().get("brand_raw", "unknown CPU"), "summary": backend.summary, "quant": "none"}
+    if not isinstance(backend, NativeBackend):
+        return about
     timings = []
     for _ in range(7):
         start = perf_counter()
         backend.cpu.stream(backend.weights.bytes)
         timings.append(perf_counter() - start)
-    return {
-        "cpu": cpuinfo.get_cpu_info().get("brand_raw", "unknown CPU"),
+    return about | {
+        "quant": backend.quant,
         "isa": backend.isa,
         "threads": backend.threads,
         "weights_gb": backend.weights.bytes_per_pass / 1e9,

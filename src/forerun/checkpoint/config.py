@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.errors import ModelError
+from forerun.errors import ModelError, UnsupportedError
 
 _MAX_SIZE = 2**20
 # Options that change the arithmetic, and the one value of each that is implemented.
@@ -38,10 +38,12 @@ class ModelConfig:
 
 def parse_config(config: dict[str, Any]) -> ModelConfig:
     if config.get("model_type") != "llama":
-        raise ModelError(f"the architecture {config.get('model_type')!r} is not supported; only 'llama' is")
+        raise UnsupportedError(
+            f"the architecture {config.get('model_type')!r} is not supported by the native core; only 'llama' is"
+        )
     for option, implemented in _FIXED_OPTIONS.items():
         if config.get(option) not in (None, implemented):
-            raise ModelError(f"config.json: the option {option} is only supported as {implemented!r}")
+            raise UnsupportedError(f"config.json: the option {option} is only supported as {implemented!r}")
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     kv_heads, head_dim = _size(config, "num_key_value_heads", heads), _size(config, "head_dim", hidden // heads, 1024)
     if heads % kv_heads or head_dim % 2:
@@ -78,7 +80,7 @@ def _positive(config: dict[str, Any], key: str, default: float | None = None) ->
 def _rotary_frequencies(config: dict[str, Any], head_dim: int) -> NDArray[np.float32]:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict) or rope.get("partial_rotary_factor", 1) != 1:
-        raise ModelError(f"config.json: the rotary parameters {rope!r} are not supported")
+        raise UnsupportedError(f"config.json: the rotary parameters {rope!r} are not supported")
     theta = _positive(rope, "rope_theta", config.get("rope_theta", 10000.0))
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     match rope.get("rope_type", rope.get("type", "default")):
@@ -92,5 +94,5 @@ def _rotary_frequencies(config: dict[str, Any], head_dim: int) -> NDArray[np.flo
             kept = np.interp(turns, [low, high], [0, 1])
             frequencies *= kept + (1 - kept) / _positive(rope, "factor")
         case other:
-            raise ModelError(f"config.json: the rope_type {other!r} is not supported")
+            raise UnsupportedError(f"config.json: the rope_type {other!r} is not supported")
     return frequencies.astype(np.float32)

@@ -1,34 +1,53 @@
 """Everything that a model's files say, short of its tokenizer."""
 
 import hashlib
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from forerun.checkpoint.config import parse_config
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoint.config import ModelConfig, parse_config
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.tensors import Tensors, weight_files
 
 
+def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float32]]) -> str:
+    """Tells models apart by their shape and their norms' gains, which training moves and quantising leaves."""
+    import ml_dtypes
+
+    shape = config.vocabulary, config.hidden, config.intermediate, config.heads, config.kv_heads, config.head_dim
+    digest = hashlib.sha256(repr(shape).encode())
+    for name in *(f"model.layers.{layer}.input_layernorm" for layer in range(config.layers)), "model.norm":
+        # At the precision of bfloat16, to which a model is often cast.
+        digest.update(tensor(f"{name}.weight").astype(ml_dtypes.bfloat16).astype("<f2").tobytes())
+    return digest.hexdigest()[:16]
+
+
 class Checkpoint:
+    """The weights are fetched last, so that a model is refused, if at all, before gigabytes are downloaded."""
+
     def __init__(self, model: str | Path) -> None:
         self.files = ModelFiles(model)
-        config = self.files.read_json("config.json")
-        self.config = parse_config(config)  # before gigabytes are downloaded
-        self.files.require("tokenizer.json")
-        self.tensors = Tensors(weight_files(self.files))
-        self.head_name = "model.embed_tokens" if self.config.tied_head else "lm_head"
+        self.settings = self.files.read_json("config.json")
         self.end_ids: set[int] = set()
-        for settings in config, self.files.read_json("generation_config.json", required=False):
+        for settings in self.settings, self.files.read_json("generation_config.json", required=False):
             ids = settings.get("eos_token_id")
             self.end_ids.update(token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
 
     @cached_property
+    def config(self) -> ModelConfig:
+        return parse_config(self.settings)
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        return Tensors(weight_files(self.files))
+
+    @property
+    def head_name(self) -> str:
+        return "model.embed_tokens" if self.config.tied_head else "lm_head"
+
+    @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart by their shape and their norms' gains, which training moves and quantising leaves."""
-        config = self.config
-        shape = config.vocabulary, config.hidden, config.intermediate, config.heads, config.kv_heads, config.head_dim
-        digest = hashlib.sha256(repr(shape).encode())
-        for name in (f"model.layers.{layer}.input_layernorm" for layer in range(config.layers)):
-            digest.update(self.tensors.rows(f"{name}.weight", 0, config.hidden).astype("<f2").tobytes())
-        digest.update(self.tensors.rows("model.norm.weight", 0, config.hidden).astype("<f2").tobytes())
-        return digest.hexdigest()[:16]
+        return fingerprint_of(self.config, lambda name: self.tensors.rows(name, 0, None))

@@ -82,6 +82,8 @@ def _load(options: argparse.Namespace) -> LLM:
         options.tree_nodes,
         options.threads,
         heads=options.heads,
+        backend=options.backend,
+        device=options.device,
         learn=options.learn,
     )
 

@@ -8,12 +8,19 @@ from typing import Any
 from forerun.bench import machine
 from forerun.bench.race import BASELINE, batches, new_runner, race
 from forerun.bench.report import OVERALL, rows_of, table_of
-from forerun.cli.options import Commands, add_command, add_model_options, add_sampling_options, generation_options, note
+from forerun.cli.options import (
+    Commands,
+    add_command,
+    add_model_options,
+    add_sampling_options,
+    generation_options,
+    load_model,
+    note,
+)
 from forerun.core.engine import MAX_BATCH
 from forerun.drafters.catalog import check_drafter
 from forerun.errors import InputError, check_integer
 from forerun.heads.files import TrainedHeads
-from forerun.model import Model
 from forerun.prompts import built_in, check_lengths, distinct, read_prompts
 
 _MAX_TOKENS, _BUILT_IN_MAX_TOKENS = 128, 64
@@ -59,7 +66,7 @@ def bench(options: argparse.Namespace) -> int:
         if options.warm_up
         else []
     )
-    model = Model(options.model, options.quant, options.threads, progress=True)
+    model = load_model(options)
     check_lengths([*(prompt for batch in timed for prompt in batch), *others], model, options.raw)
 
     about = machine.describe(model.backend)  # which also brings the weights into memory
@@ -79,7 +86,8 @@ def bench(options: argparse.Namespace) -> int:
     report = {
         "version": 1,
         "model": model.name,
-        "quant": model.quant,
+        "backend": model.backend.name,
+        "quant": about.pop("quant"),
         "machine": about,
         "settings": settings,
         "results": rows,
@@ -143,11 +151,11 @@ def _summary(report: dict[str, Any]) -> str:
     about, rows = report["machine"], report["results"]
     plain = [row for row in rows if (row["task"], row["drafter"]) == (OVERALL, BASELINE)][-1]
     lines = [
-        f"{report['model']}, {report['quant']}; {about['cpu']}, {about['isa']}, {about['threads']} threads",
+        f"{report['model']}; {about['cpu']}; {report['backend']} back end: {about['summary']}",
         "",
         table_of(rows),
     ]
-    if report["settings"]["batch"] == 1 and plain["tokens"]:
+    if report["settings"]["batch"] == 1 and plain["tokens"] and "weights_gb" in about:
         lines.append(
             f"\nPlain decoding read {plain['tokens_per_second'] * about['weights_gb']:.1f} GB/s of weights; "
             f"only reading them gave {about['bandwidth_gb_per_s']:.1f} GB/s. "

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from forerun.backends.choice import BACKENDS
 from forerun.backends.native.parts import QUANTS
 from forerun.core.sampling import Sampling
 from forerun.drafters.catalog import DRAFTERS
 from forerun.errors import InputError, check_integer
-from forerun.model import DEFAULT_MODEL
+from forerun.model import DEFAULT_MODEL, Model
 from forerun.text.answer import stop_strings
 
 if TYPE_CHECKING:
@@ -49,12 +50,24 @@ def add_command(commands: Commands, name: str, command: Callable[[argparse.Names
 
 def add_model_options(parser: Parser, max_tokens: int | str, *, trees: bool = True) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder (default: %(default)s)")
-    parser.add_argument("--quant", default="q8", type=str.lower, choices=QUANTS, help="default: %(default)s")
+    parser.add_argument(
+        "--backend",
+        default="auto",
+        type=str.lower,
+        choices=BACKENDS,
+        help="default: a GPU if there is one, else native",
+    )
+    parser.add_argument("--device", type=str.lower, help="cpu, or one of PyTorch's, such as cuda or cuda:1")
+    parser.add_argument("--quant", type=str.lower, choices=QUANTS, help="of the native back end (default: q8)")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each usable core")
     if trees:
         parser.add_argument("--tree-nodes", type=int, metavar="N", help="fix the tree's size, root included")
     parser.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help=f"default: {max_tokens}")
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
+
+
+def load_model(options: argparse.Namespace) -> Model:
+    return Model(options.model, options.quant, options.threads, True, backend=options.backend, device=options.device)
 
 
 def add_drafter_options(parser: Parser) -> None:

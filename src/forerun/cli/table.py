@@ -5,13 +5,12 @@ from pathlib import Path
 
 from forerun import storage
 from forerun.checkpoint.files import label_of
-from forerun.cli.options import Commands, add_command, add_model_options, note
+from forerun.cli.options import Commands, add_command, add_model_options, load_model, note
 from forerun.drafters.auto import TABLE_SLOTS
 from forerun.drafters.catalog import check_drafter
 from forerun.drafters.table_file import TableFile
 from forerun.drafters.table_store import remove_table, stored_tables
 from forerun.errors import ForerunError, check_integer
-from forerun.model import Model
 from forerun.prompts import built_in, read_prompts
 
 
@@ -31,7 +30,7 @@ def warm(options: argparse.Namespace) -> None:
     check_drafter("auto", options.tree_nodes)
     check_integer("max_tokens", options.max_tokens, 1)
     prompts = read_prompts(options.prompts)
-    model = Model(options.model, options.quant, options.threads, progress=True)
+    model = load_model(options)
     answered, tokens = run_warm(
         model, prompts, max_tokens=options.max_tokens, raw=options.raw, tree_nodes=options.tree_nodes, progress=True
     )

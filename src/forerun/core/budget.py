@@ -55,6 +55,18 @@ def _prune(trees: Sequence[Tree], worths: Sequence[float], costs: Sequence[float
     return [tree.best(size) for tree, size in zip(trees, sizes, strict=True)], rates[taken] / rates[0]
 
 
+def _prune_evenly(trees: Sequence[Tree], worths: Sequence[float], costs: Sequence[float]) -> tuple[list[Tree], float]:
+    """As `_prune`, for a back end that pads every tree to the largest."""
+    gains = [
+        sum(tree.reach[node] * worth for tree, worth in zip(trees, worths, strict=True) if node < len(tree))
+        for node in range(1, max(map(len, trees)))
+    ]
+    tokens = accumulate(gains, initial=float(len(trees)))
+    rates = [expected / cost for expected, cost in zip(tokens, costs[:: len(trees)], strict=False)]
+    taken = rates.index(max(rates))
+    return [tree.best(1 + taken) for tree in trees], rates[taken] / rates[0]
+
+
 @dataclass(slots=True)
 class _Habit:
     """Work that is left out for some steps while it costs more than it gains, and then tried again."""
@@ -92,7 +104,8 @@ class AdaptiveBudget:
 
     least_nodes = 1
 
-    def __init__(self, *, may_rest: bool = True) -> None:
+    def __init__(self, *, may_rest: bool = True, padded: bool = False) -> None:
+        self._padded = padded
         self._costs = PassCosts()
         self._largest = 1  # the last step's largest tree
         self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
@@ -123,21 +136,21 @@ class AdaptiveBudget:
         cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, 17))
         row_share = min(count * cheapest_row / costs[0], 1.0)
         worths = _worths(requests, row_share)
-        floor = row_share / max(worths)
-        trees, speed_up = _prune(_fitted(drafter.propose(requests, nodes, floor), requests), worths, costs)
+        floor, prune = row_share / max(worths), _prune_evenly if self._padded else _prune
+        trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), worths, costs)
 
         self._refinement = None
         refining = drafter.refines and not self._refining[count.bit_length()].rests()
         if refining:
             start, rough = perf_counter(), speed_up
-            trees, speed_up = _prune(_fitted(drafter.refine(requests, nodes, floor), requests), worths, costs)
+            trees, speed_up = prune(_fitted(drafter.refine(requests, nodes, floor), requests), worths, costs)
             if self._refined_before:  # the first step after a rest has to catch up, and says little of the next
                 self._refinement = speed_up / rough, perf_counter() - start
         self._refined_before = refining
 
         sizes = [len(tree) for tree in trees]
         self._largest = max(sizes)
-        self._step = count, context, sum(sizes), speed_up
+        self._step = count, context, count * self._largest if self._padded else sum(sizes), speed_up
         return trees
 
     def record(self, pass_seconds: float, drafting_seconds: float) -> None:

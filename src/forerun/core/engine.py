@@ -1,19 +1,18 @@
 """The one decode loop: admit, draft, forward, verify, commit, observe."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 from forerun.core.budget import Budget
 from forerun.core.prefixes import PrefixCache
-from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, TopK
+from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, Logits, TopK
 from forerun.core.request import Request
-from forerun.core.sampling import Floats
 from forerun.core.tree import Source, Tree
 from forerun.core.verify import verify
 
-PREFILL_ROWS = 96  # prompt tokens in one pass: enough to hide the memory's delay, and whole register tiles
 MAX_BATCH = 32
 
 
@@ -40,7 +39,8 @@ class Engine:
         self.drafter = drafter
         self.budget = budget
         self.prefixes = PrefixCache(0)
-        self._max_batch = min(max_batch, (MAX_ROWS - PREFILL_ROWS) // budget.least_nodes)
+        self.on_end: Callable[[Request, Any], None] | None = None  # gets each request that has ended, and its cache
+        self._max_batch = min(max_batch, (MAX_ROWS - backend.prefill_rows) // budget.least_nodes)
         self._waiting: deque[Request] = deque()
         self._slots: dict[Request, _Slot] = {}
 
@@ -60,6 +60,8 @@ class Engine:
             slot, memento = self._slots.pop(request), self.drafter and self.drafter.forget(request)
             if keep_caches:
                 self.prefixes.keep(request.owner, slot.cached, slot.cache, memento)
+                if self.on_end:
+                    self.on_end(request, slot.cache)
         while self._waiting and self._waiting[0].finish_reason:
             self._waiting.popleft()
 
@@ -98,7 +100,8 @@ class Engine:
             drafted = self.budget.draft(self.drafter, requests, bool(chunks))
         trees = drafted or [Tree.root(request.tokens[-1]) for request in requests]
         feeds = [
-            Feed(slot.cache, tree.tokens, tree.parents, len(tree)) for slot, tree in zip(slots, trees, strict=True)
+            Feed(slot.cache, tree.tokens, tree.parents, len(tree), slot.request.sampler)
+            for slot, tree in zip(slots, trees, strict=True)
         ]
 
         before_pass = perf_counter()
@@ -136,17 +139,17 @@ class Engine:
         return requests
 
     def _prompt_chunks(self) -> list[tuple[_Slot, Feed]]:
-        chunks, spare = [], PREFILL_ROWS
+        chunks, spare = [], self.backend.prefill_rows
         for slot in self._slots.values():
             if spare and not slot.decoding:
                 tokens = slot.request.tokens[slot.prefilled : slot.prefilled + spare]
                 is_last = slot.prefilled + len(tokens) == slot.request.prompt_length
                 scored = len(tokens) if self.drafter and self.drafter.reads_prompts else int(is_last)
-                chunks.append((slot, Feed.chain(slot.cache, tokens, scored)))
+                chunks.append((slot, Feed.chain(slot.cache, tokens, scored, slot.request.sampler if is_last else None)))
                 spare -= len(tokens)
         return chunks
 
-    def _take_chunk(self, slot: _Slot, feed: Feed, logits: Floats) -> None:
+    def _take_chunk(self, slot: _Slot, feed: Feed, logits: Logits) -> None:
         self.backend.commit(slot.cache, list(range(len(feed.tokens))))
         slot.prefilled += len(feed.tokens)
         if self.drafter and feed.scored:
@@ -167,7 +170,7 @@ class Engine:
             self.drafter.observe_states(slot.request, states[row : row + len(feed.tokens)])
             row += len(feed.tokens)
 
-    def _observe(self, requests: list[Request], trees: list[Tree], paths: list[list[int]], logits: Floats) -> None:
+    def _observe(self, requests: list[Request], trees: list[Tree], paths: list[list[int]], logits: Logits) -> None:
         assert self.drafter
         top, row = self.backend.top_k(logits, self.drafter.top_k), 0
         for request, tree, path in zip(requests, trees, paths, strict=True):

@@ -1,18 +1,19 @@
 """What the engine asks of a model and of a drafter."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.core.request import Request
-from forerun.core.sampling import Floats
+from forerun.core.sampling import Floats, Sampler
 from forerun.core.tree import Tree
 
 MAX_ROWS = 1024  # nodes in one pass, over all requests
 MAX_TREE_NODES = 256
+PREFILL_ROWS = 96  # on a CPU: enough to hide the memory's delay, and whole register tiles
 
 
 class Feed(NamedTuple):
@@ -22,10 +23,27 @@ class Feed(NamedTuple):
     tokens: list[int]
     parents: list[int]
     scored: int  # how many of the last nodes need logits
+    sampler: Sampler | None = None  # that will pick from those logits
 
     @classmethod
-    def chain(cls, cache: Any, tokens: list[int], scored: int) -> "Feed":
-        return cls(cache, tokens, list(range(-1, len(tokens) - 1)), scored)
+    def chain(cls, cache: Any, tokens: list[int], scored: int, sampler: Sampler | None = None) -> "Feed":
+        return cls(cache, tokens, list(range(-1, len(tokens) - 1)), scored, sampler)
+
+    def depths(self) -> list[int]:
+        depths = [0]
+        for parent in self.parents[1:]:
+            depths.append(depths[parent] + 1)
+        return depths
+
+
+class Logits(Protocol):
+    """[node, token]. A back end may give, in place of a row, the token that the feed's sampler picks from it."""
+
+    def __len__(self) -> int: ...
+    @overload
+    def __getitem__(self, rows: int, /) -> Floats | int: ...
+    @overload
+    def __getitem__(self, rows: slice, /) -> "Logits": ...
 
 
 class TopK(NamedTuple):
@@ -40,8 +58,17 @@ class TopK(NamedTuple):
 
 
 class Backend(Protocol):
+    name: str
     vocabulary: int
     context: int
+    prefill_rows: int = PREFILL_ROWS  # prompt tokens in one pass
+    pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
+
+    @property
+    def summary(self) -> str:
+        """Where and how it computes."""
+
+    def load_heads(self, heads: Any) -> "Heads": ...
 
     def open(self) -> Any:
         """An empty cache. Its memory is freed with the last reference to it."""
@@ -49,7 +76,7 @@ class Backend(Protocol):
     def fork(self, cache: Any, length: int) -> Any:
         """A cache of the first `length` tokens of another, which is left as it is."""
 
-    def forward(self, feeds: Sequence[Feed]) -> Floats:
+    def forward(self, feeds: Sequence[Feed]) -> Logits:
         """Logits for the scored nodes, feed after feed, valid until the next pass.
 
         A node sees its cache, its ancestors and itself, at the cache's length plus its depth.
@@ -61,7 +88,7 @@ class Backend(Protocol):
     def commit(self, cache: Any, path: list[int]) -> None:
         """Adds a path from the root of the last tree to the cache, and drops the other nodes."""
 
-    def top_k(self, logits: Floats, k: int) -> TopK: ...
+    def top_k(self, logits: Logits, k: int) -> TopK: ...
 
 
 class Heads(Protocol):
@@ -84,7 +111,7 @@ class Heads(Protocol):
         """The next head's guesses after each token. A parent is a row of the last level's guesses."""
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
     """Only guesses: nothing that it returns can change an answer.
 
     A request may grow by steps that its drafter neither proposed for nor observed.

@@ -45,7 +45,7 @@ class Request:
     def __init__(
         self,
         prompt: Sequence[int],
-        sampling: Sampling,
+        sampling: Sampling | Sampler,
         *,
         vocabulary: int,
         context: int,
@@ -63,7 +63,7 @@ class Request:
         self.tokens = list(prompt)  # the prompt, then the answer
         self.prompt_length = len(prompt)
         self.prediction = list(prediction)
-        self.sampler = Sampler(sampling, prompt, vocabulary)
+        self.sampler = sampling if isinstance(sampling, Sampler) else Sampler(sampling, prompt, vocabulary)
         self.cohort = object()  # shared by requests whose caller waits for all of them
         self.owner: Hashable = None  # requests reuse each other's caches only if they have the same
         self.sources: list[int] = []
@@ -87,11 +87,12 @@ class Request:
         """Ends the request, unless it has ended. The engine's next sweep frees its cache."""
         self.finish_reason = self.finish_reason or "cancelled"
 
-    def advance(self, logits: Floats) -> int:
+    def advance(self, logits: Floats | int) -> int:
         """Decides the next token, from the logits that follow the last one."""
         token = self.sampler.pick(logits)
         self.tokens.append(token)
         if (count := self.sampler.options.logprobs) is not None:
+            assert not isinstance(logits, int)
             self.logprobs.append(logprobs_of(logits, token, count))
         if token in self._stop_ids or (self._stops_at and self._stops_at(token)):
             self.finish_reason = "stop"

@@ -84,22 +84,29 @@ class Sampler:
             check_integer("a logit_bias token", token, 0, vocabulary - 1)
         self.options = options
         self.greedy = options.temperature < GREEDY_BELOW
+        self.prompt_length = len(prompt)
+        self.foreseeable = not self.greedy  # whether `noise_ahead` is the noise that will be used
         self._vocabulary = vocabulary
-        self._seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
+        self.seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
         self._position = 0
         self._noise: list[Floats] = []  # for this position and the next ones
         self._biased = np.array(list(bias), np.intp)
         self._biases = np.array(list(bias.values()), np.float32)
         self._seen = set(prompt) if options.repetition_penalty != 1 else None
         self._counts = Counter[int]() if options.presence_penalty or options.frequency_penalty else None
+        # Whether a pick needs nothing but a row and its position, so that a device can make all of a tree's at once.
+        self.stateless = not bias and self._seen is None and self._counts is None and options.logprobs is None
 
     def noise_ahead(self, positions: int) -> list[Floats]:
         """The noise that the next picks will add to their scores, so that a drafter can guess the sample."""
         while len(self._noise) < positions:
-            self._noise.append(gumbel_noise(self._seed, self._position + len(self._noise), self._vocabulary))
+            self._noise.append(gumbel_noise(self.seed, self._position + len(self._noise), self._vocabulary))
         return self._noise[:positions]
 
-    def pick(self, logits: Floats) -> int:
+    def pick(self, logits: Floats | int) -> int:
+        if isinstance(logits, int):
+            self._position += 1
+            return logits
         scores = self._adjusted(logits)
         token = int(scores.argmax())
         if not math.isfinite(scores[token]):

@@ -1,11 +1,11 @@
 """Keeping the guesses that the model would have made anyway."""
 
+from forerun.core.protocols import Logits
 from forerun.core.request import Request
-from forerun.core.sampling import Floats
 from forerun.core.tree import Source, Tree
 
 
-def verify(tree: Tree, logits: Floats, request: Request) -> list[int]:
+def verify(tree: Tree, logits: Logits, request: Request) -> list[int]:
     """Decodes down the tree exactly as plain decoding would, and returns the nodes that it visited.
 
     Each of them adds one token to the request. `logits` has a row for every node.

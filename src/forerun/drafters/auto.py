@@ -52,7 +52,7 @@ class AutoDrafter(Drafter):
 
     def _begin(self, request: Request) -> _native.Draft:
         draft = self._draft(request)
-        draft.begin([] if request.sampler.greedy else request.sampler.noise_ahead(min(_NOISE_DEPTH, request.room)))
+        draft.begin(request.sampler.noise_ahead(min(_NOISE_DEPTH, request.room)) if request.sampler.foreseeable else [])
         return draft
 
     def _draft(self, request: Request) -> _native.Draft:

@@ -41,7 +41,11 @@ def new_engine(backend: Backend, name: str, tree_nodes: int | None, heads: Heads
         drafter = RecyclingDrafter(backend.vocabulary)
     elif name == "lookup":
         drafter = LookupDrafter()
-    return Engine(backend, drafter, FixedBudget(tree_nodes) if tree_nodes and drafter else AdaptiveBudget())
+    return Engine(
+        backend,
+        drafter,
+        FixedBudget(tree_nodes) if tree_nodes and drafter else AdaptiveBudget(padded=backend.pads_trees),
+    )
 
 
 def table_of(engine: Engine) -> _native.Drafter | None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 from forerun import storage
+from forerun.checkpoint.config import ModelConfig
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.model import Checkpoint
 from forerun.checkpoint.tensors import Tensors
@@ -39,15 +40,15 @@ class TrainedHeads:
         self._model_name, self._fingerprint = model.get("name"), model.get("fingerprint")
         self.tensors = Tensors([self._files.require(WEIGHTS)])
 
-    def vocabulary_for(self, checkpoint: Checkpoint) -> NDArray[np.int32]:
+    def vocabulary_for(self, model: str, fingerprint: str, config: ModelConfig) -> NDArray[np.int32]:
         """The tokens that the heads draft among, most frequent first. Refuses another model than theirs."""
-        if checkpoint.fingerprint != self._fingerprint:
+        if fingerprint != self._fingerprint:
             raise ModelError(
-                f"the heads {self.name} were trained for {self._model_name}, and {checkpoint.files.name} is "
+                f"the heads {self.name} were trained for {self._model_name}, and {model} is "
                 "another model; `forerun train` makes heads for it"
             )
         tokens = self.tensors.integers(VOCABULARY)
-        if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= checkpoint.config.vocabulary:
+        if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= config.vocabulary:
             raise ModelError(f"the vocabulary in {WEIGHTS} of {self.name} is damaged")
         self._files.remember()
         return tokens

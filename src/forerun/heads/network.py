@@ -141,10 +141,18 @@ class HeadsNetwork(nn.Module):
         Head i also gets the token of row t + i - 1, and guesses what the model made of the state of row t + i.
         """
         carried, outputs = self.augment(states, embedded, positions, attend, rows), []
-        read = self.decoder.read(embedded) if self.decoder else embedded
-        for level, head in enumerate(self.heads):
+        read = self.read(embedded)
+        for level in range(len(self.heads)):
             ahead = (rows + level).clamp(max=len(states) - 1)
-            if self.decoder and (level or not self.entry):
-                carried = self.decoder(carried, read.index_select(0, ahead))
-            outputs.append(head(carried, embedded[ahead]))
+            carried, output = self.step(level, carried, embedded[ahead], read.index_select(0, ahead))
+            outputs.append(output)
         return torch.stack(outputs)
+
+    def read(self, embedded: Tensor) -> Tensor:
+        return self.decoder.read(embedded) if self.decoder else embedded
+
+    def step(self, level: int, carried: Tensor, embedded: Tensor, read: Tensor) -> tuple[Tensor, Tensor]:
+        """Takes a token in, and returns the state for the next head and the output of this one."""
+        if self.decoder and (level or not self.entry):
+            carried = self.decoder(carried, read)
+        return carried, self.heads[level](carried, embedded)

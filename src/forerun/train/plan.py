@@ -14,7 +14,8 @@ MOST_TIMED_EPOCHS = 8  # after these, heads mostly learn their data by heart
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     model: str
-    quant: str
+    backend: str
+    quant: str | None
     design: Design
     prompts: Path
     raw: bool
@@ -38,6 +39,8 @@ class Plan:
         for name, most in ("minutes", 1e6), ("epochs", 1000), ("learning_rate", 1):
             if (value := getattr(self, name)) is not None:
                 check_number("--" + name.replace("_", "-"), value, 0, most, above_low=True)
+        if self.device not in (None, "cpu", "cuda"):
+            raise InputError("training runs on the --device cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
         if self.copy_layer and not self.design.block_layers:
             raise InputError("--copy-layer starts an Augmenting Block, and these heads have none")
         if not self.prompts.exists():

@@ -50,6 +50,11 @@ class NativeProducts(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if func is torch.nn.functional.linear and args[0].dim() == 2 and len(args[0]) and all(bias is None for bias in args[2:]):
+        if (
+            func is torch.nn.functional.linear
+            and args[0].dim() == 2
+            and len(args[0])
+            and all(bias is None for bias in args[2:])
+        ):
             return _Linear.apply(self._cpu, *args[:2])  # type: ignore[no-untyped-call]
         return func(*args, **(kwargs or {}))

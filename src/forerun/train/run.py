@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from itertools import accumulate
 from pathlib import Path
@@ -45,7 +45,9 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
     threads = thread_count(plan.threads) if plan.threads is not None else max(1, thread_count(None) // neighbours)
     torch.set_num_threads(threads)
     with accelerator.main_process_first():
-        model = Model(plan.model, plan.quant, threads, progress=accelerator.is_main_process)
+        on_cpu = plan.backend == "native" or plan.quant not in (None, "none")
+        device, main = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu"), accelerator.is_main_process
+        model = Model(plan.model, plan.quant, threads, main, backend=plan.backend, device=device)
     examples = read_examples(plan.prompts, model, plan.raw)
     work = plan.out / WORK
     with ExitStack() as stack:
@@ -76,7 +78,7 @@ class _Run:
         self._plan, self._model, self._accelerator = plan, model, accelerator
         digest = hashlib.sha256(repr([example.digest for example in examples]).encode()).hexdigest()[:16]
         origin = {"model": model.checkpoint.fingerprint, "prompts": digest, "max_tokens": plan.max_tokens}
-        free = ("out", "device", "threads", "design", "features")  # or recorded in another form
+        free = ("out", "backend", "device", "threads", "design", "features")  # or recorded in another form
         settings = {name: value for name, value in vars(plan).items() if name not in free}
         settings |= {**origin, **asdict(plan.design), "features": plan.features and str(plan.features.resolve())}
         settings["processes"] = accelerator.num_processes
@@ -87,7 +89,10 @@ class _Run:
 
     def finish(self, threads: int) -> tuple[Accuracy, dict[str, Any]] | None:
         plan, checkpoint = self._plan, self._model.checkpoint
-        shards, held_out = self._features(), self._store.shards("held-out")
+        # Runs that share features take turns at computing them, so that the later finds them done.
+        with storage.locked(self._store.folder / "computing") if self._accelerator.is_main_process else nullcontext():
+            self._accelerator.wait_for_everyone()
+            shards, held_out = self._features(), self._store.shards("held-out")
         torch.manual_seed(0)
         student = Student(
             checkpoint, plan.design, token_frequencies(shards, checkpoint.config.vocabulary), plan.vocabulary

@@ -76,7 +76,7 @@ class Student(nn.Module):
         for name, weight in self.network.block.named_parameters():
             weight[:] = _tensor(checkpoint, f"model.layers.{checkpoint.config.layers - 1}.{name.partition('.')[2]}")
             if "o_proj" in name or "down_proj" in name:
-                weight /= scale  # its input has shrunk by as much
+                weight.div_(scale)  # its input has shrunk by as much
 
     def outputs(self, batch: Batch) -> Tensor:
         embedded = unit_rms(self.lm_head[batch.tokens])

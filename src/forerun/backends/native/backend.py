@@ -8,7 +8,7 @@ from forerun import _native
 from forerun.backends.native.heads import NativeHeads
 from forerun.backends.native.weights import PackedWeights
 from forerun.checkpoint.model import Checkpoint
-from forerun.core.protocols import Feed, TopK
+from forerun.core.protocols import Backend, Feed, Logits, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import InputError
 from forerun.heads.files import TrainedHeads
@@ -16,12 +16,14 @@ from forerun.heads.files import TrainedHeads
 _HEADS_QUANT = "q4"
 
 
-class NativeBackend:
+class NativeBackend(Backend):
+    name = "native"
+
     def __init__(self, checkpoint: Checkpoint, quant: str, isa: str, threads: int, progress: bool = False) -> None:
         config = checkpoint.config
         self.vocabulary, self.context = config.vocabulary, config.context
         self.isa, self.threads = isa, threads
-        self._checkpoint, self._quant = checkpoint, quant
+        self._checkpoint, self.quant = checkpoint, quant
         try:
             self.cpu = _native.Cpu(isa, threads)
         except RuntimeError as error:
@@ -37,10 +39,15 @@ class NativeBackend:
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
         self._states_shape = 0, config.hidden
 
+    @property
+    def summary(self) -> str:
+        return f"{self.isa}, {self.threads} threads, quant {self.quant}"
+
     def load_heads(self, heads: TrainedHeads) -> NativeHeads:
-        vocabulary, head = heads.vocabulary_for(self._checkpoint), self.weights.matrix("head")
-        quant = "none" if self._quant == "none" else _HEADS_QUANT
-        return NativeHeads(heads, vocabulary, self._checkpoint.config, self.cpu, head, quant)
+        checkpoint, head = self._checkpoint, self.weights.matrix("head")
+        vocabulary = heads.vocabulary_for(checkpoint.files.name, checkpoint.fingerprint, checkpoint.config)
+        quant = "none" if self.quant == "none" else _HEADS_QUANT
+        return NativeHeads(heads, vocabulary, checkpoint.config, self.cpu, head, quant)
 
     def open(self) -> _native.KvCache:
         return self._model.open()
@@ -53,7 +60,7 @@ class NativeBackend:
         if rows > len(self._logits):
             # Room to spare costs nothing until it is written, and spares the page faults of growing again.
             self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
-        self._model.forward(feeds, self._logits)
+        self._model.forward([feed[:4] for feed in feeds], self._logits)
         self._states_shape = sum(len(feed.tokens) for feed in feeds), self._states_shape[1]
         return self._logits[:rows, : self.vocabulary]
 
@@ -65,8 +72,8 @@ class NativeBackend:
     def commit(self, cache: _native.KvCache, path: list[int]) -> None:
         self._model.commit(cache, path)
 
-    def top_k(self, logits: Floats, k: int) -> TopK:
+    def top_k(self, logits: Logits, k: int) -> TopK:
         top = TopK.empty(len(logits), k)
         if k:
-            self.cpu.top_k(logits, *top)
+            self.cpu.top_k(np.asarray(logits), *top)
         return top

@@ -91,7 +91,7 @@ class NativeHeads:
 
     def start(self, runs: Sequence[Feed], states: Floats) -> TopK:
         top = TopK.empty(sum(run.scored for run in runs), _native.RANKS)
-        self._core.start(runs, states, *top)
+        self._core.start([run[:4] for run in runs], states, *top)
         return TopK(self._vocabulary[top.tokens], top.probabilities)
 
     def descend(self, parents: list[int], tokens: list[int]) -> TopK:

@@ -1,0 +1,110 @@
+"""What the general path and the tuned one have in common."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forerun.backends.pytorch.heads import TorchHeads
+from forerun.backends.pytorch.logits import DeviceLogits
+from forerun.checkpoint.config import parse_config
+from forerun.checkpoint.model import fingerprint_of
+from forerun.core.protocols import MAX_ROWS, Backend, Feed, Logits, TopK
+from forerun.core.sampling import Floats
+from forerun.errors import ModelError
+from forerun.heads.files import TrainedHeads
+
+_MAX_CONTEXT = 2**24
+
+
+def _context_of(config: Any) -> int:
+    """Some rotary embeddings change with the longest position in a pass. They are used only while they do not."""
+    context = getattr(config, "max_position_embeddings", None) or _MAX_CONTEXT
+    rope = getattr(config, "rope_parameters", None) or {}
+    for kind in rope, *(value for value in rope.values() if isinstance(value, dict)):
+        if kind.get("rope_type") == "longrope":
+            context = min(context, kind["original_max_position_embeddings"])
+    return int(context)
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    prefill_rows = 512
+
+    def __init__(self, model: Any) -> None:
+        """`model` is a causal language model of transformers."""
+        self.model = model
+        self.config = model.config.get_text_config(decoder=True)
+        self.vocabulary, self.context = int(self.config.vocab_size), _context_of(self.config)
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self._states: list[Tensor] = []  # of the last pass
+
+    @property
+    def summary(self) -> str:
+        gpu = self.device.type == "cuda"
+        where = torch.cuda.get_device_name(self.device) if gpu else f"{self.device}, {torch.get_num_threads()} threads"
+        return f"{where}, {str(self.dtype).removeprefix('torch.')}"
+
+    @abstractmethod
+    def _run(self, feeds: Sequence[Feed]) -> Tensor:
+        """The scored nodes' logits. Sets `_states`."""
+
+    @abstractmethod
+    def _keep(self, cache: Any, path: list[int]) -> None: ...
+
+    @abstractmethod
+    def keys_and_values(self, cache: Any) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's, as [head, token, head_dim]."""
+
+    @torch.no_grad()
+    def forward(self, feeds: Sequence[Feed]) -> Logits:
+        self._check(feeds)
+        logits = DeviceLogits.of(self._run(feeds), feeds)
+        for feed in feeds:
+            feed.cache.parents = feed.parents
+        return logits
+
+    @torch.no_grad()
+    def commit(self, cache: Any, path: list[int]) -> None:
+        for parent, node in zip([-1, *path], path, strict=False):
+            if not 0 <= node < len(cache.parents) or cache.parents[node] != parent:
+                raise ValueError("the nodes to keep are not a path from the root of the last tree")
+        self._keep(cache, path)
+
+    def states(self) -> Floats:
+        if not self._states:
+            raise ModelError(f"the hidden states of the architecture {self.config.model_type!r} cannot be read")
+        return torch.cat(self._states).float().cpu().numpy()
+
+    def top_k(self, logits: Logits, k: int) -> TopK:
+        assert isinstance(logits, DeviceLogits)
+        return TopK(logits.top.tokens[:, :k].copy(), logits.top.probabilities[:, :k].copy())
+
+    def load_heads(self, heads: TrainedHeads) -> TorchHeads:
+        config = parse_config(self.config.to_dict())
+        weights = self.model.state_dict()
+        fingerprint = fingerprint_of(config, lambda name: weights[name].float().cpu().numpy())
+        vocabulary = heads.vocabulary_for(self.model.name_or_path or "this", fingerprint, config)
+        return TorchHeads(heads, vocabulary, config, self.model.get_output_embeddings().weight.detach())
+
+    def _check(self, feeds: Sequence[Feed]) -> None:
+        """On a GPU, an index that is out of range would take the whole process down."""
+        if not feeds or sum(len(feed.tokens) for feed in feeds) > MAX_ROWS:
+            raise ValueError(f"a pass takes from 1 to {MAX_ROWS} nodes")
+        if len({id(feed.cache) for feed in feeds}) < len(feeds):
+            raise ValueError("a cache appears twice in one pass")
+        for feed in feeds:
+            if not 0 < len(feed.tokens) == len(feed.parents):
+                raise ValueError("a tree needs a root, and a parent for each token")
+            if not all(min(node - 1, 0) <= parent < node for node, parent in enumerate(feed.parents)):
+                raise ValueError("a parent must come before its children")
+            if min(feed.tokens) < 0 or max(feed.tokens) >= self.vocabulary:
+                raise ValueError("a token is outside the vocabulary")
+            if not 0 <= feed.scored <= len(feed.tokens):
+                raise ValueError("more nodes are to be scored than the tree has")
+            if feed.cache.length + max(feed.depths()) >= self.context:
+                raise ValueError("a node lies past the end of the context")

@@ -1,0 +1,57 @@
+"""From a checkpoint to a model of transformers. Only safetensors are read, and none of the folder's code is run."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from forerun.backends.pytorch.base import TorchBackend
+from forerun.backends.pytorch.paths import backend_for
+from forerun.checkpoint.model import Checkpoint
+from forerun.errors import InputError, ModelError, UnsupportedError
+
+# Through these, a config could name code to download or a file to unpickle.
+_UNSAFE = ("auto_map", "transformers_weights", "attn_implementation", "experts_implementation")
+
+
+def device_named(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # its kind depends on the device's
+        raise InputError(f"the device {name!r} cannot be used: {str(error).splitlines()[0]}") from None
+    return device
+
+
+def _without_unsafe(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in settings.items() if not any(word in key for word in _UNSAFE)}
+    return {key: _without_unsafe(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def load_backend(checkpoint: Checkpoint, device: torch.device) -> TorchBackend:
+    settings, name = _without_unsafe(checkpoint.settings), checkpoint.files.name
+    if settings.get("quantization_config"):
+        raise ModelError("config.json: the option quantization_config is not supported")
+    kind = settings.pop("model_type", None)
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise ModelError(f"the architecture {kind!r} is supported neither by the native core nor by transformers")
+    folder = checkpoint.tensors.paths[0].parent
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=transformers.AutoConfig.for_model(kind, **settings),
+            dtype=torch.float32 if device.type == "cpu" else "auto",  # most CPUs compute in 16 bits far more slowly
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except Exception as error:  # a config can make transformers raise anything
+        raise ModelError(f"transformers cannot load {name}: {str(error).strip().splitlines()[0]}") from None
+    if report["missing_keys"]:
+        raise ModelError(f"the weights lack the tensor {min(report['missing_keys'])}")
+    try:
+        return backend_for(model.to(device))
+    except UnsupportedError as error:
+        raise ModelError(f"{name} is not supported: {error}") from None
+    except torch.OutOfMemoryError:
+        raise MemoryError(f"{name} does not fit on {device}") from None

@@ -1,0 +1,102 @@
+"""A pass's logits, left on their device. Tokens are picked and ranked there, and come over in one copy."""
+
+import math
+from collections.abc import Sequence
+from typing import overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forerun.core.protocols import Feed, TopK
+from forerun.core.sampling import Floats, Sampler
+
+RANKS = 12
+_UNDECIDED = -1
+_WORD = 0xFFFFFFFF
+
+
+def _mix(words: Tensor) -> Tensor:
+    """A bijection of 32-bit words in which every bit moves every other."""
+    for multiplier in 0x21F0AAAD, 0x735A2D97:
+        words = (words ^ words >> 15) * multiplier & _WORD
+    return words ^ words >> 15
+
+
+def gumbel_noise(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+    """[row, token], from the row's seed and position alone. `seeds` holds two 32-bit words for each row."""
+    keys = _mix(_mix(positions + seeds[:, 0] & _WORD) ^ seeds[:, 1])
+    words = _mix(_mix(torch.arange(vocabulary, device=seeds.device)) ^ keys[:, None])
+    return -(-((words >> 8 | 1) * 2.0**-24).log()).log()
+
+
+def _sample(logits: Tensor, samplers: Sequence[Sampler], positions: Sequence[int]) -> Tensor:
+    """What Sampler does on the host, for all rows at once."""
+    options, vocabulary, device = [sampler.options for sampler in samplers], logits.shape[1], logits.device
+    numbers = [(one.temperature, math.log(one.min_p) if one.min_p else -math.inf, one.top_p) for one in options]
+    temperature, least, top_p = torch.tensor(numbers).to(device, non_blocking=True).T[:, :, None]
+    words = [
+        (*divmod(sampler.seed, 2**32), position, min(one.top_k or vocabulary, vocabulary))
+        for sampler, position, one in zip(samplers, positions, options, strict=True)
+    ]
+    integers = torch.tensor(words).to(device, non_blocking=True)
+    scores = (logits - logits.amax(1, keepdim=True)) / temperature
+    if any(one.top_k or one.top_p < 1 for one in options):
+        ranked = scores.sort(1, descending=True).values
+        ranked = ranked.masked_fill(ranked < ranked.gather(1, integers[:, 3:] - 1), -math.inf)
+        shares = ranked.softmax(1)
+        kept = ((shares.cumsum(1) - shares < top_p) | (top_p == 1)) & (ranked > -math.inf)
+        least = torch.maximum(least, ranked.gather(1, kept.sum(1, keepdim=True).clamp(min=1) - 1))
+    keys = scores + gumbel_noise(integers[:, :2], integers[:, 2], vocabulary)
+    return keys.masked_fill(scores < least, -math.inf).argmax(1)
+
+
+class DeviceLogits:
+    """A row is the token that its sampler picks. Where that takes the history, the row's values are fetched."""
+
+    def __init__(self, values: Tensor, picks: np.typing.NDArray[np.int32], top: TopK) -> None:
+        self._values, self._picks, self.top = values, picks, top
+
+    @classmethod
+    def of(cls, values: Tensor, feeds: Sequence[Feed]) -> "DeviceLogits":
+        """`values` has a row for each scored node. This is where the host waits for the device."""
+        values = values.float()
+        decided: list[bool] = []
+        sampled: list[tuple[int, Sampler, int]] = []
+        for feed in feeds:
+            sampler = feed.sampler if feed.sampler and feed.sampler.stateless else None
+            if sampler and not sampler.greedy:
+                sampler.foreseeable = False
+                first = feed.cache.length + 1 - sampler.prompt_length
+                depths = feed.depths()[len(feed.tokens) - feed.scored :]
+                sampled += [(row, sampler, first + depth) for row, depth in enumerate(depths, len(decided))]
+            decided += [sampler is not None] * feed.scored
+        best, picks = values.max(1)
+        if sampled:
+            rows, samplers, positions = zip(*sampled, strict=True)
+            index = torch.tensor(rows).to(values.device, non_blocking=True)
+            picks = picks.index_copy(0, index, _sample(values[index], samplers, positions))
+        picks = picks.masked_fill(~best.isfinite(), _UNDECIDED)  # the host's sampler reports these
+        top, tokens = values.topk(min(RANKS, values.shape[1]))
+        probabilities = (top - values.logsumexp(1, keepdim=True)).exp()
+        host = torch.cat([picks[:, None].int(), tokens.int(), probabilities.view(torch.int32)], 1).cpu().numpy()
+        host_tokens, host_probabilities = np.split(host[:, 1:], 2, axis=1)
+        top_k = TopK(host_tokens, host_probabilities.view(np.float32))
+        return cls(values, np.where(decided, host[:, 0], _UNDECIDED), top_k)
+
+    def __len__(self) -> int:
+        return len(self._picks)
+
+    @overload
+    def __getitem__(self, rows: int) -> Floats | int: ...
+    @overload
+    def __getitem__(self, rows: slice) -> "DeviceLogits": ...
+    def __getitem__(self, rows: int | slice) -> "Floats | int | DeviceLogits":
+        if isinstance(rows, slice):
+            top = TopK(self.top.tokens[rows], self.top.probabilities[rows])
+            return DeviceLogits(self._values[rows], self._picks[rows], top)
+        pick = int(self._picks[rows])
+        return self._values[rows].cpu().numpy() if pick == _UNDECIDED else pick
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> Floats:
+        return self._values.cpu().numpy().copy()

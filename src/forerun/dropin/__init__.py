@@ -1,0 +1,45 @@
+"""`forerun.accelerate`: the engine behind a transformers model's own `generate`. Importing this needs no PyTorch."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from forerun.drafters.catalog import check_drafter
+from forerun.errors import InputError
+from forerun.heads.files import TrainedHeads
+
+_Model = TypeVar("_Model")
+
+
+def accelerate(
+    model: _Model,
+    drafter: str = "auto",
+    tree_nodes: int | None = None,
+    *,
+    heads: str | Path | None = None,
+    learn: bool = True,
+) -> _Model:
+    """Makes a transformers model's `generate` faster, in place. docs/transformers.md says what it serves."""
+    if not any(kind.__name__ == "GenerationMixin" for kind in type(model).__mro__):
+        raise InputError(f"accelerate takes a transformers model that can generate, not a {type(model).__name__}")
+    from forerun.dropin.generate import Generate
+
+    trained = None if heads is None else TrainedHeads(heads)
+    check_drafter(drafter, tree_nodes, trained)
+    generate = Generate(restore(model), drafter, tree_nodes, trained, learn)
+    if trained:
+        generate.prepare()  # heads for another model are refused now
+    vars(model)["generate"] = generate
+    return model
+
+
+def restore(model: _Model) -> _Model:
+    """Undoes `accelerate`, and stores what the drafter has learned."""
+    from forerun.dropin.generate import Generate
+
+    generate = vars(model).get("generate")
+    if isinstance(generate, Generate):
+        generate.close()
+        del vars(model)["generate"]
+        if generate.replaced:
+            vars(model)["generate"] = generate.replaced
+    return model

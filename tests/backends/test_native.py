@@ -1,0 +1,51 @@
+"""What the native back end promises beyond the contract."""
+
+import numpy as np
+import pytest
+from support.models import chain, logits_of
+
+from forerun import _native
+from forerun.model import Model
+
+
+@pytest.fixture(params=["none", "q8", "q4"])
+def quant(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(tiny, quant):
+    return Model(tiny, quant, threads=2).backend
+
+
+def tokens(count):
+    return np.random.default_rng(0).integers(0, 261, count).tolist()
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_threads_change_nothing(tiny, quant, backend, threads):
+    np.testing.assert_array_equal(
+        logits_of(Model(tiny, quant, threads).backend, tokens(70)), logits_of(backend, tokens(70))
+    )
+
+
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_every_instruction_set_converts_and_runs_alike(tiny, quant, backend, isa, monkeypatch, tmp_path):
+    monkeypatch.setenv("FORERUN_ISA", isa.upper())
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "other"))
+    forced = Model(tiny, quant).backend
+    assert forced.isa == isa
+    np.testing.assert_array_equal(forced.weights.bytes, backend.weights.bytes)
+    np.testing.assert_array_equal(logits_of(forced, tokens(70)), logits_of(backend, tokens(70)))
+
+
+def test_the_cache_grows_with_its_tokens(backend):
+    short, long = backend.open(), backend.open()
+    assert short.bytes == 0
+    backend.forward([chain(short, tokens(64)), chain(long, tokens(129))])
+    assert long.bytes == 3 * short.bytes > 0
+
+
+def test_a_cache_of_another_model_is_an_error_and_not_a_crash(tiny):
+    with pytest.raises(ValueError, match="another model"):
+        Model(tiny, "q8").backend.forward([chain(Model(tiny, "none").backend.open(), [1])])

@@ -1,0 +1,46 @@
+"""Tiny random models of transformers' families."""
+
+import torch
+import transformers
+from support.models import byte_tokenizer
+
+_SHAPE = {
+    "vocab_size": 261,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 320,
+    "initializer_range": 0.2,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": 257,
+}
+_MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 6},
+    "gemma2": _MIXED,
+    "gemma3_text": _MIXED,
+    "phi3": {"sliding_window": 9},
+    "gpt2": {},
+}
+
+
+def tiny_model(family="llama", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SHAPE | FAMILIES.get(family, {}) | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for weight in model.parameters():
+        if weight.dim() == 1:  # gains and biases, which start as ones and zeros
+            weight.data += 0.2 * torch.randn_like(weight)
+    return model
+
+
+def tiny_tokenizer():
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer(), eos_token="</s>", pad_token="</s>", padding_side="left"
+    )
