@@ -88,6 +88,16 @@ def test_heads_that_were_trained_from_the_folder(tiny, tmp_path, drafter):
         forerun.accelerate(tiny_model(), heads=tmp_path / "heads")
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits_every_token_is_the_best_or_nearly_tied_with_it(tiny, tmp_path, dtype):
+    checkpoint, model = Checkpoint(tiny), transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=dtype)
+    save_student(tmp_path / "heads", checkpoint, random_student(checkpoint, Design("clover2")))
+    forerun.accelerate(model, tree_nodes=8, heads=tmp_path / "heads")
+    ids = model.generate(**inputs_of(["x"]), max_new_tokens=60)
+    logits = model(ids[:, :-1]).logits.float()
+    assert (logits.amax(2) - logits.gather(2, ids[:, 1:, None])[..., 0]).max() < 0.06
+
+
 def test_a_seed_gives_the_sample_that_transformers_gives():
     model, options = tiny_model(), {"do_sample": True, "temperature": 0.4, "top_p": 0.9, "repetition_penalty": 1.1}
     expected, found, calls = both(model, lambda: model.generate(**inputs_of(TEXTS[:1]), max_new_tokens=40, **options))

@@ -6,7 +6,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.heads import random_student, save_student
 from support.models import forerun, write_model
+
+from forerun.checkpoint.model import Checkpoint
+from forerun.heads.design import Design
 
 
 @pytest.fixture
@@ -60,6 +64,15 @@ def test_a_sharded_model_downloads_once(requested, tiny):
     requested.clear()
     assert ask("owner/tiny")[:2] == first[:2]
     assert not requested
+
+
+def test_heads_download_once(requested, tiny, tmp_path):
+    arguments = "run", "hi", "--model", tiny, "--max-tokens", 8, "--heads", "owner/tiny"
+    assert "unknown heads owner/tiny" in forerun(*arguments)[2]
+    save_student(tmp_path / "served", Checkpoint(tiny), random_student(Checkpoint(tiny), Design("clover")))
+    assert forerun(*arguments)[0] == 0
+    requested.clear()
+    assert (forerun(*arguments)[0], requested) == (0, [])
 
 
 def test_a_model_that_another_program_downloaded_runs_offline(requested, tmp_path, monkeypatch):

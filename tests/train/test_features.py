@@ -22,8 +22,9 @@ def examples(count):
     return [Example(text, len(text) if index else 50) for index, text in enumerate(tokens)]
 
 
-def test_features_are_the_models_own_at_every_position(tiny, tmp_path):
-    model, store, given = Model(tiny, "q8", 1), FeatureStore(tmp_path, {}), examples(40)
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_features_are_the_models_own_at_every_position(tiny, tmp_path, backend):
+    model, store, given = Model(tiny, threads=1, backend=backend), FeatureStore(tmp_path, {}), examples(40)
     collect(model, islice(jobs_of(given, again=True), 45), store, "training", max_tokens=9)
     passages = sorted(shuffled(store.shards("training"), 0), key=lambda passage: passage.number)
     assert [passage.number for passage in passages] == list(range(45))

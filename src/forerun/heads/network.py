@@ -44,9 +44,9 @@ class AttentionDecoder(nn.Module):
     def forward(self, states: Tensor, read: Tensor) -> Tensor:
         query = self.query(self.norm(states)).unflatten(1, (self._groups, -1))
         key, value = read.unflatten(1, (2, self._groups, -1)).unbind(1)
-        lengths = query.square().sum(2, keepdim=True) * key.square().sum(2, keepdim=True)
+        lengths = query.square().sum(2, keepdim=True).float() * key.square().sum(2, keepdim=True)
         cosine: Tensor = (query * key).sum(2, keepdim=True) * (lengths + _TINY).rsqrt()
-        return states + (cosine * value).flatten(1)
+        return states + (cosine.to(value.dtype) * value).flatten(1)
 
 
 class MlpDecoder(nn.Module):
@@ -82,7 +82,7 @@ class BlockLayer(nn.Module):
     def project(self, states: Tensor, cosines: Tensor, sines: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         def rotated(heads: Tensor) -> Tensor:
             x, y = heads.chunk(2, 2)
-            return torch.cat([x * cosines - y * sines, y * cosines + x * sines], 2)
+            return torch.cat([x * cosines - y * sines, y * cosines + x * sines], 2).to(heads.dtype)
 
         normed = self.input_layernorm(states)
         q, k, v = (self.self_attn[f"{name}_proj"](normed).unflatten(1, (-1, self._head_dim)) for name in "qkv")

@@ -29,7 +29,7 @@ class TorchHeads:
             weight.data = torch.from_numpy(heads.tensors.rows(name, 0, None)).to(lm_head)
         network.to(lm_head.device)
         self._draft_head = lm_head[self._tensor(vocabulary.tolist())]
-        self._carried = lm_head[:0]  # the last level's states
+        self._carried, self._level = lm_head[:0], 0  # the last level's states, and its number
 
     def open(self) -> GrowingCache:
         return GrowingCache()

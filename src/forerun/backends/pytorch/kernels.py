@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 # A tile is a run of one tree's nodes that attend together. It is six integers: its first row and how many it has,
-# its tree's first row and how many that has, the cached tokens, and where the page list starts.
+# its tree's first row and how many rows from there it may see, the cached tokens, and where the page list starts.
 TILE_FIELDS = 6
 
 

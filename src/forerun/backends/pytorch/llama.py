@@ -66,6 +66,8 @@ class Llama:
     def __init__(self, model: Any) -> None:
         self._body, config = model.model, model.config
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        # A long text can make the model swap its inv_freq for another.
+        self._frequencies = self._body.rotary_emb.original_inv_freq.to(model.device, torch.float32, copy=True)
         on_gpu = model.device.type == "cuda"
         self._cores = torch.cuda.get_device_properties(model.device).multi_processor_count if on_gpu else 4
         self.head_dim = self._body.layers[0].self_attn.head_dim
@@ -78,7 +80,7 @@ class Llama:
         """Each row's last hidden state, before the final norm and after it."""
         rotary, rows = self._body.rotary_emb, len(layout.tokens)
         residual = self._body.embed_tokens(layout.tokens)
-        angles = layout.positions[:, None] * rotary.inv_freq.float()
+        angles = layout.positions[:, None] * self._frequencies
         turns = (torch.cat([angles.cos(), angles.sin()], 1) * rotary.attention_scaling).to(residual.dtype)
         splits = min(
             next_power_of_2(cdiv(_PROGRAMS_PER_CORE * self._cores, len(layout.tiles) * self.heads)), _MOST_SPLITS
