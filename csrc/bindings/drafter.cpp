@@ -132,7 +132,6 @@ void bind_drafter(nb::module_& module) {
                    })
       .def_prop_ro("weights",
                    [](Drafter& self) { return View<float>(self.calibrator.weights.data(), {Calibrator::kWeights}); })
-      .def_prop_ro("blend", [](Drafter& self) { return View<float>(self.blend.weights.data(), {Blend::kFeatures}); })
       .def_prop_rw(
           "lessons", [](const Drafter& self) { return self.calibrator.lessons; },
           [](Drafter& self, int64_t lessons) { self.calibrator.lessons = std::clamp<int64_t>(lessons, 0, 1LL << 60); })

@@ -22,9 +22,8 @@ class Blend {
   // One step of gradient descent on the candidates that were scored last.
   void learn(std::span<const Candidate> candidates, int actual);
 
-  Values weights{};
-
  private:
+  Values weights_;
   bool alone_;
   int64_t lessons_ = 0;
   Values squares_;

@@ -26,10 +26,10 @@ void cool_down(Story& story) {
 
 Drafter::Drafter(int vocabulary, size_t slots, unsigned uses)
     : table(slots, kMemory),
-      blend((uses & ~kUseNoise) == 0),
       vocabulary_(vocabulary),
       uses_(uses),
-      evidence_(vocabulary) {}
+      evidence_(vocabulary),
+      blend_((uses & ~kUseNoise) == 0) {}
 
 void Drafter::extend(Story& story, std::span<const int> tokens) {
   for (int token : tokens) append(story, token, {-1, 0});
@@ -61,8 +61,8 @@ void Drafter::weigh(const Story& story, const DraftTree& tree, int node, const C
   if (actual >= 0) calibrator.learn(evidence_.context, evidence_.candidates, actual);
   if (hint < 0 || story.hints[hint].ranking.probabilities[0] == 0) return;
   evidence_.add_hints(story.hints[hint].ranking, story, depth, uses_);
-  blend.score(evidence_.candidates, depth, story.temperature);
-  if (actual >= 0) blend.learn(evidence_.candidates, actual);
+  blend_.score(evidence_.candidates, depth, story.temperature);
+  if (actual >= 0) blend_.learn(evidence_.candidates, actual);
 }
 
 DraftTree Drafter::grow(const Story& story, int nodes, float floor, int depth) {

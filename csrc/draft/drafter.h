@@ -38,7 +38,6 @@ class Drafter {
 
   Table table;
   Calibrator calibrator;
-  Blend blend;
 
  private:
   // The story's last tokens, followed by the guesses on the way to `node`.
@@ -52,6 +51,7 @@ class Drafter {
   int vocabulary_;
   unsigned uses_;
   Evidence evidence_;
+  Blend blend_;
   std::vector<int> ending_;
 };
 

@@ -31,7 +31,7 @@ def add_commands(commands: Commands) -> None:
     add("--epochs", type=float, metavar="N", help=f"default: {USUAL_EPOCHS}, or up to {MOST_TIMED_EPOCHS} in --minutes")
     add("--features", type=Path, metavar="DIR", help="keep what the model computed here, for further runs")
     add("--depth", type=int, default=3, metavar="N", help=f"the number of heads ({_DEFAULT})")
-    add("--vocabulary", type=int, default=16384, metavar="N", help=f"draft among so many tokens ({_DEFAULT})")
+    add("--vocabulary", type=int, default=8192, metavar="N", help=f"draft among so many tokens ({_DEFAULT})")
     add("--learning-rate", type=float, default=1e-3, metavar="N", help=_DEFAULT)
     add("--batch-tokens", type=int, default=640, metavar="N", help=f"in a step, for each process ({_DEFAULT})")
     add(
