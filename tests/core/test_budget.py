@@ -140,6 +140,14 @@ def test_refining_is_kept_up_only_where_it_pays(monkeypatch, refined_chance, pri
     assert len(refined) == 1000 if used else 20 < len(refined) < 130
 
 
+def test_refining_is_not_even_tried_once_rows_are_dear():
+    budget, requests = AdaptiveBudget(), [new_request([1] * 50) for _ in range(16)]
+    simulate(MACHINES["laptop"], [0.5] * 16, budget=budget)
+    drafter = ChainDrafter([0.5] * 16)
+    drafter.refines, drafter.refine = True, lambda *_: pytest.fail("it refined")
+    assert any([budget.draft(drafter, requests, beside_prompt=False) for _ in range(20)])  # noqa: C419
+
+
 def test_a_back_end_that_pads_pays_for_the_largest_tree_in_every_lane():
     def largest(**options):
         return median(map(max, simulate(MACHINES["laptop"], [0.9, 0.01, 0.01], budget=AdaptiveBudget(**options))[1]))

@@ -114,7 +114,7 @@ def test_heads_that_rest_do_not_catch_up_on_everything(tiny, tmp_path):
     for _ in range(100):
         engine.step()
     assert len(drafter.propose([request], 4, 0)[0]) == 4
-    assert drafter.forget(request).positions == [0, 1, *range(90, 102)]
+    assert drafter.forget(request).positions == [0, 1, *range(78, 102)]
 
 
 def test_heads_run_where_pytorch_cannot_be_imported(tiny, tmp_path):

@@ -151,7 +151,7 @@ def test_two_processes_train_together(arguments, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(cli, arguments, tmp_path):
-    with storage.locked(tmp_path / "heads/unfinished/run"):
+    with storage.locked(tmp_path / "heads/unfinished-training/run"):
         assert "another run is training into" in cli(*arguments())[2]
 
 

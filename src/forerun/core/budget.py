@@ -16,6 +16,8 @@ _MOST_NODES = 128  # in one request's tree
 _MOST_GUESSES = 256  # in one step
 _LEAD_TOKENS = 12  # a request this far ahead of another is e times less likely to end last
 _TIMINGS_AT_ONCE = 6
+_DEAREST_ROW = 0.5  # of a token's cost. Above it, better guesses cannot pay even for finding that out
+_SHORT_GAP = 4  # steps without refining, after which the next still costs about the usual
 
 
 def _fitted(trees: Sequence[Tree], requests: Sequence[Request]) -> list[Tree]:
@@ -110,10 +112,11 @@ class AdaptiveBudget:
         self._largest = 1  # the last step's largest tree
         self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
         self._drafting = _Habit(memory=8, tolerated_loss=0.005, longest_rest=15 if may_rest else 0)
-        # Whether refining pays depends on the load, so there is a habit for each doubling of the requests.
-        self._refining = defaultdict[int, _Habit](lambda: _Habit(32, 0.002, longest_rest=63, gain=0.05))
-        self._refinement: tuple[float, float] | None = None  # the last step's: expected speed-up, and seconds
-        self._refined_before = False
+        # Refining pays best at a light load, and where the rough trees are poor. Each kind of step has its own habit.
+        self._refining = defaultdict[tuple[int, int], _Habit](lambda: _Habit(32, 0.002, longest_rest=63, gain=0.05))
+        self._refinement: tuple[_Habit, float, float] | None = None  # the last step's, its expected gain, its seconds
+        self._unrefined = 0  # steps in a row
+        self._catching_up = False
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
         self._timed = 0
         self._curve: list[float] = []
@@ -121,11 +124,10 @@ class AdaptiveBudget:
 
     def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
         """The trees to check, or None if the drafter sits this step out."""
+        self._unrefined += 1
         if beside_prompt:  # its rows have taken all that were cheap
-            self._refined_before = False
             return drafter.propose(requests, 1, 0.0)
         if self._drafting.rests():
-            self._refined_before = False
             return None
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
@@ -139,14 +141,14 @@ class AdaptiveBudget:
         floor, prune = row_share / max(worths), _prune_evenly if self._padded else _prune
         trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), worths, costs)
 
-        self._refinement = None
-        refining = drafter.refines and not self._refining[count.bit_length()].rests()
-        if refining:
+        self._refinement, self._catching_up = None, False
+        may_pay = drafter.refines and row_share < _DEAREST_ROW
+        habit = self._refining[count.bit_length(), min(int(4 * math.log(speed_up)), 4)] if may_pay else None
+        if habit and not habit.rests():
             start, rough = perf_counter(), speed_up
             trees, speed_up = prune(_fitted(drafter.refine(requests, nodes, floor), requests), worths, costs)
-            if self._refined_before:  # the first step after a rest has to catch up, and says little of the next
-                self._refinement = speed_up / rough, perf_counter() - start
-        self._refined_before = refining
+            self._refinement = habit, speed_up / rough, perf_counter() - start
+            self._catching_up, self._unrefined = self._unrefined > _SHORT_GAP, 0
 
         sizes = [len(tree) for tree in trees]
         self._largest = max(sizes)
@@ -163,12 +165,13 @@ class AdaptiveBudget:
             while self._timings:
                 self._costs.record(*self._timings.pop(0))
             self._curve_for = None
+        if self._catching_up:  # which says little of what the next steps will cost
+            return
         seconds = pass_seconds + drafting_seconds
         if self._refinement:
-            gain, price = self._refinement
-            self._refining[requests.bit_length()].record(gain * (1 - price / seconds))
-        if self._refinement or not self._refined_before:
-            self._drafting.record(speed_up * pass_seconds / seconds)
+            habit, gain, price = self._refinement
+            habit.record(gain * (1 - price / seconds))
+        self._drafting.record(speed_up * pass_seconds / seconds)
 
 
 Budget = FixedBudget | AdaptiveBudget

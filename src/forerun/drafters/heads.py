@@ -14,7 +14,7 @@ from forerun.core.sampling import Floats
 from forerun.core.tree import Tree
 from forerun.drafters.auto import AutoDrafter, Use
 
-_BACKLOG = 12  # states that wait while the heads rest. Older ones are lost to them, or resting would save nothing
+_BACKLOG = 24  # states that wait while the heads rest. Older ones are lost to them, or resting would save nothing
 _LEAST_WIDTH = 4  # nodes of a level that the heads may follow up; so many rows cost little more than one
 _LEAST_REACH = 0.6  # of a level's nodes together, for the heads to be asked where other sources can answer
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import filelock
@@ -31,7 +30,7 @@ from forerun.train.plan import USUAL_TOKENS, Plan
 from forerun.train.report import Accuracy, plot_curves
 from forerun.train.student import Student, token_frequencies
 
-WORK = "unfinished"  # a folder in the output's, until the heads are written
+WORK = "unfinished-training"  # a folder in the output's, until the heads are written
 _HELD_OUT_EXAMPLES = 64
 _HELD_OUT_TIME, _FEATURES_TIME = 0.1, 0.6  # the shares of --minutes by which each must be computed
 
@@ -40,6 +39,9 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
     """The heads' accuracy and the run's report, on the main process. `started` is when it began, by `monotonic`."""
     if (plan.out / CONFIG).exists():
         raise InputError(f"{plan.out} already holds trained heads; choose another --out")
+    work = plan.out / WORK
+    if plan.features and plan.features.resolve().is_relative_to(work.resolve()):
+        raise InputError(f"--features cannot be kept in {work}, which is deleted at the end")
     accelerator = new_accelerator(plan.device)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     threads = thread_count(plan.threads) if plan.threads is not None else max(1, thread_count(None) // neighbours)
@@ -49,7 +51,6 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
         device, main = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu"), accelerator.is_main_process
         model = Model(plan.model, plan.quant, threads, main, backend=plan.backend, device=device)
     examples = read_examples(plan.prompts, model, plan.raw)
-    work = plan.out / WORK
     with ExitStack() as stack:
         if accelerator.is_main_process:
             plan.out.mkdir(parents=True, exist_ok=True)
@@ -142,9 +143,7 @@ class _Run:
             if self._accelerator.is_main_process:
                 journal.save()
         if missing := [name for name in journal.shards if not (self._store.folder / name).exists()]:
-            raise InputError(
-                f"{self._store.folder} has lost {missing[0]}; delete {Path(plan.out, WORK)} to start again"
-            )
+            raise InputError(f"{self._store.folder} has lost {missing[0]}; delete {plan.out / WORK} to start again")
         return [Shard(self._store.folder / name) for name in journal.shards]
 
     def _collect(self, part: str, tokens: float, time_share: float, *, again: bool) -> None:
