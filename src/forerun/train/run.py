@@ -31,7 +31,7 @@ from forerun.train.report import Accuracy, plot_curves
 from forerun.train.student import Student, token_frequencies
 
 WORK = "unfinished-training"  # a folder in the output's, until the heads are written
-_HELD_OUT_EXAMPLES = 64
+_HELD_OUT_EXAMPLES, _HELD_OUT_PER_MINUTE = 64, 4
 _HELD_OUT_TIME, _FEATURES_TIME = 0.1, 0.6  # the shares of --minutes by which each must be computed
 
 
@@ -86,7 +86,9 @@ class _Run:
         self._journal = Journal(plan.out / WORK / "journal.json", settings, plan.minutes, started)
         self._store = FeatureStore(plan.features or plan.out / WORK / "features", origin)
         held_out = min(_HELD_OUT_EXAMPLES, math.ceil(len(examples) / 10))
-        self._examples = {"held-out": examples[:held_out], "training": examples[held_out:]}
+        # A short run answers only a few of them: started all at once, none would get far.
+        answered = min(held_out, math.ceil(_HELD_OUT_PER_MINUTE * plan.minutes)) if plan.minutes else held_out
+        self._examples = {"held-out": examples[:answered], "training": examples[held_out:]}
 
     def finish(self, threads: int) -> tuple[Accuracy, dict[str, Any]] | None:
         plan, checkpoint = self._plan, self._model.checkpoint
