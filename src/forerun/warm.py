@@ -1,13 +1,13 @@
 """Filling the draft table from the model's own answers."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tqdm import tqdm
 
 from forerun.core.budget import AdaptiveBudget, FixedBudget
 from forerun.core.engine import MAX_BATCH, Engine
-from forerun.core.request import Request
+from forerun.core.request import Request, promised_tokens
 from forerun.drafters.auto import AutoDrafter
 from forerun.drafters.table_store import TableStore
 from forerun.job import Job
@@ -21,10 +21,6 @@ _CACHED_TOKENS = 6000  # with this many in use, or promised, no more prompts are
 
 def _digest(prompt: TaskPrompt, raw: bool, max_tokens: int) -> int:
     return int.from_bytes(hashlib.sha256(ascii((prompt.text, raw, max_tokens)).encode()).digest()[:8])
-
-
-def _tokens_in(requests: Iterable[Request]) -> int:
-    return sum(len(request.tokens) + request.room for request in requests)
 
 
 def warm(
@@ -56,7 +52,7 @@ def warm(
             desc="Warming", initial=len(prompts) - total, total=len(prompts), unit="prompt", disable=not progress
         ) as bar:
             while pending or running:
-                while pending and len(running) < MAX_BATCH and _tokens_in(running) < _CACHED_TOKENS:
+                while pending and len(running) < MAX_BATCH and promised_tokens(running) < _CACHED_TOKENS:
                     digest = _digest(pending[-1], raw, max_tokens)
                     temperature = _TEMPERATURES[digest % len(_TEMPERATURES)]
                     prompt = pending.pop().prompt(raw)

@@ -42,7 +42,7 @@ class Choice:
             raise InputError(f"unknown backend {self.backend!r}; choose from {', '.join(BACKENDS)}")
         if self.quant not in (None, *QUANTS):
             raise InputError(f"unknown quant {self.quant!r}; choose from {', '.join(QUANTS)}")
-        if self._needs_native and self._needs_torch:
+        if self.needs_native and self._needs_torch:
             wish = "the native back end" if self.backend == "native" else f"the quant {self.quant}"
             other = "the torch back end" if self.backend == "torch" else f"the device {self.device}"
             raise InputError(f"{wish} does not go with {other}: the native core quantises, and runs on the CPU")
@@ -51,7 +51,7 @@ class Choice:
         instruction_set(), thread_count(self.threads)
 
     @property
-    def _needs_native(self) -> bool:
+    def needs_native(self) -> bool:
         return self.backend == "native" or self.quant not in (None, "none")
 
     @property
@@ -61,7 +61,7 @@ class Choice:
     def load(self, checkpoint: Checkpoint, progress: bool) -> Backend:
         if self._needs_torch:
             return self._torch(checkpoint, self.device)
-        if not self._needs_native and self.device is None and _has_gpu():
+        if not self.needs_native and self.device is None and _has_gpu():
             try:
                 return self._torch(checkpoint, "cuda")
             except MemoryError as error:
@@ -71,7 +71,7 @@ class Choice:
                 checkpoint, self.quant or "q8", instruction_set(), thread_count(self.threads), progress
             )
         except UnsupportedError as error:
-            if self._needs_native or not _has_torch():
+            if self.needs_native or not _has_torch():
                 raise ModelError(f"{error}; the torch back end (the extra 'torch', with no quant) may run it") from None
         return self._torch(checkpoint, "cpu")
 

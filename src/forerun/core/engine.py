@@ -114,7 +114,7 @@ class Engine:
             self.backend.commit(slot.cache, paths[-1])
             row += len(tree)
         if self.drafter and self.drafter.reads_states:
-            self._pass_on_states(slots, feeds, paths, chunks)
+            self._pass_on_states([*zip(slots, feeds, strict=True), *chunks], paths)
         if drafted:
             before_observing = perf_counter()
             self._observe(requests, trees, paths, logits[:row])
@@ -158,17 +158,14 @@ class Engine:
             slot.request.advance(logits[-1])
             slot.request.sources.append(Source.MODEL)
 
-    def _pass_on_states(
-        self, slots: list[_Slot], feeds: list[Feed], paths: list[list[int]], chunks: list[tuple[_Slot, Feed]]
-    ) -> None:
+    def _pass_on_states(self, fed: list[tuple[_Slot, Feed]], paths: list[list[int]]) -> None:
+        """The trees come first in `fed`, each with its path. A prompt's chunk is kept whole."""
         assert self.drafter
         states, row = self.backend.states(), 0
-        for slot, feed, path in zip(slots, feeds, paths, strict=True):
-            self.drafter.observe_states(slot.request, states[row:][path])
-            row += len(feed.tokens)
-        for slot, feed in chunks:
-            self.drafter.observe_states(slot.request, states[row : row + len(feed.tokens)])
-            row += len(feed.tokens)
+        for index, (slot, feed) in enumerate(fed):
+            rows = states[row : row + len(feed.tokens)]
+            self.drafter.observe_states(slot.request, rows[paths[index]] if index < len(paths) else rows)
+            row += len(rows)
 
     def _observe(self, requests: list[Request], trees: list[Tree], paths: list[list[int]], logits: Logits) -> None:
         assert self.drafter

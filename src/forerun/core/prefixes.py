@@ -59,10 +59,7 @@ class PrefixCache:
             if shared_length(old.tokens, new.tokens) == len(old.tokens):
                 self._prefixes.remove(old)
         self._prefixes.append(new)
-        self.shrink(self.capacity)
-
-    def shrink(self, tokens: int) -> None:
-        while self._prefixes and self.tokens > tokens:
+        while self.tokens > self.capacity:
             del self._prefixes[0]
 
     def _owned(self, owner: Hashable) -> list[Prefix]:

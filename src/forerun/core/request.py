@@ -1,6 +1,6 @@
 """One prompt on its way to an answer."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -99,3 +99,8 @@ class Request:
         elif not self.room:
             self.finish_reason = "length"
         return token
+
+
+def promised_tokens(requests: Iterable[Request]) -> int:
+    """How many tokens their caches will hold if every answer takes all its room."""
+    return sum(len(request.tokens) + request.room for request in requests)

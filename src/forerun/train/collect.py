@@ -13,7 +13,7 @@ from forerun.core.budget import FixedBudget
 from forerun.core.engine import MAX_BATCH, Engine
 from forerun.core.prefixes import PrefixCache, shared_length
 from forerun.core.protocols import Drafter, TopK
-from forerun.core.request import Request
+from forerun.core.request import Request, promised_tokens
 from forerun.core.sampling import Floats, Sampling
 from forerun.core.tree import Tree
 from forerun.model import Model
@@ -143,7 +143,7 @@ def collect(
         while (
             added < lessons
             and len(running) < MAX_BATCH
-            and sum(len(request.tokens) + request.room for request in running) < _CACHED_TOKENS
+            and promised_tokens(running) < _CACHED_TOKENS
             and (job := next(jobs, None))
         ):
             start(job)

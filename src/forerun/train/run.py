@@ -17,6 +17,7 @@ from accelerate import Accelerator
 from tqdm import tqdm
 
 from forerun import _native, storage
+from forerun.backends.choice import Choice
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.errors import InputError
 from forerun.heads.files import CONFIG, write_heads
@@ -47,7 +48,7 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
     threads = thread_count(plan.threads) if plan.threads is not None else max(1, thread_count(None) // neighbours)
     torch.set_num_threads(threads)
     with accelerator.main_process_first():
-        on_cpu = plan.backend == "native" or plan.quant not in (None, "none")
+        on_cpu = Choice(plan.backend, quant=plan.quant).needs_native
         device, main = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu"), accelerator.is_main_process
         model = Model(plan.model, plan.quant, threads, main, backend=plan.backend, device=device)
     examples = read_examples(plan.prompts, model, plan.raw)
