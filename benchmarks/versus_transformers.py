@@ -40,7 +40,7 @@ def main():
     model.name_or_path, name = "", model.name_or_path  # so that no stored table is read: it may have seen the prompts
     forerun.accelerate(model, tree_nodes=options.tree_nodes, learn=False)
     model.generate.prepare()
-    load_starter(table_of(model.generate.engine), Tokenizer(ModelFiles(name)).digest)
+    load_starter(table_of(model.generate.engine.drafter), Tokenizer(ModelFiles(name)).digest)
     modes = {
         "generate": (plain, {"return_dict_in_generate": True, "output_logits": True}),
         "forerun": (model.generate, {}),

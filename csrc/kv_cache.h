@@ -27,6 +27,7 @@ class KvCache {
   const CacheShape& shape() const { return shape_; }
   int length() const { return length_; }
   size_t bytes() const { return pages_.size() * page_bytes_; }
+  size_t token_bytes() const { return page_bytes_ / kPageSlots; }
   HeadCache head(int layer, int head) const;
 
   // Makes room for a tree's nodes behind the cached tokens, in place of any earlier tree.

@@ -162,7 +162,10 @@ void bind_cpu(nb::module_& module) {
                       int length) { return cpu.exclusively([&] { return new KvCache(cache, length); }); })
       .def("stream", stream);
   nb::class_<PackedMatrix>(module, "PackedMatrix").def(nb::init<Array<const uint8_t, 1>, Format, int, int>());
-  nb::class_<KvCache>(module, "KvCache").def_prop_ro("length", &KvCache::length).def_prop_ro("bytes", &KvCache::bytes);
+  nb::class_<KvCache>(module, "KvCache")
+      .def_prop_ro("length", &KvCache::length)
+      .def_prop_ro("bytes", &KvCache::bytes)
+      .def_prop_ro("token_bytes", &KvCache::token_bytes);
   nb::class_<Layers>(module, "Layers")
       .def(nb::init<int, int, int, int, float, Gains, const std::vector<Layers::Parts>&, bool>(), "hidden"_a, "heads"_a,
            "kv_heads"_a, "context"_a, "epsilon"_a, "frequencies"_a, "layers"_a, "half_cache"_a);

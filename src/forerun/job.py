@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.core.request import FinishReason, Request, Stats
-from forerun.core.sampling import Logprobs, Sampling
+from forerun.core.sampling import Constraint, Logprobs, Sampler, Sampling
 from forerun.errors import ForerunError, InputError, check_integer
 from forerun.model import Model
 from forerun.text.answer import AnswerText, stop_strings
@@ -23,37 +23,53 @@ class Output:
     logprobs: list[Logprobs] | None
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """A text that has been tokenized already."""
+
+    tokens: list[int]
+    raw: bool = True  # whether an answer would continue it, and not reply to it
+
+
 class Job:
     def __init__(
         self,
         model: Model,
-        prompt: Prompt,
+        prompt: Prompt | Encoded,
         *,
         max_tokens: int | None,
         stop: Stop = None,
         stop_token_ids: Collection[int] | None = None,
-        prediction: str | None = None,
+        prediction: str | Encoded | None = None,
+        constraint: Constraint | None = None,
+        context: int | None = None,
+        ignore_end: bool = False,
         **sampling: Any,
     ) -> None:
         tokenizer, backend = model.tokenizer, model.backend
-        if not isinstance(prediction, str | None):
+        if not isinstance(prediction, str | Encoded | None):
             raise InputError(f"prediction must be a string, not {type(prediction).__name__}")
         if not isinstance(stop_token_ids, Collection | None):
             raise InputError("stop_token_ids must be a list of token ids")
         for token in stop_token_ids or ():
             check_integer("a stop token id", token, 0, backend.vocabulary - 1)
-        stops, tokens = stop_strings(stop), tokenizer.encode_prompt(prompt)
-        self.text = AnswerText(tokenizer, stops, follows=tokens if isinstance(prompt, str) else ())
+        stops = stop_strings(stop)
+        if not isinstance(prompt, Encoded):
+            prompt = Encoded(tokenizer.encode_prompt(prompt), isinstance(prompt, str))
+        if isinstance(prediction, str):
+            prediction = Encoded(tokenizer.encode(prediction))
         self.request = Request(
-            tokens,
-            Sampling(**sampling),
+            prompt.tokens,
+            Sampler(Sampling(**sampling), prompt.tokens, backend.vocabulary, constraint),
             vocabulary=backend.vocabulary,
-            context=backend.context,
+            context=context or backend.context,
             max_tokens=max_tokens,
-            stop_ids={*model.end_ids, *(stop_token_ids or ()), *tokenizer.special_ids(stops)},
-            stops_at=self.text.push,
-            prediction=tokenizer.encode(prediction) if prediction else (),
+            stop_ids={*(() if ignore_end else model.end_ids), *(stop_token_ids or ()), *tokenizer.special_ids(stops)},
+            stops_at=lambda token: text.push(token),
+            prediction=prediction.tokens if prediction else (),
         )
+        # Made last, as it decodes tokens that the request has checked.
+        self.text = text = AnswerText(tokenizer, stops, follows=prompt.tokens if prompt.raw else ())
 
     def output(self) -> Output:
         request = self.request

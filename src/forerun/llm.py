@@ -4,12 +4,15 @@ import weakref
 from pathlib import Path
 from typing import Self
 
+from forerun.core.prefixes import PrefixCache
 from forerun.drafters.catalog import check_drafter, new_engine, table_of
 from forerun.drafters.table_store import TableStore
 from forerun.generation import TextGenerator
 from forerun.heads.files import TrainedHeads
 from forerun.model import DEFAULT_MODEL, Model
 from forerun.turns import Turns
+
+_KEPT_BYTES = 250_000_000  # of earlier requests' caches; the latest is kept whatever its size
 
 
 def _save(store: TableStore, turns: Turns) -> None:
@@ -39,9 +42,10 @@ class LLM(TextGenerator):
         loaded = Model(model, quant, threads, progress, backend=backend, device=device)
         loaded_heads = loaded.backend.load_heads(trained) if trained else None
         super().__init__(loaded, new_engine(loaded.backend, drafter, tree_nodes, loaded_heads))
+        self._engine.scheduler.prefixes = PrefixCache(max(1, _KEPT_BYTES // loaded.backend.token_bytes))
         self.backend = loaded.backend.name  # "native" or "torch"
         self._store = None
-        if table := table_of(self._engine):
+        if table := table_of(self._engine.drafter):
             store = TableStore(table, loaded.label, loaded.tokenizer.digest)
             if learn:
                 self._store = store

@@ -24,6 +24,7 @@ class Model:
         choice = Choice(backend, device, quant, threads)
         self.checkpoint = checkpoint = Checkpoint(name)
         self.name, self.label = checkpoint.files.name, checkpoint.files.label
+        self.public_name = checkpoint.files.public_name
         self.tokenizer = Tokenizer(checkpoint.files)
         self.backend = choice.load(checkpoint, progress)
         self.end_ids = checkpoint.end_ids | {token for token in [self.tokenizer.end_id] if token is not None}

@@ -30,13 +30,14 @@ def warm(
     max_tokens: int,
     raw: bool = False,
     tree_nodes: int | None = None,
+    owner: str | None = None,
     progress: bool = False,
 ) -> tuple[int, int]:
     """Answers the prompts that the stored table has not seen, and returns their number and their tokens'."""
     backend = model.backend
     drafter = AutoDrafter(backend.vocabulary)
     drafter.reads_prompts = True
-    store = TableStore(drafter.core, model.label, model.tokenizer.digest)
+    store = TableStore(drafter.core, model.label, model.tokenizer.digest, owner)
     engine = Engine(
         backend,
         drafter,

@@ -10,7 +10,7 @@ from forerun.core.prefixes import PrefixCache
 
 def engine_with(capacity):
     engine = Engine(FakeBackend(), None, FixedBudget(1))
-    engine.prefixes = PrefixCache(capacity)
+    engine.scheduler.prefixes = PrefixCache(capacity)
     return engine
 
 
@@ -33,7 +33,7 @@ def test_reuse_changes_no_token_and_stays_within_its_capacity(seed):
             engine.sweep()
         request = answer(engine, prompt)
         assert request.tokens == answer(engine_with(0), prompt).tokens
-        assert engine.prefixes.tokens <= 600
+        assert engine.scheduler.prefixes.tokens <= 600
         texts.append(request.tokens)
         cached += request.stats.cached_tokens
     assert cached > 300

@@ -59,7 +59,7 @@ def test_decoding_aligns_positions_as_training_does(tiny, tmp_path, architecture
     script = {tuple(prompt): plainly(prompt) for prompt in prompts + later}
     drafter = Watched(backend, heads, script)
     engine = Engine(backend, drafter, FixedBudget(5))
-    engine.prefixes = PrefixCache(1000)
+    engine.scheduler.prefixes = PrefixCache(1000)
     requests = [r for wave in (prompts, later) for r in run_all(engine, [request_for(backend, p) for p in wave])]
 
     assert [request.tokens for request in requests] == list(script.values())
@@ -114,7 +114,7 @@ def test_heads_that_rest_do_not_catch_up_on_everything(tiny, tmp_path):
     for _ in range(100):
         engine.step()
     assert len(drafter.propose([request], 4, 0)[0]) == 4
-    assert drafter.forget(request).positions == [0, 1, *range(78, 102)]
+    assert drafter.memento(request).positions == [0, 1, *range(78, 102)]
 
 
 def test_heads_run_where_pytorch_cannot_be_imported(tiny, tmp_path):

@@ -88,7 +88,7 @@ class ScriptedDrafter(Drafter):
         assert len(top.tokens) == len(tree)
 
     def observe_prompt(self, request, end, top):
-        assert end == request.prompt_length
+        assert end == request.prompt_length == len(request.tokens)
 
     def forget(self, request):
         self.known.discard(request)

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from forerun.core.protocols import Feed
+from forerun.core.protocols import MAX_TOP_K, Feed
 from forerun.heads.design import Design
 from forerun.heads.files import TrainedHeads, write_heads
 from forerun.train.batches import Batch
-from forerun.train.features import RANKS, Passage
+from forerun.train.features import Passage
 from forerun.train.student import Student
 
 DESIGNS = [
@@ -53,7 +53,7 @@ def probabilities_of(student, backend, tokens):
     """[head, position, token] for a text, as in training. Position t has seen the tokens up to t + 1."""
     states = states_of(backend, tokens[:-1])
     states /= np.sqrt(np.square(states).mean(1, keepdims=True))
-    top = np.zeros((len(states), RANKS))
+    top = np.zeros((len(states), MAX_TOP_K))
     batch = Batch.of([Passage(0, 0, 0, np.array(tokens[1:]), states, top, top)], torch.device("cpu"))
     with torch.no_grad():
         drafted = (student.outputs(batch) @ student.lm_head[student.vocabulary].T).softmax(2)

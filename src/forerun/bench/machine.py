@@ -11,10 +11,14 @@ TREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 CONTEXT = 256
 
 
-def describe(backend: Backend) -> dict[str, Any]:
+def cpu_name() -> str:
     import cpuinfo
 
-    about = {"cpu": cpuinfo.get_cpu_info().get("brand_raw", "unknown CPU"), "summary": backend.summary, "quant": "none"}
+    return str(cpuinfo.get_cpu_info().get("brand_raw", "unknown CPU"))
+
+
+def describe(backend: Backend) -> dict[str, Any]:
+    about: dict[str, Any] = {"cpu": cpu_name(), "summary": backend.summary, "quant": "none"}
     if not isinstance(backend, NativeBackend):
         return about
     timings = []

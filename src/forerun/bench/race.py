@@ -45,7 +45,7 @@ class Runner:
 def new_runner(model: Model, drafter: str, tree_nodes: int | None, heads: TrainedHeads | None = None) -> Runner:
     """Starts as on a fresh machine: the user's stored table may have seen these prompts."""
     engine = new_engine(model.backend, drafter, tree_nodes, model.backend.load_heads(heads) if heads else None)
-    if table := table_of(engine):
+    if table := table_of(engine.drafter):
         load_starter(table, model.tokenizer.digest)
     return Runner(engine)
 

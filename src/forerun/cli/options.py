@@ -48,7 +48,7 @@ def add_command(commands: Commands, name: str, command: Callable[[argparse.Names
     return parser
 
 
-def add_model_options(parser: Parser, max_tokens: int | str, *, trees: bool = True) -> None:
+def add_model_options(parser: Parser, max_tokens: int | str | None, *, trees: bool = True) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder (default: %(default)s)")
     parser.add_argument(
         "--backend",
@@ -62,6 +62,8 @@ def add_model_options(parser: Parser, max_tokens: int | str, *, trees: bool = Tr
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each usable core")
     if trees:
         parser.add_argument("--tree-nodes", type=int, metavar="N", help="fix the tree's size, root included")
+    if max_tokens is None:  # each request brings its own
+        return
     parser.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help=f"default: {max_tokens}")
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
 

@@ -12,12 +12,14 @@ from forerun.drafters.table_file import TableFile
 from forerun.drafters.table_store import remove_table, stored_tables
 from forerun.errors import ForerunError, check_integer
 from forerun.prompts import built_in, read_prompts
+from forerun.server.settings import owner_of
 
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "warm", warm)
     parser.add_argument("--prompts", type=Path, default=built_in("warm"), metavar="FILE", help="default: built-in ones")
     add_model_options(parser, max_tokens=192)
+    parser.add_argument("--api-key", metavar="KEY", help="fill the table that `serve` keeps for this key")
     parser = add_command(commands, "table", table)
     parser.add_argument("action", choices=("info", "clear"))
     parser.add_argument("--model", help="default: every model")
@@ -32,7 +34,13 @@ def warm(options: argparse.Namespace) -> None:
     prompts = read_prompts(options.prompts)
     model = load_model(options)
     answered, tokens = run_warm(
-        model, prompts, max_tokens=options.max_tokens, raw=options.raw, tree_nodes=options.tree_nodes, progress=True
+        model,
+        prompts,
+        max_tokens=options.max_tokens,
+        raw=options.raw,
+        tree_nodes=options.tree_nodes,
+        owner=options.api_key and owner_of(options.api_key),
+        progress=True,
     )
     note(f"learned from {tokens} tokens in {answered} answers; {len(prompts) - answered} prompts had been seen before")
 

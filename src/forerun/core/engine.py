@@ -1,34 +1,19 @@
 """The one decode loop: admit, draft, forward, verify, commit, observe."""
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 from forerun.core.budget import Budget
-from forerun.core.prefixes import PrefixCache
 from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, Logits, TopK
 from forerun.core.request import Request
+from forerun.core.scheduler import Scheduler, Slot
 from forerun.core.tree import Source, Tree
 from forerun.core.verify import verify
 
 MAX_BATCH = 32
-
-
-@dataclass(slots=True)
-class _Slot:
-    request: Request
-    cache: Any
-    prefilled: int = 0
-
-    @property
-    def decoding(self) -> bool:
-        return self.prefilled == self.request.prompt_length
-
-    @property
-    def cached(self) -> list[int]:
-        return self.request.tokens[: -1 if self.decoding else self.prefilled]
 
 
 class Engine:
@@ -38,63 +23,61 @@ class Engine:
         self.backend = backend
         self.drafter = drafter
         self.budget = budget
-        self.prefixes = PrefixCache(0)
+        self.scheduler = Scheduler(
+            backend, drafter, min(max_batch, (MAX_ROWS - backend.prefill_rows) // budget.least_nodes)
+        )
         self.on_end: Callable[[Request, Any], None] | None = None  # gets each request that has ended, and its cache
-        self._max_batch = min(max_batch, (MAX_ROWS - backend.prefill_rows) // budget.least_nodes)
-        self._waiting: deque[Request] = deque()
-        self._slots: dict[Request, _Slot] = {}
+        self.isolates = False  # whether an error goes to its request's `error`, and the others go on, or is raised
 
     @property
     def busy(self) -> bool:
-        return bool(self._slots or self._waiting)
+        return bool(self.scheduler.slots or self.scheduler.waiting)
 
     def submit(self, *requests: Request) -> None:
         """Requests that are submitted together are steered to end together."""
         for request in requests:
             request.cohort = requests[0].cohort
-        self._waiting.extend(requests)
+        self.scheduler.waiting.extend(requests)
 
-    def sweep(self, *, keep_caches: bool = True) -> None:
+    def sweep(self) -> None:
         """Lets go of the requests that have ended."""
-        for request in [request for request in self._slots if request.finish_reason]:
-            slot, memento = self._slots.pop(request), self.drafter and self.drafter.forget(request)
-            if keep_caches:
-                self.prefixes.keep(request.owner, slot.cached, slot.cache, memento)
-                if self.on_end:
-                    self.on_end(request, slot.cache)
-        while self._waiting and self._waiting[0].finish_reason:
-            self._waiting.popleft()
+        scheduler = self.scheduler
+        for slot in [slot for slot in scheduler.slots if slot.request.finish_reason]:
+            scheduler.release(slot, keep=not slot.request.error)
+            if self.on_end and not slot.request.error:
+                self.on_end(slot.request, slot.cache)
+        scheduler.waiting = deque(request for request in scheduler.waiting if not request.finish_reason)
 
     def step(self) -> list[Request]:
         """Makes one pass, and returns the requests that took part in it."""
-        while self._waiting and len(self._slots) < self._max_batch:
-            request = self._waiting.popleft()
-            if not request.finish_reason:
-                self._slots[request] = self._admit(request)
-        requests = list(self._slots)
+        self.scheduler.admit()
+        slots = list(self.scheduler.slots)
         try:
-            return self._advance() if requests else []
-        except BaseException:
-            # Tokens and caches may now disagree, so none of these requests can go on.
-            for request in requests:
-                request.finish_reason = "cancelled"
-            self.sweep(keep_caches=False)
-            raise
+            return self._attempt(slots) if slots else []
+        finally:
+            self.sweep()
 
-    def _admit(self, request: Request) -> _Slot:
-        found = self.prefixes.find(request.owner, request.tokens)
-        if not found:
-            return _Slot(request, self.backend.open())
-        prefix, request.stats.cached_tokens = found
-        if self.drafter:
-            self.drafter.resume(request, prefix.memento, request.stats.cached_tokens)
-        return _Slot(request, self.backend.fork(prefix.cache, request.stats.cached_tokens), request.stats.cached_tokens)
+    def _attempt(self, slots: list[Slot]) -> list[Request]:
+        with self._blamed(*slots):
+            return self._advance(slots)
+        return [slot.request for slot in slots]
 
-    def _advance(self) -> list[Request]:
+    @contextmanager
+    def _blamed(self, *slots: Slot) -> Iterator[None]:
+        """After an error, tokens and caches may disagree, so none of these requests can go on."""
+        try:
+            yield
+        except BaseException as error:
+            for slot in slots:
+                slot.request.error, slot.request.finish_reason = error, "cancelled"
+            if not (self.isolates and isinstance(error, Exception)):
+                raise
+
+    def _advance(self, running: list[Slot]) -> list[Request]:
         start = perf_counter()
-        slots = [slot for slot in self._slots.values() if slot.decoding]
+        slots = [slot for slot in running if slot.decoding]
         requests = [slot.request for slot in slots]
-        chunks = self._prompt_chunks()
+        chunks = [(slot, self._chunk(slot, count)) for slot, count in self.scheduler.chunks(running)]
         drafted = None
         if self.drafter and slots:
             drafted = self.budget.draft(self.drafter, requests, bool(chunks))
@@ -105,13 +88,21 @@ class Engine:
         ]
 
         before_pass = perf_counter()
-        logits = self.backend.forward(feeds + [feed for _, feed in chunks])
+        try:
+            logits = self.backend.forward(feeds + [feed for _, feed in chunks])
+        except Exception:
+            if not self.isolates or len(running) == 1:
+                raise
+            # The caches are as they were, so each can try alone, which shows whose fault it was.
+            return [request for slot in running for request in self._attempt([slot])]
         pass_seconds = perf_counter() - before_pass
 
         row, paths = 0, []
         for slot, tree in zip(slots, trees, strict=True):
-            paths.append(verify(tree, logits[row : row + len(tree)], slot.request))
-            self.backend.commit(slot.cache, paths[-1])
+            paths.append([0])
+            with self._blamed(slot):
+                paths[-1] = verify(tree, logits[row : row + len(tree)], slot.request)
+                self.backend.commit(slot.cache, paths[-1])
             row += len(tree)
         if self.drafter and self.drafter.reads_states:
             self._pass_on_states([*zip(slots, feeds, strict=True), *chunks], paths)
@@ -121,7 +112,8 @@ class Engine:
             if not chunks:
                 self.budget.record(pass_seconds, before_pass - start + perf_counter() - before_observing)
         for slot, feed in chunks:
-            self._take_chunk(slot, feed, logits[row : row + feed.scored])
+            with self._blamed(slot):
+                self._take_chunk(slot, feed, logits[row : row + feed.scored])
             row += feed.scored
 
         seconds = perf_counter() - start
@@ -130,35 +122,30 @@ class Engine:
             stats.steps += 1
             stats.decoded_tokens += len(path)
             stats.drafted_tokens += len(tree) - 1
+            request.drafted_predictions += tree.sources.count(Source.PREDICTED)
             stats.decode_seconds += seconds
             stats.model_seconds += pass_seconds
         for slot, _ in chunks:
             slot.request.stats.prefill_seconds += seconds
             requests.append(slot.request)
-        self.sweep()
         return requests
 
-    def _prompt_chunks(self) -> list[tuple[_Slot, Feed]]:
-        chunks, spare = [], self.backend.prefill_rows
-        for slot in self._slots.values():
-            if spare and not slot.decoding:
-                tokens = slot.request.tokens[slot.prefilled : slot.prefilled + spare]
-                is_last = slot.prefilled + len(tokens) == slot.request.prompt_length
-                scored = len(tokens) if self.drafter and self.drafter.reads_prompts else int(is_last)
-                chunks.append((slot, Feed.chain(slot.cache, tokens, scored, slot.request.sampler if is_last else None)))
-                spare -= len(tokens)
-        return chunks
+    def _chunk(self, slot: Slot, count: int) -> Feed:
+        request, end = slot.request, slot.prefilled + count
+        picks = end == len(request.tokens)
+        scored = count if self.drafter and self.drafter.reads_prompts else int(picks)
+        return Feed.chain(slot.cache, request.tokens[slot.prefilled : end], scored, request.sampler if picks else None)
 
-    def _take_chunk(self, slot: _Slot, feed: Feed, logits: Logits) -> None:
+    def _take_chunk(self, slot: Slot, feed: Feed, logits: Logits) -> None:
         self.backend.commit(slot.cache, list(range(len(feed.tokens))))
         slot.prefilled += len(feed.tokens)
         if self.drafter and feed.scored:
             self.drafter.observe_prompt(slot.request, slot.prefilled, self.backend.top_k(logits, self.drafter.top_k))
-        if slot.decoding:
+        if feed.sampler:
             slot.request.advance(logits[-1])
             slot.request.sources.append(Source.MODEL)
 
-    def _pass_on_states(self, fed: list[tuple[_Slot, Feed]], paths: list[list[int]]) -> None:
+    def _pass_on_states(self, fed: list[tuple[Slot, Feed]], paths: list[list[int]]) -> None:
         """The trees come first in `fed`, each with its path. A prompt's chunk is kept whole."""
         assert self.drafter
         states, row = self.backend.states(), 0
@@ -172,5 +159,6 @@ class Engine:
         top, row = self.backend.top_k(logits, self.drafter.top_k), 0
         for request, tree, path in zip(requests, trees, paths, strict=True):
             rows = slice(row, row + len(tree))
-            self.drafter.observe(request, tree, path, TopK(top.tokens[rows], top.probabilities[rows]))
+            if not request.error:
+                self.drafter.observe(request, tree, path, TopK(top.tokens[rows], top.probabilities[rows]))
             row = rows.stop

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_LEAST_TOKENS = 8  # fewer are computed as fast as they are copied
-_OVERHEAD_TOKENS = 64  # a cache takes whole pages
+LEAST_TOKENS = 8  # fewer are computed as fast as they are copied
+PAGE_TOKENS = 64  # a cache takes whole pages
+_MOST_PREFIXES = 256  # each new request is compared with all
 
 
 def shared_length(first: ArrayLike, second: ArrayLike) -> int:
@@ -24,43 +25,48 @@ class Prefix:
     cache: Any
     memento: Any  # what the drafter wants back
 
+    @classmethod
+    def of(cls, owner: Hashable, tokens: Sequence[int], cache: Any, memento: Any) -> "Prefix":
+        return cls(owner, np.array(tokens, np.int32), cache, memento)
+
 
 class PrefixCache:
-    """Holds at most `capacity` tokens, and drops the least recently used. One owner never sees another's."""
+    """Holds `capacity` tokens, or the latest prefix if that is longer. One owner never sees another's."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._prefixes: list[Prefix] = []
+        self.tokens = 0
+        self._prefixes: list[Prefix] = []  # the least recently used first
 
-    @property
-    def tokens(self) -> int:
-        return sum(len(prefix.tokens) + _OVERHEAD_TOKENS for prefix in self._prefixes)
-
-    def find(self, owner: Hashable, prompt: Sequence[int]) -> tuple[Prefix, int] | None:
-        """The best prefix, and how much of it to reuse.
+    def find(self, owner: Hashable, prompt: Sequence[int], others: Sequence[Prefix]) -> tuple[Prefix | None, int]:
+        """The best of the kept prefixes and `others`, and how much of it to reuse.
 
         That is one token less than they share: heads pair each position with the next token, and a prompt's
         last position must be computed for its logits.
         """
         tokens = np.array(prompt, np.int32)
-        matches = [(prefix, shared_length(prefix.tokens, tokens) - 1) for prefix in self._owned(owner)]
-        best = max(reversed(matches), key=lambda match: match[1], default=None)
-        if best is None or best[1] < _LEAST_TOKENS:
-            return None
-        self._prefixes.remove(best[0])
-        self._prefixes.append(best[0])
-        return best
+        owned = [prefix for prefix in (*others, *reversed(self._prefixes)) if prefix.owner == owner]
+        matches = [(prefix, shared_length(prefix.tokens, tokens) - 1) for prefix in owned]
+        best, length = max(matches, key=lambda match: match[1], default=(None, 0))
+        if best and length >= LEAST_TOKENS and best in self._prefixes:
+            self._prefixes.remove(best)
+            self._prefixes.append(best)
+        return best, length
 
-    def keep(self, owner: Hashable, tokens: Sequence[int], cache: Any, memento: Any) -> None:
-        if not _LEAST_TOKENS < len(tokens) <= self.capacity - _OVERHEAD_TOKENS:
+    def keep(self, new: Prefix) -> None:
+        if len(new.tokens) <= LEAST_TOKENS:
             return
-        new = Prefix(owner, np.array(tokens, np.int32), cache, memento)
-        for old in self._owned(owner):
-            if shared_length(old.tokens, new.tokens) == len(old.tokens):
-                self._prefixes.remove(old)
+        for old in list(self._prefixes):
+            if old.owner == new.owner and shared_length(old.tokens, new.tokens) == len(old.tokens):
+                self._drop(old)
+        self.trim(self.capacity - len(new.tokens) - PAGE_TOKENS)
         self._prefixes.append(new)
-        while self.tokens > self.capacity:
-            del self._prefixes[0]
+        self.tokens += len(new.tokens) + PAGE_TOKENS
 
-    def _owned(self, owner: Hashable) -> list[Prefix]:
-        return [prefix for prefix in self._prefixes if prefix.owner == owner]
+    def trim(self, tokens: float) -> None:
+        while self._prefixes and (self.tokens > tokens or len(self._prefixes) > _MOST_PREFIXES):
+            self._drop(self._prefixes[0])
+
+    def _drop(self, prefix: Prefix) -> None:
+        self._prefixes.remove(prefix)
+        self.tokens -= len(prefix.tokens) + PAGE_TOKENS

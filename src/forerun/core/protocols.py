@@ -13,6 +13,7 @@ from forerun.core.tree import Tree
 
 MAX_ROWS = 1024  # nodes in one pass, over all requests
 MAX_TREE_NODES = 256
+MAX_TOP_K = 12  # that a drafter may ask of a back end
 PREFILL_ROWS = 96  # on a CPU: enough to hide the memory's delay, and whole register tiles
 
 
@@ -61,6 +62,7 @@ class Backend(Protocol):
     name: str
     vocabulary: int
     context: int
+    token_bytes: int  # of a cache
     prefill_rows: int = PREFILL_ROWS  # prompt tokens in one pass
     pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
 
@@ -139,8 +141,11 @@ class Drafter(ABC):
     def observe_states(self, request: Request, states: Floats) -> None:
         """The hidden states at the request's next positions. None is left out, whatever steps the drafter sat out."""
 
-    def forget(self, request: Request) -> Any:
-        """The request has ended. What this returns is kept with its cache, for `resume`."""
+    def forget(self, request: Request) -> None:
+        """The request has ended, or has been set aside and will start again from an empty cache."""
+
+    def memento(self, request: Request) -> Any:
+        """What goes with the request's cache, for `resume`."""
 
     def resume(self, request: Request, memento: Any, length: int) -> None:
         """The request skips its first `length` positions, which it shares, and one token more, with an earlier one."""

@@ -59,13 +59,17 @@ class Request:
         if max_tokens is not None:
             check_integer("max_tokens", max_tokens, 1)
         for name, ids in ("a token of the prompt", prompt), ("a token of the prediction", prediction):
-            check_integer(name, max(ids, default=0), 0, vocabulary - 1)
+            for extreme in min, max:
+                check_integer(name, extreme(ids, default=0), 0, vocabulary - 1)
         self.tokens = list(prompt)  # the prompt, then the answer
         self.prompt_length = len(prompt)
         self.prediction = list(prediction)
         self.sampler = sampling if isinstance(sampling, Sampler) else Sampler(sampling, prompt, vocabulary)
         self.cohort = object()  # shared by requests whose caller waits for all of them
         self.owner: Hashable = None  # requests reuse each other's caches only if they have the same
+        self.drafts = True  # False keeps it from a server's drafters
+        self.drafted_predictions = 0  # guesses that came from `prediction`
+        self.error: BaseException | None = None  # that ended it
         self.sources: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.finish_reason: FinishReason | None = None

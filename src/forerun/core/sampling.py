@@ -5,10 +5,12 @@ import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.core.tree import Tree
 from forerun.errors import InputError, ModelError, check_integer, check_number
 
 Floats = NDArray[np.float32]
@@ -75,14 +77,28 @@ def gumbel_noise(seed: int, position: int, vocabulary: int) -> Floats:
     return noise
 
 
+class Constraint(Protocol):
+    """What one answer may say next. That depends on its tokens so far, and on nothing that was guessed."""
+
+    def allowed(self) -> NDArray[np.bool_]: ...
+
+    def accept(self, token: int) -> None: ...
+
+    def steer(self, tree: Tree, nodes: int) -> Tree:
+        """The tree less the guesses that are forbidden, and with those that are forced."""
+
+
 class Sampler:
     """Picks one answer's tokens, in order."""
 
-    def __init__(self, options: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
+    def __init__(
+        self, options: Sampling, prompt: Sequence[int], vocabulary: int, constraint: Constraint | None = None
+    ) -> None:
         bias = options.logit_bias or {}
         for token in bias:
             check_integer("a logit_bias token", token, 0, vocabulary - 1)
         self.options = options
+        self.constraint = constraint
         self.greedy = options.temperature < GREEDY_BELOW
         self.prompt_length = len(prompt)
         self.foreseeable = not self.greedy  # whether `noise_ahead` is the noise that will be used
@@ -95,7 +111,8 @@ class Sampler:
         self._seen = set(prompt) if options.repetition_penalty != 1 else None
         self._counts = Counter[int]() if options.presence_penalty or options.frequency_penalty else None
         # Whether a pick needs nothing but a row and its position, so that a device can make all of a tree's at once.
-        self.stateless = not bias and self._seen is None and self._counts is None and options.logprobs is None
+        needs = bias or None, constraint, self._seen, self._counts, options.logprobs
+        self.stateless = all(need is None for need in needs)
 
     def noise_ahead(self, positions: int) -> list[Floats]:
         """The noise that the next picks will add to their scores, so that a drafter can guess the sample."""
@@ -108,6 +125,8 @@ class Sampler:
             self._position += 1
             return logits
         scores = self._adjusted(logits)
+        if self.constraint:
+            scores = np.where(self.constraint.allowed(), scores, np.float32(-np.inf))
         token = int(scores.argmax())
         if not math.isfinite(scores[token]):
             raise ModelError("the model's logits are not finite: its weights are damaged or overflow")
@@ -115,6 +134,8 @@ class Sampler:
             token = self._sample((scores - scores[token]) / np.float32(self.options.temperature))
             del self._noise[0]
         self._position += 1
+        if self.constraint:
+            self.constraint.accept(token)
         if self._seen is not None:
             self._seen.add(token)
         if self._counts is not None:

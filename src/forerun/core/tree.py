@@ -12,6 +12,7 @@ class Source(IntEnum):
     COPIED = 2
     PREDICTED = 3
     HEADS = 4
+    FORCED = 5  # by a grammar
 
 
 @dataclass(slots=True)

@@ -46,9 +46,8 @@ class AutoDrafter(Drafter):
     def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
         self._draft(request).observe_prompt(end, *top)
 
-    def forget(self, request: Request) -> object:
+    def forget(self, request: Request) -> None:
         self._drafts.pop(request, None)
-        return None
 
     def _begin(self, request: Request) -> _native.Draft:
         draft = self._draft(request)

@@ -3,7 +3,7 @@
 import warnings
 
 from forerun import _native
-from forerun.core.budget import AdaptiveBudget, FixedBudget
+from forerun.core.budget import AdaptiveBudget, Budget, FixedBudget
 from forerun.core.engine import Engine
 from forerun.core.protocols import MAX_TREE_NODES, Backend, Drafter, Heads
 from forerun.drafters.auto import AutoDrafter
@@ -30,24 +30,26 @@ def check_drafter(name: str, tree_nodes: int | None, heads: TrainedHeads | None 
         raise InputError(f"the heads {heads.name} are for the drafters {kind!r} and 'auto', not {name!r}")
 
 
-def new_engine(backend: Backend, name: str, tree_nodes: int | None, heads: Heads | None = None) -> Engine:
-    """An engine whose drafter has seen nothing yet."""
-    drafter: Drafter | None = None
+def new_drafter(name: str, vocabulary: int, heads: Heads | None) -> Drafter | None:
+    """One that has seen nothing yet."""
     if heads:
-        drafter = HeadsDrafter(backend.vocabulary, heads, alone=name != "auto")
-    elif name == "auto":
-        drafter = AutoDrafter(backend.vocabulary)
-    elif name == "recycling":
-        drafter = RecyclingDrafter(backend.vocabulary)
-    elif name == "lookup":
-        drafter = LookupDrafter()
-    return Engine(
-        backend,
-        drafter,
-        FixedBudget(tree_nodes) if tree_nodes and drafter else AdaptiveBudget(padded=backend.pads_trees),
-    )
+        return HeadsDrafter(vocabulary, heads, alone=name != "auto")
+    if name == "auto":
+        return AutoDrafter(vocabulary)
+    if name == "recycling":
+        return RecyclingDrafter(vocabulary)
+    return LookupDrafter() if name == "lookup" else None
 
 
-def table_of(engine: Engine) -> _native.Drafter | None:
-    """The part of the engine's drafter that is stored between runs, if it has one."""
-    return engine.drafter.core if isinstance(engine.drafter, AutoDrafter) and engine.drafter.has_table else None
+def new_budget(backend: Backend, tree_nodes: int | None) -> Budget:
+    return FixedBudget(tree_nodes) if tree_nodes else AdaptiveBudget(padded=backend.pads_trees)
+
+
+def new_engine(backend: Backend, name: str, tree_nodes: int | None, heads: Heads | None = None) -> Engine:
+    drafter = new_drafter(name, backend.vocabulary, heads)
+    return Engine(backend, drafter, new_budget(backend, tree_nodes if drafter else None))
+
+
+def table_of(drafter: Drafter | None) -> _native.Drafter | None:
+    """The part of a drafter that is stored between runs, if it has one."""
+    return drafter.core if isinstance(drafter, AutoDrafter) and drafter.has_table else None

@@ -65,9 +65,12 @@ class HeadsDrafter(AutoDrafter):
         else:
             del trail.waiting[: -max(len(states), _BACKLOG)]
 
-    def forget(self, request: Request) -> _Trail | None:
+    def forget(self, request: Request) -> None:
         super().forget(request)
-        return self._trails.pop(request, None)
+        self._trails.pop(request, None)
+
+    def memento(self, request: Request) -> _Trail | None:
+        return self._trails.get(request)
 
     def resume(self, request: Request, memento: _Trail, length: int) -> None:
         kept = bisect_left(memento.positions, length)

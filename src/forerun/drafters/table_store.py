@@ -39,8 +39,10 @@ def load_starter(core: _native.Drafter, tokenizer: str) -> None:
 
 
 class TableStore:
-    def __init__(self, core: _native.Drafter, model_label: str, tokenizer: str) -> None:
-        self.path = storage.home() / "tables" / f"{model_label}.{tokenizer}.npz"
+    def __init__(self, core: _native.Drafter, model_label: str, tokenizer: str, owner: str | None = None) -> None:
+        """`owner` stands for one of a server's API keys."""
+        suffix = f".key-{owner[:16]}" if owner else ""
+        self.path = storage.home() / "tables" / f"{model_label}.{tokenizer}{suffix}.npz"
         self.warmed: set[int] = set()
         self._core = core
         self._stamp: tuple[int, int] | None = None  # of the file as this process last saw it

@@ -90,7 +90,7 @@ class Generate:
         return self._model.config._attn_implementation, len(weights), [(w.data_ptr(), w.dtype) for w in weights[:4]]
 
     def _open_table(self, engine: Engine) -> None:
-        if not (table := table_of(engine)):
+        if not (table := table_of(engine.drafter)):
             return
         files, digest = None, ""
         with contextlib.suppress(ForerunError, OSError):  # a model that was made in memory has no tokenizer to go by

@@ -38,10 +38,10 @@ def _plain(message: object) -> dict[str, Any]:
 
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._special_tokens = special_tokens
 
-    def render(self, messages: Sequence[Message], *, finished: bool = False) -> str:
+    def render(self, messages: Sequence[Message], *, finished: bool = False, variables: Mapping[str, Any] = {}) -> str:
         """The conversation so far and, unless it is finished, what leads up to the assistant's next answer."""
         if not isinstance(messages, Sequence):
             raise InputError(f"a prompt must be a string or a list of messages, not {type(messages).__name__}")
@@ -49,7 +49,9 @@ class ChatTemplate:
             raise InputError("the conversation has no messages")
         plain = [_plain(message) for message in messages]
         try:
-            return self._template.render(messages=plain, add_generation_prompt=not finished, **self._special_tokens)
+            return self._template.render(
+                {**variables, **self._special_tokens, "messages": plain, "add_generation_prompt": not finished}
+            )
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
             if isinstance(error, InputError):
                 raise
@@ -57,7 +59,7 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        if self._source is None:
+        if self.source is None:
             raise InputError("this model has no chat template; give it a raw string (--raw)")
         # The settings and helpers that templates on the hub are written for.
         sandbox = ImmutableSandboxedEnvironment(
@@ -65,4 +67,4 @@ class ChatTemplate:
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        return sandbox.from_string(self._source)
+        return sandbox.from_string(self.source)

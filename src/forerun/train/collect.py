@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from forerun.core.budget import FixedBudget
 from forerun.core.engine import MAX_BATCH, Engine
 from forerun.core.prefixes import PrefixCache, shared_length
-from forerun.core.protocols import Drafter, TopK
+from forerun.core.protocols import MAX_TOP_K, Drafter, TopK
 from forerun.core.request import Request, promised_tokens
 from forerun.core.sampling import Floats, Sampling
 from forerun.core.tree import Tree
 from forerun.model import Model
 from forerun.train.examples import Example
-from forerun.train.features import RANKS, FeatureStore, Passage
+from forerun.train.features import FeatureStore, Passage
 
 _SHARD_TOKENS = 16_384
 _SHARD_SECONDS = 60  # the most work that a kill can undo
@@ -71,7 +71,7 @@ class _Notes:
 
 
 class _Recorder(Drafter):
-    top_k = RANKS
+    top_k = MAX_TOP_K
     reads_prompts = reads_states = True
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class _Recorder(Drafter):
         self.scale += (float(sizes[-1, 0]) - self.scale) / (1 if self.scale == 1 else 64)
         self.notes[request].states.append((states / sizes).astype(np.float16))
 
-    def forget(self, request: Request) -> _Notes:
+    def memento(self, request: Request) -> _Notes:
         return self.notes[request]
 
     def resume(self, request: Request, memento: _Notes, length: int) -> None:
@@ -122,7 +122,7 @@ def collect(
     """
     backend, recorder = model.backend, _Recorder()
     engine = Engine(backend, recorder, FixedBudget(1))
-    engine.prefixes = PrefixCache(_KEPT_TOKENS)
+    engine.scheduler.prefixes = PrefixCache(_KEPT_TOKENS)
     running: dict[Request, Job] = {}
     passages: list[Passage] = []
     added, stored_at = 0, monotonic()

@@ -14,7 +14,6 @@ from forerun import storage
 from forerun.errors import InputError
 
 VERSION = 1
-RANKS = 12  # of the model's distribution at each position
 _COLUMNS = ("tokens", "states", "top_tokens", "top_probabilities")
 _NUMBER, _LENGTH, _FIRST, _ANSWER = range(4)  # the columns of a shard's index
 

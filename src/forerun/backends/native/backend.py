@@ -36,6 +36,7 @@ class NativeBackend(Backend):
             final_norm=weights.gains("head"),
             head=weights.matrix("head"),
         )
+        self.token_bytes = self.open().token_bytes
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
         self._states_shape = 0, config.hidden
 

@@ -29,6 +29,16 @@ def _context_of(config: Any) -> int:
     return int(context)
 
 
+def _cached_numbers(config: Any) -> int:
+    """For each token. A config that does not say is taken at its dearest."""
+    hidden = getattr(config, "hidden_size", 4096)
+    heads = getattr(config, "num_attention_heads", 1)
+    width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or hidden // heads
+    )
+    return int(2 * width * getattr(config, "num_hidden_layers", 32))
+
+
 class TorchBackend(Backend):
     name = "torch"
     prefill_rows = 512
@@ -40,6 +50,7 @@ class TorchBackend(Backend):
         self.vocabulary, self.context = int(self.config.vocab_size), _context_of(self.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        self.token_bytes = _cached_numbers(self.config) * self.dtype.itemsize
         self._states: list[Tensor] = []  # of the last pass
 
     @property

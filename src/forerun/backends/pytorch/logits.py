@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.core.protocols import Feed, TopK
+from forerun.core.protocols import MAX_TOP_K, Feed, TopK
 from forerun.core.sampling import Floats, Sampler
 
-RANKS = 12
 _UNDECIDED = -1
 _WORD = 0xFFFFFFFF
 
@@ -77,7 +76,7 @@ class DeviceLogits:
             index = torch.tensor(rows).to(values.device, non_blocking=True)
             picks = picks.index_copy(0, index, _sample(values[index], samplers, positions))
         picks = picks.masked_fill(~best.isfinite(), _UNDECIDED)  # the host's sampler reports these
-        top, tokens = values.topk(min(RANKS, values.shape[1]))
+        top, tokens = values.topk(min(MAX_TOP_K, values.shape[1]))
         probabilities = (top - values.logsumexp(1, keepdim=True)).exp()
         host = torch.cat([picks[:, None].int(), tokens.int(), probabilities.view(torch.int32)], 1).cpu().numpy()
         host_tokens, host_probabilities = np.split(host[:, 1:], 2, axis=1)
