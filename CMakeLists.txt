@@ -13,7 +13,7 @@ include_directories(csrc)
 find_package(Threads REQUIRED)
 
 add_library(core STATIC csrc/dense.cpp csrc/dispatch.cpp csrc/heads.cpp csrc/kv_cache.cpp csrc/projector.cpp
-                        csrc/stack.cpp csrc/thread_pool.cpp csrc/transformer.cpp)
+                        csrc/repack.cpp csrc/stack.cpp csrc/thread_pool.cpp csrc/transformer.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_kernels isa)

@@ -7,7 +7,8 @@
 
 namespace forerun {
 
-enum class Format { f32, f16, bf16, q8, q4 };
+// q8 and q4 are what Forerun quantises to. Those after them hold GGUF's types of the same names, and q4 its Q4_0.
+enum class Format { f32, f16, bf16, q8, q4, q8_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k };
 
 struct Half {
   uint16_t bits;
@@ -19,6 +20,7 @@ struct BFloat {
 // A matrix is a run of panels, a panel a run of blocks. Both are padded with zeros.
 constexpr int kPanel = 16;  // outputs in a panel: one per vector lane
 constexpr int kBlock = 32;  // inputs in a block: they share a scale
+constexpr int kSpan = 8;    // blocks that share a float16 scale in the K formats
 constexpr int kCacheLine = 64;
 
 // The functions here are static so that the linker never picks a copy built for a newer CPU.
@@ -31,16 +33,49 @@ struct FloatBlock {
   T values[kBlock][kPanel];
 };
 
-// In the integer formats, weight = scale * (code - zero). A block's codes are cut into cache
-// lines of [output][4 inputs], and each line goes to a plane of its own, as do the float16 scales.
-// A core then reads several streams at once, which memory serves much faster than one.
+// In the integer formats, weight = scale * (code - zero). A block's codes are cut into cache lines of
+// [output][4 inputs], and each line goes to a plane of its own, as do the scales. A core then reads several
+// streams at once, which memory serves much faster than one. Quad q is inputs 4q to 4q + 3.
 //
-// q8: plane p holds inputs 4p to 4p + 3. Weights and inputs are both stored after a Hadamard
-//     transform of the block, and bounded so that their products can be summed in 16 bits.
-// q4: low nibbles hold inputs 0 to 15, high ones 16 to 31.
-static constexpr bool is_integer(Format format) { return format == Format::q8 || format == Format::q4; }
-static constexpr int code_planes(Format format) { return format == Format::q8 ? 8 : 4; }
-static constexpr int code_zero(Format format) { return format == Format::q8 ? 128 : 8; }
+// 8 bits: plane q holds quad q. In q8, weights and inputs are both stored after a Hadamard
+//         transform of the block, and bounded so that their products can be summed in 16 bits.
+// 4 bits: the low nibbles of plane q hold quad q, and the high ones quad q + 4.
+// 5 and 6 bits: likewise, and the further bits of each quad in turn fill planes 4 and 5 from their lowest.
+static constexpr bool is_integer(Format format) { return format >= Format::q8; }
+
+static constexpr int code_bits(Format format) {  // also its number of planes
+  switch (format) {
+    case Format::q8:
+    case Format::q8_0: return 8;
+    case Format::q6_k: return 6;
+    case Format::q5_0:
+    case Format::q5_1:
+    case Format::q5_k: return 5;
+    default: return 4;
+  }
+}
+
+static constexpr int code_zero(Format format) { return 1 << (code_bits(format) - 1); }
+
+// Where a quad's bits above the nibble lie, in the formats of 5 and 6 bits.
+static constexpr int high_plane(Format format, int quad) { return 4 + quad * (code_bits(format) - 4) / 8; }
+static constexpr int high_shift(Format format, int quad) { return quad * (code_bits(format) - 4) % 8; }
+static constexpr int high_mask(Format format) { return (1 << (code_bits(format) - 4)) - 1; }
+
+// Here weight = scale * code + minimum.
+static constexpr bool has_minimum(Format format) {
+  return format == Format::q4_1 || format == Format::q5_1 || format == Format::q4_k || format == Format::q5_k;
+}
+
+// Here each half of a block has a scale of its own.
+static constexpr bool has_halves(Format format) { return format == Format::q6_k; }
+
+// A block has a panel of float16 scales, then one of minimums if the format has them. In the K formats a span has
+// those, and a block two panels of signed bytes to multiply them by: for scale and minimum, or for its two halves.
+static constexpr bool has_spans(Format format) { return format >= Format::q4_k; }
+static constexpr int scale_count(Format format) { return has_minimum(format) ? 2 * kPanel : kPanel; }
+static constexpr int factor_count(Format format) { return has_spans(format) ? 2 * kPanel : 0; }
+static constexpr int blocks_per_scale(Format format) { return has_spans(format) ? kSpan : 1; }
 
 // Input rows are encoded once per product and stored as [block][row].
 struct FloatInput {
@@ -51,6 +86,10 @@ struct ByteInput {
   int8_t values[kBlock];
   int32_t offset;  // cancels the codes' zero, in the form that the instruction set needs
   float scale;
+  union {
+    int32_t second_offset;  // with has_halves; `offset` is then the first half's
+    float sum;              // of the values, with has_minimum
+  };
 };
 
 struct Matrix {
@@ -74,27 +113,38 @@ static constexpr size_t plane_bytes(const Matrix& matrix) {
 }
 
 static constexpr size_t packed_bytes(const Matrix& matrix) {
-  if (is_integer(matrix.format))
-    return code_planes(matrix.format) * plane_bytes(matrix) + block_count(matrix) * kPanel * sizeof(Half);
-  return block_count(matrix) * (matrix.format == Format::f32 ? sizeof(FloatBlock<float>) : sizeof(FloatBlock<Half>));
+  Format format = matrix.format;
+  size_t blocks = block_count(matrix);
+  if (!is_integer(format))
+    return blocks * (format == Format::f32 ? sizeof(FloatBlock<float>) : sizeof(FloatBlock<Half>));
+  return code_bits(format) * plane_bytes(matrix) + blocks * factor_count(format) +
+         blocks / blocks_per_scale(format) * scale_count(format) * sizeof(Half);
 }
 
 struct IntegerBlock {
   uint8_t* codes;  // its line in the first plane
   size_t plane;    // bytes from there to its line in the next
+  int8_t* factors;
   Half* scales;
 };
 
 static inline IntegerBlock integer_block(const Matrix& matrix, size_t index) {
+  Format format = matrix.format;
   size_t plane = plane_bytes(matrix);
-  auto* scales = reinterpret_cast<Half*>(matrix.data + code_planes(matrix.format) * plane);
-  return {matrix.data + index * kCacheLine, plane, scales + index * kPanel};
+  auto* factors = reinterpret_cast<int8_t*>(matrix.data + code_bits(format) * plane);
+  auto* scales = reinterpret_cast<Half*>(factors + block_count(matrix) * factor_count(format));
+  return {matrix.data + index * kCacheLine, plane, factors + index * factor_count(format),
+          scales + index / blocks_per_scale(format) * scale_count(format)};
 }
 
-// A weight in units of its scale.
+// A weight's code, less the zero.
 static inline int level(Format format, const IntegerBlock& block, int output, int input) {
-  int byte = block.codes[input / 4 % code_planes(format) * block.plane + output * 4 + input % 4];
-  return (format == Format::q8 ? byte : byte >> (input / 16 * 4) & 0x0F) - code_zero(format);
+  const uint8_t* bytes = block.codes + output * 4 + input % 4;
+  int quad = input / 4, bits = code_bits(format);
+  int code = bits == 8 ? bytes[quad * block.plane] : bytes[quad % 4 * block.plane] >> (quad / 4 * 4) & 0x0F;
+  if (bits == 5 || bits == 6)
+    code |= (bytes[high_plane(format, quad) * block.plane] >> high_shift(format, quad) & high_mask(format)) << 4;
+  return code - code_zero(format);
 }
 
 // A page of the cache holds, for each layer and key head, a chunk of keys and then one of values:

@@ -18,10 +18,13 @@ struct EncodedRows {
 };
 
 enum class Epilogue {
-  store,  // out = product
-  add,    // out += product
-  gate,   // out = silu(even panel) * odd panel
+  store,        // out = product
+  add,          // out += product
+  gate,         // out = activation(even panel) * odd panel
+  gate_by_out,  // out = activation(out) * product
 };
+
+enum class Activation { silu, gelu_tanh };
 
 struct Product {
   Matrix weights;
@@ -29,6 +32,7 @@ struct Product {
   Epilogue epilogue;
   float* out;  // [row][stride], with room for whole panels
   size_t stride;
+  Activation activation = Activation::silu;
 };
 
 // One layer's and one key head's share of a cache.
@@ -38,6 +42,20 @@ struct HeadCache {
   int head_dim;
   bool half;  // float16, else float32
 };
+
+// The first of a key's numbers, which lie a panel apart. Static, like the functions of formats.h.
+template <class T>
+static T* key_at(const HeadCache& cache, int slot) {
+  int place = slot % kPageSlots;
+  return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + cache.keys) + place / kPanel * cache.head_dim * kPanel +
+         place % kPanel;
+}
+
+template <class T>
+static T* value_at(const HeadCache& cache, int slot) {
+  return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + cache.values) +
+         slot % kPageSlots * round_up(cache.head_dim, kPanel);
+}
 
 // A tree's nodes lie in the slots after the `past` cached tokens, parents first.
 struct TreeLayout {
@@ -51,6 +69,8 @@ struct TreeLayout {
 struct Attention {
   HeadCache cache;
   TreeLayout tree;
+  int window;   // how many positions a query sees, its own included; 0 for all
+  float scale;  // of the scores
   int group, first_query, query_count;
   const float* queries;  // [node][query_stride], at the group's first head
   size_t query_stride;
@@ -73,16 +93,16 @@ struct Kernels {
   // Packs one panel from its unpadded rows. Returns false if a weight is not finite or does not fit.
   bool (*pack_panel)(const FloatRows& rows, const Matrix& matrix, int panel);
   void (*unpack_row)(const Matrix& matrix, int row, float* out);
-  float (*inverse_rms)(const float* in, int size, float epsilon);
+  float (*inverse_rms)(const float* in, int size, float epsilon);  // needs no padding
   // Encodes the blocks from `first` up to `end` of one row, times `gain` unless that is null.
   void (*encode)(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows,
                  int row);
   // Fills the panel'th 16 columns of the output.
   void (*multiply)(const Product& product, int panel);
-  // `turn` holds head_dim / 2 cosines, then as many sines.
-  void (*rotate)(float* head, const float* turn, int head_dim);
+  // Turns the head's first 2 * pairs values. `turn` holds a cosine for each pair, then as many sines.
+  void (*rotate)(float* head, const float* turn, int pairs);
   void (*store_slot)(const HeadCache& cache, int slot, const float* key, const float* value);
-  void (*attend)(const Attention& attention);
+  void (*attend)(Attention attention);
   // The k likeliest tokens of unpadded logits, best first, with their probabilities.
   void (*top_k)(const float* logits, int size, int k, int32_t* tokens, float* probabilities);
   // Reads memory as fast as it comes; the result only keeps the reads alive.

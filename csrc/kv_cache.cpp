@@ -12,18 +12,9 @@ namespace {
 
 template <class T>
 void move_slot(const HeadCache& cache, int from, int to) {
-  auto key = [&](int slot) {
-    int place = slot % kPageSlots;
-    return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + cache.keys) +
-           place / kPanel * cache.head_dim * kPanel + place % kPanel;
-  };
-  auto value = [&](int slot) {
-    return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + cache.values) +
-           slot % kPageSlots * round_up(cache.head_dim, kPanel);
-  };
-  T *source = key(from), *target = key(to);
+  T *source = key_at<T>(cache, from), *target = key_at<T>(cache, to);
   for (int i = 0; i < cache.head_dim; ++i) target[i * kPanel] = source[i * kPanel];
-  std::copy_n(value(from), cache.head_dim, value(to));
+  std::copy_n(value_at<T>(cache, from), cache.head_dim, value_at<T>(cache, to));
 }
 
 }  // namespace

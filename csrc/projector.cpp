@@ -31,7 +31,7 @@ void Projector::operator()(RowSpan in, int count, const float* gain, const Matri
     for (int row = task; row < count; row += tasks)
       scales_[row] = gain ? kernels.inverse_rms(in[row], weights.inputs, epsilon) : 1;
   });
-  Product product{weights, encoded, epilogue, out.first, out.stride};
+  Product product{weights, encoded, epilogue, out.first, out.stride, activation};
   int panels = ceil_div(weights.outputs, kPanel) / (epilogue == Epilogue::gate ? 2 : 1);
   pool.run(panels, [&](int panel, int) { kernels.multiply(product, panel); });
 }

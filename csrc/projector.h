@@ -41,7 +41,8 @@ std::vector<float> padded_gains(std::span<const float> gains);
 
 class Projector {
  public:
-  Projector(const Kernels& kernels, ThreadPool& pool, float epsilon) : kernels(kernels), pool(pool), epsilon(epsilon) {}
+  Projector(const Kernels& kernels, ThreadPool& pool, float epsilon, Activation activation)
+      : kernels(kernels), pool(pool), epsilon(epsilon), activation(activation) {}
 
   // out (epilogue)= weights * the first `count` rows of `in`, normalised first if there is a gain.
   void operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out);
@@ -49,6 +50,7 @@ class Projector {
   const Kernels& kernels;
   ThreadPool& pool;
   const float epsilon;
+  const Activation activation;
 
  private:
   Rows encoded_;

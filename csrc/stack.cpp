@@ -8,30 +8,54 @@
 namespace forerun {
 namespace {
 
+int64_t qkv_width(const StackWeights& weights) { return (weights.heads + 2LL * weights.kv_heads) * weights.head_dim; }
+
+bool fits(const Layer& layer, const StackWeights& weights) {
+  int hidden = weights.hidden, inner = weights.layers[0].down.inputs;
+  auto absent_or = [](const std::vector<float>& values, int64_t size) {
+    return values.empty() || std::ssize(values) == size;
+  };
+  int64_t projected = 0;
+  for (const Matrix& piece : layer.qkv) projected += piece.inputs == hidden ? piece.outputs : qkv_width(weights) + 1;
+  auto is_gate_up = [&](const Matrix& matrix) {
+    return matrix.inputs == hidden &&
+           matrix.outputs == (layer.gate_up.size() == 1 ? 2 * round_up(inner, kPanel) : inner);
+  };
+  return std::ssize(layer.attention_norm) == hidden && std::ssize(layer.mlp_norm) == hidden && layer.window >= 0 &&
+         projected == qkv_width(weights) && absent_or(layer.qkv_bias, projected) &&
+         absent_or(layer.query_norm, weights.head_dim) && absent_or(layer.key_norm, weights.head_dim) &&
+         layer.out.inputs == int64_t{weights.heads} * weights.head_dim && layer.out.outputs == hidden &&
+         absent_or(layer.out_norm, hidden) && absent_or(layer.down_norm, hidden) &&
+         (layer.gate_up.size() == 1 || layer.gate_up.size() == 2) && std::ranges::all_of(layer.gate_up, is_gate_up) &&
+         layer.down.inputs == inner && layer.down.outputs == hidden;
+}
+
 void check_shapes(const StackWeights& weights) {
-  int hidden = weights.hidden;
-  int64_t head_dim = 2 * std::ssize(weights.frequencies);
-  require(head_dim > 0 && weights.kv_heads > 0 && weights.heads > 0 && weights.heads % weights.kv_heads == 0,
+  require(weights.kv_heads > 0 && weights.heads > 0 && weights.heads % weights.kv_heads == 0,
           "the attention heads do not divide among the key heads");
-  require(hidden > 0 && weights.context > 0, "the model has no width or no context");
+  require(weights.hidden > 0 && weights.head_dim > 0 && weights.context > 0, "the model has no width or no context");
+  for (const Rotary* rotary : {&weights.rotary, &weights.window_rotary})
+    require(2 * std::ssize(rotary->frequencies) <= weights.head_dim, "the rotary embedding is wider than a head");
   for (const Layer& layer : weights.layers)
-    require(std::ssize(layer.attention_norm) == hidden && std::ssize(layer.mlp_norm) == hidden &&
-                layer.qkv.inputs == hidden &&
-                layer.qkv.outputs == (weights.heads + 2LL * weights.kv_heads) * head_dim &&
-                layer.out.inputs == weights.heads * head_dim && layer.out.outputs == hidden &&
-                layer.gate_up.inputs == hidden && layer.gate_up.outputs == 2 * round_up(layer.down.inputs, kPanel) &&
-                layer.down.inputs == weights.layers[0].down.inputs && layer.down.outputs == hidden,
-            "a layer's weights do not fit the model's shape");
+    require(fits(layer, weights), "a layer's weights do not fit the model's shape");
+}
+
+void set_turn(const Rotary& rotary, float position, float* turn) {
+  for (size_t i = 0, pairs = rotary.frequencies.size(); i < pairs; ++i) {
+    double angle = position * rotary.frequencies[i];
+    turn[i] = std::cos(angle) * rotary.gain;
+    turn[pairs + i] = std::sin(angle) * rotary.gain;
+  }
 }
 
 }  // namespace
 
 Stack::Stack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool)
-    : project(kernels, pool, weights.epsilon),
+    : project(kernels, pool, weights.epsilon, weights.activation),
       weights_(std::move(weights)),
       kernels_(kernels),
       pool_(pool),
-      head_dim_(2 * weights_.frequencies.size()),
+      head_dim_(weights_.head_dim),
       cache_shape_{static_cast<int>(weights_.layers.size()), weights_.kv_heads, head_dim_, half_cache} {
   check_shapes(weights_);
   for (Layer& layer : weights_.layers)
@@ -77,10 +101,11 @@ void Stack::begin(const std::vector<TreeInput>& trees, int vocabulary) {
   scored.reserve(scored_rows(), width());
   if (weights_.layers.empty()) return;
   const Layer& layer = weights_.layers[0];
-  qkv_.reserve(rows(), layer.qkv.outputs);
+  qkv_.reserve(rows(), qkv_width(weights_) + kPanel);  // the last piece may start within a panel
   attended_.reserve(rows(), layer.out.inputs);
   gated_.reserve(rows(), layer.down.inputs);
   turns_.reserve(rows(), head_dim_);
+  window_turns_.reserve(rows(), head_dim_);
   attention_scratch_.reserve(pool_.size(), attention_scratch(slots, head_dim_));
   set_turns(trees);
 }
@@ -89,7 +114,11 @@ void Stack::run(const std::vector<TreeInput>& trees, Finish finish, const std::f
   bool narrowed = false;
   for (int index = 0; index < cache_shape_.layers; ++index) {
     const Layer& layer = weights_.layers[index];
-    project(hidden, rows(), layer.attention_norm.data(), layer.qkv, Epilogue::store, qkv_);
+    for (float* column = qkv_[0]; const Matrix& piece : layer.qkv) {  // each overwrites the padding of the last
+      project(hidden, rows(), layer.attention_norm.data(), piece, Epilogue::store, {column, qkv_.stride()});
+      column += piece.outputs;
+    }
+    store_keys(trees, index);
     attend(trees, index);
     // Later nodes need only the last layer's keys and values, and those are stored by now.
     narrowed = finish == Finish::scored_nodes && index + 1 == cache_shape_.layers;
@@ -102,9 +131,23 @@ void Stack::run(const std::vector<TreeInput>& trees, Finish finish, const std::f
 }
 
 void Stack::finish_layer(const Layer& layer, Rows& residual, int count) {
-  project(attended_, count, nullptr, layer.out, Epilogue::add, residual);
-  project(residual, count, layer.mlp_norm.data(), layer.gate_up, Epilogue::gate, gated_);
-  project(gated_, count, nullptr, layer.down, Epilogue::add, residual);
+  add_branch(attended_, count, layer.out, layer.out_norm, residual);
+  bool apart = layer.gate_up.size() == 2;
+  if (apart) project(residual, count, layer.mlp_norm.data(), layer.gate_up[0], Epilogue::store, gated_);
+  project(residual, count, layer.mlp_norm.data(), layer.gate_up.back(), apart ? Epilogue::gate_by_out : Epilogue::gate,
+          gated_);
+  add_branch(gated_, count, layer.down, layer.down_norm, residual);
+}
+
+void Stack::add_branch(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm, Rows& residual) {
+  if (norm.empty()) return project(in, count, nullptr, weights, Epilogue::add, residual);
+  branch_.reserve(count, width());
+  project(in, count, nullptr, weights, Epilogue::store, branch_);
+  pool_.run(count, [&](int row, int) {
+    float *branch = branch_[row], *sum = residual[row];
+    float factor = kernels_.inverse_rms(branch, width(), weights_.epsilon);
+    for (size_t i = 0; i < norm.size(); ++i) sum[i] += branch[i] * factor * norm[i];
+  });
 }
 
 void Stack::gather_scored(Rows& from, Rows& to, int width) {
@@ -128,29 +171,50 @@ void Stack::set_turns(const std::vector<TreeInput>& trees) {
   pool_.run(rows(), [&](int row, int) {
     int index = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
     float position = trees[index].cache->length() + depths_[row];
-    for (int i = 0; i < head_dim_ / 2; ++i) {
-      double angle = position * weights_.frequencies[i];
-      turns_[row][i] = std::cos(angle);
-      turns_[row][head_dim_ / 2 + i] = std::sin(angle);
+    set_turn(weights_.rotary, position, turns_[row]);
+    if (weights_.window_rotary == weights_.rotary)
+      std::copy_n(turns_[row], head_dim_, window_turns_[row]);
+    else
+      set_turn(weights_.window_rotary, position, window_turns_[row]);
+  });
+}
+
+// Gives one head of a row its bias and its norm, where the layer has them.
+float* Stack::finished_head(const Layer& layer, int row, int head, const std::vector<float>& norm) {
+  float* values = qkv_[row] + head * head_dim_;
+  if (!layer.qkv_bias.empty())
+    for (int i = 0; i < head_dim_; ++i) values[i] += layer.qkv_bias[head * head_dim_ + i];
+  if (!norm.empty()) {
+    float factor = kernels_.inverse_rms(values, head_dim_, weights_.epsilon);
+    for (int i = 0; i < head_dim_; ++i) values[i] = values[i] * factor * norm[i];
+  }
+  return values;
+}
+
+// Also turns the queries.
+void Stack::store_keys(const std::vector<TreeInput>& trees, int index) {
+  const Layer& layer = weights_.layers[index];
+  int heads = weights_.heads, kv_heads = weights_.kv_heads, group = heads / kv_heads;
+  int pairs = (layer.window ? weights_.window_rotary : weights_.rotary).frequencies.size();
+  Rows& turns = layer.window ? window_turns_ : turns_;
+  pool_.run(trees.size() * kv_heads, [&](int task, int) {
+    const TreeInput& tree = trees[task / kv_heads];
+    int head = task % kv_heads;
+    HeadCache cache = tree.cache->head(index, head);
+    for (int node = 0; node < std::ssize(tree.tokens); ++node) {
+      int row = first_rows_[task / kv_heads] + node;
+      for (int query = head * group; query < (head + 1) * group; ++query)
+        kernels_.rotate(finished_head(layer, row, query, layer.query_norm), turns[row], pairs);
+      float* key = finished_head(layer, row, heads + head, layer.key_norm);
+      kernels_.rotate(key, turns[row], pairs);
+      kernels_.store_slot(cache, tree.cache->length() + node, key,
+                          finished_head(layer, row, heads + kv_heads + head, {}));
     }
   });
 }
 
 void Stack::attend(const std::vector<TreeInput>& trees, int layer) {
-  int heads = weights_.heads, kv_heads = weights_.kv_heads, group = heads / kv_heads;
-  pool_.run(trees.size() * kv_heads, [&](int task, int) {
-    const TreeInput& tree = trees[task / kv_heads];
-    int head = task % kv_heads;
-    HeadCache cache = tree.cache->head(layer, head);
-    for (int node = 0; node < std::ssize(tree.tokens); ++node) {
-      int row = first_rows_[task / kv_heads] + node;
-      float* key = qkv_[row] + (heads + head) * head_dim_;
-      for (int query = head * group; query < (head + 1) * group; ++query)
-        kernels_.rotate(qkv_[row] + query * head_dim_, turns_[row], head_dim_);
-      kernels_.rotate(key, turns_[row], head_dim_);
-      kernels_.store_slot(cache, tree.cache->length() + node, key, key + kv_heads * head_dim_);
-    }
-  });
+  int group = weights_.heads / weights_.kv_heads;
   pool_.run(attention_tasks_.size(), [&](int index, int thread) {
     const AttentionTask& task = attention_tasks_[index];
     const TreeInput& tree = trees[task.tree];
@@ -158,6 +222,8 @@ void Stack::attend(const std::vector<TreeInput>& trees, int layer) {
     kernels_.attend({
         .cache = tree.cache->head(layer, task.head),
         .tree = {tree.cache->length(), tree.parents.data(), &depths_[row], &trunks_[row]},
+        .window = weights_.layers[layer].window,
+        .scale = weights_.attention_scale,
         .group = group,
         .first_query = task.first_query,
         .query_count = task.query_count,

@@ -8,18 +8,32 @@
 
 namespace forerun {
 
+// A norm or a bias that is empty is one that the model does not have.
 struct Layer {
-  std::vector<float> attention_norm, mlp_norm;
-  Matrix qkv, out;
-  Matrix gate_up;  // panels of the gate and of the up projection, in turn
+  std::vector<float> attention_norm;
+  std::vector<Matrix> qkv;  // stacked: one matrix, unless they differ in format
+  std::vector<float> qkv_bias, query_norm, key_norm;
+  int window = 0;  // as in Attention
+  Matrix out;
+  std::vector<float> out_norm, mlp_norm;
+  std::vector<Matrix> gate_up;  // one with their panels in turn, or the two
   Matrix down;
+  std::vector<float> down_norm;
+};
+
+struct Rotary {
+  std::vector<float> frequencies;  // one for each pair that turns
+  float gain = 1;
+
+  bool operator==(const Rotary&) const = default;
 };
 
 // The matrices' memory belongs to the caller.
 struct StackWeights {
-  int hidden, heads, kv_heads, context;
-  float epsilon;
-  std::vector<float> frequencies;  // of the rotary embedding: head_dim / 2
+  int hidden, heads, kv_heads, head_dim, context;
+  float epsilon, attention_scale;
+  Activation activation;
+  Rotary rotary, window_rotary;  // of the layers without a window, and with one
   std::vector<Layer> layers;
 };
 
@@ -59,8 +73,11 @@ class Stack {
   void check(const std::vector<TreeInput>& trees, int vocabulary) const;
   void plan_attention(int tree, int nodes, int threads);
   void set_turns(const std::vector<TreeInput>& trees);
+  float* finished_head(const Layer& layer, int row, int head, const std::vector<float>& norm);
+  void store_keys(const std::vector<TreeInput>& trees, int layer);
   void attend(const std::vector<TreeInput>& trees, int layer);
   void finish_layer(const Layer& layer, Rows& residual, int count);
+  void add_branch(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm, Rows& residual);
   void gather_scored(Rows& from, Rows& to, int width);
 
   StackWeights weights_;
@@ -73,8 +90,8 @@ class Stack {
   std::vector<int> depths_, trunks_;  // [row]
   std::vector<int> scored_;           // rows
   std::vector<AttentionTask> attention_tasks_;
-  Rows qkv_, attended_, gated_, turns_;  // [row]
-  Rows attention_scratch_;               // [thread]
+  Rows qkv_, attended_, gated_, branch_, turns_, window_turns_;  // [row]
+  Rows attention_scratch_;                                       // [thread]
 };
 
 }  // namespace forerun

@@ -6,8 +6,13 @@
 
 namespace forerun {
 
-Transformer::Transformer(Stack body, const Matrix& embedding, std::span<const float> final_norm, const Matrix& head)
-    : body_(std::move(body)), embedding_(embedding), head_(head), final_norm_(padded_gains(final_norm)) {
+Transformer::Transformer(Stack body, const Matrix& embedding, float embedding_scale, std::span<const float> final_norm,
+                         const Matrix& head)
+    : body_(std::move(body)),
+      embedding_(embedding),
+      head_(head),
+      embedding_scale_(embedding_scale),
+      final_norm_(padded_gains(final_norm)) {
   int hidden = body_.width();
   require(cache_shape().layers > 0, "the model has no layers");
   require(embedding.inputs == hidden && head.inputs == hidden && head.outputs == embedding.outputs &&
@@ -22,8 +27,10 @@ void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> 
   tokens_.clear();
   for (const TreeInput& tree : trees) tokens_.insert(tokens_.end(), tree.tokens.begin(), tree.tokens.end());
   Projector& project = body_.project;
-  project.pool.run(body_.rows(),
-                   [&](int row, int) { project.kernels.unpack_row(embedding_, tokens_[row], body_.hidden[row]); });
+  project.pool.run(body_.rows(), [&](int row, int) {
+    project.kernels.unpack_row(embedding_, tokens_[row], body_.hidden[row]);
+    for (float& value : std::span(body_.hidden[row], body_.width())) value *= embedding_scale_;
+  });
   body_.run(trees, Stack::Finish::all_nodes, poll);
   project(body_.scored, body_.scored_rows(), final_norm_.data(), head_, Epilogue::store,
           {logits.data(), size_t(logits_stride())});

@@ -8,7 +8,8 @@ namespace forerun {
 // Not thread-safe. The matrices' memory belongs to the caller.
 class Transformer {
  public:
-  Transformer(Stack body, const Matrix& embedding, std::span<const float> final_norm, const Matrix& head);
+  Transformer(Stack body, const Matrix& embedding, float embedding_scale, std::span<const float> final_norm,
+              const Matrix& head);
 
   const CacheShape& cache_shape() const { return body_.cache_shape(); }
   int vocabulary() const { return head_.outputs; }
@@ -22,6 +23,7 @@ class Transformer {
  private:
   Stack body_;
   Matrix embedding_, head_;
+  float embedding_scale_;
   std::vector<float> final_norm_;
   std::vector<int> tokens_;  // [row]
 };

@@ -11,6 +11,7 @@
 
 #include "checks.h"
 #include "dispatch.h"
+#include "repack.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -29,31 +30,49 @@ const Kernels& kernels_named(const std::string& name) {
 size_t checked_bytes(Format format, int64_t outputs, int64_t inputs) {
   if (outputs < 1 || inputs < 1 || outputs > kMaxDimension || inputs > kMaxDimension)
     throw std::invalid_argument("a matrix needs from 1 to 2^24 rows and columns");
+  require(!has_spans(format) || inputs % (kSpan * kBlock) == 0, "the rows of a K format are whole spans of 256");
   return packed_bytes({nullptr, format, static_cast<int>(outputs), static_cast<int>(inputs)});
 }
 
 Matrix matrix_in(const uint8_t* data, size_t size, Format format, int outputs, int inputs) {
   if (size != checked_bytes(format, outputs, inputs) || reinterpret_cast<uintptr_t>(data) % sizeof(float))
     throw std::invalid_argument("the buffer does not fit the packed matrix");
-  return {const_cast<uint8_t*>(data), format, outputs, inputs};  // only pack() writes, and its buffer is not const
+  return {const_cast<uint8_t*>(data), format, outputs, inputs};  // only packing writes, and its buffer is not const
 }
 
 using Strided = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 
-// Packs `rows` as the matrix's rows from `first` on. They are whole panels, or its last rows.
-bool pack(Cpu& cpu, Array<const float, 2> rows, int first, int outputs, Format format, Array<uint8_t, 1> out) {
-  Matrix matrix = matrix_in(out.data(), out.size(), format, outputs, std::min<size_t>(rows.shape(1), INT_MAX));
-  int64_t end = first + static_cast<int64_t>(rows.shape(0));
-  require(first >= 0 && first % kPanel == 0 && end <= outputs && (end % kPanel == 0 || end == outputs),
+// Fills the matrix's rows from `first` on, which are whole panels or its last rows. `fill` takes the first of a
+// panel's rows among these, and the panel.
+template <class Fill>
+bool fill_panels(Cpu& cpu, const Matrix& matrix, int first, size_t rows, Fill fill) {
+  int64_t end = first + static_cast<int64_t>(rows);
+  require(first >= 0 && first % kPanel == 0 && end <= matrix.outputs && (end % kPanel == 0 || end == matrix.outputs),
           "the rows to pack are not whole panels of the matrix");
   std::atomic<bool> sound = true;
   cpu.exclusively([&] {
-    cpu.pool.run(ceil_div(end - first, kPanel), [&](int panel, int) {
-      FloatRows source{rows.data() + size_t(panel) * kPanel * matrix.inputs, matrix.inputs, 1};
-      if (!cpu.kernels.pack_panel(source, matrix, first / kPanel + panel)) sound = false;
+    cpu.pool.run(ceil_div(rows, kPanel), [&](int panel, int) {
+      if (!fill(size_t(panel) * kPanel, first / kPanel + panel)) sound = false;
     });
   });
   return sound;
+}
+
+bool pack(Cpu& cpu, Array<const float, 2> rows, int first, int outputs, Format format, Array<uint8_t, 1> out) {
+  require(format <= Format::q4, "nothing is quantised to GGUF's formats");
+  Matrix matrix = matrix_in(out.data(), out.size(), format, outputs, std::min<size_t>(rows.shape(1), INT_MAX));
+  return fill_panels(cpu, matrix, first, rows.shape(0), [&](size_t row, int panel) {
+    return cpu.kernels.pack_panel({rows.data() + row * matrix.inputs, matrix.inputs, 1}, matrix, panel);
+  });
+}
+
+bool repack(Cpu& cpu, Array<const uint8_t, 2> rows, int first, int outputs, int inputs, Format format,
+            Array<uint8_t, 1> out) {
+  Matrix matrix = matrix_in(out.data(), out.size(), format, outputs, inputs);
+  size_t row_bytes = gguf_row_bytes(format, inputs);
+  require(row_bytes && rows.shape(1) == row_bytes, "these are not GGUF's rows of this format and width");
+  return fill_panels(cpu, matrix, first, rows.shape(0),
+                     [&](size_t row, int panel) { return repack_panel(rows.data() + row * row_bytes, matrix, panel); });
 }
 
 void unpack(Cpu& cpu, const PackedMatrix& matrix, const std::vector<int>& rows, Array<float, 2> out) {
@@ -113,6 +132,27 @@ void keep_freed_memory() {
 #endif
 }
 
+using RotaryParts = std::tuple<std::vector<float>, float>;
+
+void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim, int context, float epsilon,
+                 float attention_scale, Activation activation, RotaryParts rotary, RotaryParts window_rotary,
+                 bool half_cache) {
+  auto of = [](const RotaryParts& parts) { return Rotary{std::get<0>(parts), std::get<1>(parts)}; };
+  new (self) Layers{{},
+                    {hidden,
+                     heads,
+                     kv_heads,
+                     head_dim,
+                     context,
+                     epsilon,
+                     attention_scale,
+                     activation,
+                     of(rotary),
+                     of(window_rotary),
+                     {}},
+                    half_cache};
+}
+
 }  // namespace
 
 Cpu::Cpu(const std::string& isa, int threads, bool patient)
@@ -121,12 +161,12 @@ Cpu::Cpu(const std::string& isa, int threads, bool patient)
 PackedMatrix::PackedMatrix(Array<const uint8_t, 1> data, Format format, int outputs, int inputs)
     : memory(data), view(matrix_in(data.data(), data.size(), format, outputs, inputs)) {}
 
-Layers::Layers(int hidden, int heads, int kv_heads, int context, float epsilon, Gains frequencies,
-               const std::vector<Parts>& layers, bool half_cache)
-    : weights{hidden, heads, kv_heads, context, epsilon, copy_of(frequencies), {}}, half_cache(half_cache) {
-  for (auto& [attention_norm, qkv, out, mlp_norm, gate_up, down] : layers)
-    weights.layers.push_back(
-        {copy_of(attention_norm), copy_of(mlp_norm), keep(qkv), keep(out), keep(gate_up), keep(down)});
+void Layers::add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm,
+                 Gains key_norm, int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
+                 const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm) {
+  weights.layers.push_back({copy_of(attention_norm), keep(qkv), copy_of(qkv_bias), copy_of(query_norm),
+                            copy_of(key_norm), window, keep(out), copy_of(out_norm), copy_of(mlp_norm), keep(gate_up),
+                            keep(down), copy_of(down_norm)});
 }
 
 std::vector<TreeInput> trees_of(Feeds feeds) {
@@ -143,7 +183,15 @@ void bind_cpu(nb::module_& module) {
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
       .value("q8", Format::q8)
-      .value("q4", Format::q4);
+      .value("q4", Format::q4)
+      .value("q8_0", Format::q8_0)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k);
+  nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
   module.def("packed_bytes", checked_bytes);
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("instruction_sets", [] {
@@ -155,6 +203,7 @@ void bind_cpu(nb::module_& module) {
   nb::class_<Cpu>(module, "Cpu")
       .def(nb::init<const std::string&, int, bool>(), "isa"_a, "threads"_a, "patient"_a = true)
       .def("pack", pack, "rows"_a, "first"_a, "outputs"_a, "format"_a, "out"_a.noconvert())
+      .def("repack", repack, "rows"_a, "first"_a, "outputs"_a, "inputs"_a, "format"_a, "out"_a.noconvert())
       .def("unpack", unpack, "matrix"_a, "rows"_a, "out"_a.noconvert())
       .def("multiply", multiply, "left"_a, "right"_a, "out"_a.noconvert())
       .def("top_k", top_k, "logits"_a, "tokens"_a.noconvert(), "probabilities"_a.noconvert())
@@ -167,8 +216,10 @@ void bind_cpu(nb::module_& module) {
       .def_prop_ro("bytes", &KvCache::bytes)
       .def_prop_ro("token_bytes", &KvCache::token_bytes);
   nb::class_<Layers>(module, "Layers")
-      .def(nb::init<int, int, int, int, float, Gains, const std::vector<Layers::Parts>&, bool>(), "hidden"_a, "heads"_a,
-           "kv_heads"_a, "context"_a, "epsilon"_a, "frequencies"_a, "layers"_a, "half_cache"_a);
+      .def("__init__", make_layers, "hidden"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "context"_a, "epsilon"_a,
+           "attention_scale"_a, "activation"_a, "rotary"_a, "window_rotary"_a, "half_cache"_a)
+      .def("add", &Layers::add, "attention_norm"_a, "qkv"_a, "qkv_bias"_a, "query_norm"_a, "key_norm"_a, "window"_a,
+           "out"_a, "out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a);
 }
 
 }  // namespace forerun

@@ -47,16 +47,21 @@ class Keeper {
  public:
   Matrix operator()(const PackedMatrix& matrix) { return kept_.emplace_back(matrix).view; }
 
+  std::vector<Matrix> operator()(const std::vector<PackedMatrix>& matrices) {
+    std::vector<Matrix> views;
+    for (const PackedMatrix& matrix : matrices) views.push_back((*this)(matrix));
+    return views;
+  }
+
  private:
   std::vector<PackedMatrix> kept_;
 };
 
 // The weights of a Stack.
 struct Layers {
-  using Parts = std::tuple<Gains, PackedMatrix, PackedMatrix, Gains, PackedMatrix, PackedMatrix>;
-
-  Layers(int hidden, int heads, int kv_heads, int context, float epsilon, Gains frequencies,
-         const std::vector<Parts>& layers, bool half_cache);
+  void add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm, Gains key_norm,
+           int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
+           const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm);
 
   Stack on(Cpu& cpu) const { return {weights, half_cache, cpu.kernels, cpu.pool}; }
 

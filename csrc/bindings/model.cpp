@@ -12,10 +12,11 @@ namespace {
 
 class Model {
  public:
-  Model(Cpu& cpu, const Layers& layers, const PackedMatrix& embedding, Gains final_norm, const PackedMatrix& head)
+  Model(Cpu& cpu, const Layers& layers, const PackedMatrix& embedding, float embedding_scale, Gains final_norm,
+        const PackedMatrix& head)
       : cpu_(cpu),
         keep_(layers.keep),
-        transformer_(layers.on(cpu), keep_(embedding), copy_of(final_norm), keep_(head)) {}
+        transformer_(layers.on(cpu), keep_(embedding), embedding_scale, copy_of(final_norm), keep_(head)) {}
 
   KvCache* open() const { return new KvCache(transformer_.cache_shape()); }
   int logits_stride() const { return transformer_.logits_stride(); }
@@ -50,8 +51,8 @@ class Model {
 
 void bind_model(nb::module_& module) {
   nb::class_<Model>(module, "Model")
-      .def(nb::init<Cpu&, const Layers&, const PackedMatrix&, Gains, const PackedMatrix&>(), "cpu"_a, "layers"_a,
-           "embedding"_a, "final_norm"_a, "head"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<Cpu&, const Layers&, const PackedMatrix&, float, Gains, const PackedMatrix&>(), "cpu"_a, "layers"_a,
+           "embedding"_a, "embedding_scale"_a, "final_norm"_a, "head"_a, nb::keep_alive<1, 2>())
       .def_prop_ro("logits_stride", &Model::logits_stride)
       .def("open", &Model::open)
       .def("forward", &Model::forward, "batch"_a, "logits"_a.noconvert())

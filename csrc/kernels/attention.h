@@ -7,20 +7,14 @@
 
 namespace forerun::FORERUN_ISA {
 
-template <class T>
-T* chunk_of(const HeadCache& cache, int slot, size_t offset) {
-  return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + offset);
-}
-
 inline ptrdiff_t distance(const void* from, const void* to) {
   return reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from);
 }
 
 template <class T>
 void store_slot_as(const HeadCache& cache, int slot, const float* key, const float* value) {
-  int size = cache.head_dim, place = slot % kPageSlots;
-  T* keys = chunk_of<T>(cache, slot, cache.keys) + place / kPanel * size * kPanel + place % kPanel;
-  T* values = chunk_of<T>(cache, slot, cache.values) + place * round_up(size, kPanel);
+  int size = cache.head_dim;
+  T *keys = key_at<T>(cache, slot), *values = value_at<T>(cache, slot);
   for (int start = 0; start < size; start += kPanel) {
     store(values + start, load_some(value + start, size - start, 0));
     T lanes[kPanel];
@@ -33,17 +27,21 @@ inline void store_slot(const HeadCache& cache, int slot, const float* key, const
   cache.half ? store_slot_as<Half>(cache, slot, key, value) : store_slot_as<float>(cache, slot, key, value);
 }
 
-// Turns scores into weights that are not yet normalised, and returns their sum.
-inline float exponentiate(float* scores, int count) {
+// Turns the scores from `start` up to `count` into weights that are not yet normalised, and returns their sum.
+// Those before get a weight of exactly zero, so it does not matter how many of them a pass takes in.
+inline float exponentiate(float* scores, int start, int count) {
+  int first = start / kPanel * kPanel;
+  for (int i = first; i < start; ++i) scores[i] = -kInfinity;
   for (int i = count; i < round_up(count, kPanel); ++i) scores[i] = -kInfinity;
   Vector top = splat(-kInfinity), total = splat(0);
-  for (int i = 0; i < count; i += kPanel) top = max(top, load(scores + i));
+  for (int i = first; i < count; i += kPanel) top = max(top, load(scores + i));
   Vector peak = splat(max_of(top));
-  for (int i = 0; i < count; i += kPanel) {
+  for (int i = first; i < count; i += kPanel) {
     Vector weights = exp(load(scores + i) - peak);
     store(scores + i, weights);
     total = total + weights;
   }
+  for (int i = 0; i < start; ++i) scores[i] = 0;
   return sum_of(total);
 }
 
@@ -62,13 +60,11 @@ class TreeAttention {
         mixed_(queries_ + count_ * width_),
         scores_(mixed_ + count_ * width_) {}
 
-  void run() {
-    float scale = 1 / __builtin_sqrtf(cache_.head_dim);
-    int trunk = slots_;
+  // `trunk` nodes are on every query's path.
+  void run(int trunk) {
     for (int query = 0; query < count_; ++query) {
       const float* from = job_.queries + place_of(query, job_.query_stride);
-      for (int i = 0; i < cache_.head_dim; ++i) queries_[query * width_ + i] = from[i] * scale;
-      trunk = least(trunk, tree_.trunks[node_of(query)]);
+      for (int i = 0; i < cache_.head_dim; ++i) queries_[query * width_ + i] = from[i] * job_.scale;
     }
     __builtin_memset(mixed_, 0, sizeof(float) * count_ * (width_ + stride_));
     score();
@@ -79,7 +75,8 @@ class TreeAttention {
       float* scores = scores_ + query * stride_;
       int length = trace(query, trunk, path);
       for (int depth = trunk; depth < length; ++depth) scores[tree_.past + depth] = scores[tree_.past + path[depth]];
-      totals[query] = exponentiate(scores, tree_.past + length);
+      int seen = tree_.past + length;
+      totals[query] = exponentiate(scores, job_.window ? most(0, seen - job_.window) : 0, seen);
     }
 
     mix_shared(tree_.past + trunk);
@@ -107,9 +104,8 @@ class TreeAttention {
   void score() {
     size_t size = cache_.head_dim;
     for (int slot = 0; slot < slots_; slot += kPageSlots) {
-      const T* keys = chunk_of<T>(cache_, slot, cache_.keys);
-      const T* next = slot + kPageSlots < slots_ ? chunk_of<T>(cache_, slot + kPageSlots, cache_.keys)
-                                                 : chunk_of<T>(cache_, 0, cache_.values);
+      const T* keys = key_at<T>(cache_, slot);
+      const T* next = slot + kPageSlots < slots_ ? key_at<T>(cache_, slot + kPageSlots) : value_at<T>(cache_, 0);
       multiply_floats<T>({queries_, width_, keys, kPanel, size * kPanel, cache_.head_dim, scores_ + slot, stride_,
                           distance(keys, next)},
                          count_, ceil_div(least(kPageSlots, slots_ - slot), kPanel));
@@ -119,10 +115,10 @@ class TreeAttention {
   // The slots that every query sees, each at its own position.
   void mix_shared(int shared) {
     for (int slot = 0; slot < shared; slot += kPageSlots) {
-      const T* values = chunk_of<T>(cache_, slot, cache_.values);
+      const T* values = value_at<T>(cache_, slot);
       // After the last page come the next head's keys, which lie right behind this head's values.
-      const T* next = slot + kPageSlots < shared ? chunk_of<T>(cache_, slot + kPageSlots, cache_.values)
-                                                 : chunk_of<T>(cache_, 0, cache_.values) + kPageSlots * width_;
+      const T* next = slot + kPageSlots < shared ? value_at<T>(cache_, slot + kPageSlots)
+                                                 : value_at<T>(cache_, 0) + kPageSlots * width_;
       multiply_floats<T>({scores_ + slot, stride_, values, width_, kPanel, least(kPageSlots, shared - slot), mixed_,
                           width_, distance(values, next)},
                          count_, width_ / kPanel);
@@ -132,8 +128,7 @@ class TreeAttention {
   void mix_path(int query, int trunk, int length, const int* path) {
     float* mixed = mixed_ + query * width_;
     for (int depth = trunk; depth < length; ++depth) {
-      int slot = tree_.past + path[depth];
-      const T* values = chunk_of<T>(cache_, slot, cache_.values) + slot % kPageSlots * width_;
+      const T* values = value_at<T>(cache_, tree_.past + path[depth]);
       Vector weight = splat(scores_[query * stride_ + tree_.past + depth]);
       for (size_t i = 0; i < width_; i += kPanel) store(mixed + i, fma(weight, load(values + i), load(mixed + i)));
     }
@@ -151,8 +146,15 @@ class TreeAttention {
   float* const scores_;   // [query][stride]
 };
 
-inline void attend(const Attention& job) {
-  job.cache.half ? TreeAttention<Half>(job).run() : TreeAttention<float>(job).run();
+inline void attend(Attention job) {
+  int trunk = kMaxRows;
+  for (int query = job.first_query; query < job.first_query + job.query_count; ++query)
+    trunk = least(trunk, job.tree.trunks[query / job.group]);
+  // The pages that lie before every query's window are left out. That may leave `past` negative.
+  int skipped = job.window ? most(0, job.tree.past + trunk - job.window) / kPageSlots : 0;
+  job.cache.pages += skipped;
+  job.tree.past -= skipped * kPageSlots;
+  job.cache.half ? TreeAttention<Half>(job).run(trunk) : TreeAttention<float>(job).run(trunk);
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -5,6 +5,7 @@
 // clear, or set. That is exact for q8 because of two bounds, kept on every instruction set:
 //   - a pair of inputs adds up to at most 128, and 255 * 128 does not saturate;
 //   - a half has a norm of at most 178 in the inputs and 184 in the weights, and 178 * 184 fits.
+// Codes of up to 5 bits, and half a block of 6, fit as they are.
 // The bounds cost precision. The Hadamard transform wins back more, by spreading a block's outliers.
 #pragma once
 
@@ -34,10 +35,10 @@ inline Vector butterfly(Vector value) {
   block[1] = butterfly<1>(butterfly<2>(butterfly<4>(butterfly<8>(difference))));
 }
 
-template <Format Kind>
+template <bool Bounded>
 [[gnu::always_inline]] inline float step_for(const Vector (&block)[2]) {
   Vector peak = max(max(abs(block[0]), abs(block[1])), splat(1e-15f));
-  if (Kind == Format::q4) return max_of(peak) * (1.f / 127);
+  if (!Bounded) return max_of(peak) * (1.f / 127);
   peak = max(peak, max(abs(sum_across<1>(block[0])), abs(sum_across<1>(block[1])))) * splat(1.f / 127);
   Vector squares = sum_across<8, 4, 1>(fma(block[0], block[0], block[1] * block[1]));
   return __builtin_sqrtf(max_of(max(peak * peak, squares * splat(1 / (kInputNorm * kInputNorm)))));
@@ -49,8 +50,9 @@ template <Format Kind>
 }
 
 // In stages over several blocks: one block's work is a long chain that would leave the CPU idle.
-template <Format Kind>
-void encode_bytes(const float* in, const float* gain, int first, int end, ByteInput* inputs, size_t stride) {
+template <bool Bounded>
+void encode_bytes(const float* in, const float* gain, Format format, int first, int end, ByteInput* inputs,
+                  size_t stride) {
   constexpr int kAtOnce = 16;
   Vector blocks[kAtOnce][2];
   float steps[kAtOnce];
@@ -58,20 +60,26 @@ void encode_bytes(const float* in, const float* gain, int first, int end, ByteIn
     int count = least(kAtOnce, end - first);
     for (int i = 0; i < count; ++i) {
       load_block(in, gain, first + i, blocks[i]);
-      if (Kind == Format::q8) transform(blocks[i]);
+      if (Bounded) transform(blocks[i]);
     }
-    for (int i = 0; i < count; ++i) steps[i] = step_for<Kind>(blocks[i]);
+    for (int i = 0; i < count; ++i) steps[i] = step_for<Bounded>(blocks[i]);
     for (int i = 0; i < count; ++i) {
       Vector inverse = splat(1 / steps[i]);
       Vector low = round(blocks[i][0] * inverse), high = round(blocks[i][1] * inverse);
       int32_t values[kBlock], sums[kPanel];
       store(values, low);
       store(values + kPanel, high);
-      store(sums, sum_across<8, 4, 1>(low + high));
+      bool halves = !Bounded && has_halves(format);
+      store(sums, sum_across<8, 4, 1>(halves ? low : low + high));
       ByteInput& input = inputs[(first + i) * stride];
       narrow(values, input.values);
-      input.offset = offset_for(Kind, sums[0], sums[2]);
-      input.scale = Kind == Format::q8 ? steps[i] / kBlock : steps[i];
+      input.offset = offset_for(format, sums[0], sums[2]);
+      input.scale = Bounded ? steps[i] / kBlock : steps[i];
+      input.sum = sums[0] + sums[2];
+      if (halves) {
+        store(sums, sum_across<8, 4, 1>(high));
+        input.second_offset = offset_for(format, sums[0], sums[2]);
+      }
     }
   }
 }
@@ -80,8 +88,8 @@ inline void encode(const float* in, const float* gain, Format format, int first,
                    int row) {
   if (is_integer(format)) {
     auto* inputs = reinterpret_cast<ByteInput*>(rows.blocks) + row;
-    return (format == Format::q8 ? encode_bytes<Format::q8> : encode_bytes<Format::q4>)(in, gain, first, end, inputs,
-                                                                                        rows.count);
+    return (format == Format::q8 ? encode_bytes<true> : encode_bytes<false>)(in, gain, format, first, end, inputs,
+                                                                             rows.count);
   }
   for (int index = first; index < end; ++index) {
     Vector block[2];

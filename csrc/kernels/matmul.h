@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "kernels/scales.h"
 #include "kernels/tile.h"
 
 namespace forerun::FORERUN_ISA {
@@ -13,29 +14,40 @@ constexpr int kRowsPerSweep = 120;       // their sums stay in the first-level c
 
 using Sums = float[kPanel];
 
-template <Format Kind, int Rows>
-[[gnu::always_inline]] inline void integer_tile(const IntegerBlock& block, const ByteInput* inputs, Sums* sums) {
+template <Format Kind, int First, int End, int Rows>
+[[gnu::always_inline]] inline void add_quads(const IntegerBlock& block, const ByteInput* inputs, Sums* sums) {
   Ints dots[Rows][kParts];
-  dot<Kind>(block, inputs, dots);
-  Vector scales = load(block.scales);
+  dot<Kind, First, End>(block, inputs, dots);
+  Scales scales = scales_of(Kind, block);
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row) {
-    Vector exact = by_part([&](int p) { return to_floats(dots[row][p]); });
-    store(sums[row], fma(exact, scales * splat(inputs[row].scale), load(sums[row])));
+    Vector product = by_part([&](int p) { return to_floats(dots[row][p]); }) * (First ? scales.second : scales.first);
+    if (has_minimum(Kind)) product = fma(scales.second, splat(inputs[row].sum), product);
+    store(sums[row], fma(product, splat(inputs[row].scale), load(sums[row])));
   }
+}
+
+template <Format Kind, int Rows>
+[[gnu::always_inline]] inline void integer_tile(const IntegerBlock& block, const ByteInput* inputs, Sums* sums) {
+  constexpr int kQuads = kBlock / 4;
+  add_quads<Kind, 0, has_halves(Kind) ? kQuads / 2 : kQuads, Rows>(block, inputs, sums);
+  if constexpr (has_halves(Kind)) add_quads<Kind, kQuads / 2, kQuads, Rows>(block, inputs, sums);
 }
 
 template <Format Kind, int LastRows>
 [[gnu::noinline]] void integer_sweep(IntegerBlock block, int blocks, const ByteInput* inputs, int stride, int rows,
                                      Sums* sums) {
-  constexpr int kPlanes = code_planes(Kind);
-  for (; blocks > 0; --blocks, block.codes += kCacheLine, block.scales += kPanel, inputs += stride) {
+  constexpr int kPlanes = code_bits(Kind);
+  for (int done = 1; done <= blocks; ++done, inputs += stride) {
 #pragma GCC unroll 8
     for (int plane = 0; plane < kPlanes; ++plane) prefetch(block.codes + plane * block.plane, kPlaneAhead);
     prefetch(block.scales, kPlaneAhead);
+    if (has_spans(Kind)) prefetch(block.factors, kPlaneAhead);
     int row = 0;
     for (; row < rows - LastRows; row += kTile) integer_tile<Kind, kTile>(block, inputs + row, sums + row);
     integer_tile<Kind, LastRows>(block, inputs + row, sums + row);
+    block.codes += kCacheLine, block.factors += factor_count(Kind);
+    if (done % blocks_per_scale(Kind) == 0) block.scales += scale_count(Kind);
   }
 }
 
@@ -66,7 +78,20 @@ inline void panel_sums(const Product& product, int panel, int first, int count, 
     case Format::bf16: return float_panel<BFloat>(product, panel, first, count, sums);
     case Format::q8: return integer_panel<Format::q8>(product, panel, first, count, sums);
     case Format::q4: return integer_panel<Format::q4>(product, panel, first, count, sums);
+    case Format::q8_0: return integer_panel<Format::q8_0>(product, panel, first, count, sums);
+    case Format::q4_1: return integer_panel<Format::q4_1>(product, panel, first, count, sums);
+    case Format::q5_0: return integer_panel<Format::q5_0>(product, panel, first, count, sums);
+    case Format::q5_1: return integer_panel<Format::q5_1>(product, panel, first, count, sums);
+    case Format::q4_k: return integer_panel<Format::q4_k>(product, panel, first, count, sums);
+    case Format::q5_k: return integer_panel<Format::q5_k>(product, panel, first, count, sums);
+    case Format::q6_k: return integer_panel<Format::q6_k>(product, panel, first, count, sums);
   }
+}
+
+// Both are x times a sigmoid: (1 + tanh(y)) / 2 is the sigmoid of 2y.
+inline Vector activate(Activation activation, Vector x) {
+  Vector argument = activation == Activation::silu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  return x / (splat(1) + exp(splat(0) - argument));
 }
 
 inline void multiply(const Product& product, int panel) {
@@ -80,10 +105,8 @@ inline void multiply(const Product& product, int panel) {
       float* out = product.out + (first + row) * product.stride + panel * kPanel;
       Vector scale = splat(product.rows.scales[first + row]);
       Vector value = load(sums[row]) * scale;
-      if (gated) {
-        Vector gate = load(gates[row]) * scale;
-        value = value * (gate / (splat(1) + exp(splat(0) - gate)));
-      }
+      if (gated || product.epilogue == Epilogue::gate_by_out)
+        value = value * activate(product.activation, gated ? load(gates[row]) * scale : load(out));
       store(out, product.epilogue == Epilogue::add ? load(out) + value : value);
     }
   }

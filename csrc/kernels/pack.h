@@ -3,6 +3,7 @@
 
 #include "kernels.h"
 #include "kernels/encode.h"
+#include "kernels/scales.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -70,7 +71,7 @@ bool quantise(Columns& block, const IntegerBlock& out) {
   if (Kind == Format::q8) transform(block);
   Vector scales = Kind == Format::q8 ? q8_scales(block) : q4_scales(block);
   Vector inverse = inverse_of(scales), cross = splat(0), square = splat(1e-30f);
-  uint32_t lines[code_planes(Kind)][kPanel] = {};  // little-endian, like every CPU that this runs on
+  uint32_t lines[code_bits(Kind)][kPanel] = {};  // little-endian, like every CPU that this runs on
   for (int input = 0; input < kBlock; ++input) {
     int32_t codes[kPanel];
     Vector weights = load(block.values[input]), levels = level_of(weights, inverse, code_zero(Kind));
@@ -78,11 +79,11 @@ bool quantise(Columns& block, const IntegerBlock& out) {
     cross = fma(weighted, weights, cross);
     square = fma(weighted, levels, square);
     store(codes, levels + splat(code_zero(Kind)));
-    int shift = input % 4 * 8 + input / 4 / code_planes(Kind) * 4;
+    int shift = input % 4 * 8 + input / 4 / code_bits(Kind) * 4;
     for (int lane = 0; lane < kPanel; ++lane)
-      lines[input / 4 % code_planes(Kind)][lane] |= uint32_t(codes[lane]) << shift;
+      lines[input / 4 % code_bits(Kind)][lane] |= uint32_t(codes[lane]) << shift;
   }
-  for (int plane = 0; plane < code_planes(Kind); ++plane)
+  for (int plane = 0; plane < code_bits(Kind); ++plane)
     __builtin_memcpy(out.codes + plane * out.plane, lines[plane], kCacheLine);
   store(out.scales, cross / square);  // the best fit to the codes as they are
   return !any_above(abs(load(out.scales)), 65504);
@@ -108,6 +109,7 @@ inline bool pack_block(Columns& block, const Matrix& matrix, size_t index) {
           float_block<BFloat>(matrix, index).values[i][lane].bits =
               __builtin_bit_cast(uint32_t, block.values[i][lane]) >> 16;
       break;
+    default: return false;  // GGUF's formats are only ever repacked
   }
   return true;
 }
@@ -134,24 +136,27 @@ inline bool pack_panel(const FloatRows& rows, const Matrix& matrix, int panel) {
   return true;
 }
 
-template <class T>
-float lane_of(const T* values, int lane) {
+inline float lane_of(Vector values, int lane) {
   float lanes[kPanel];
-  store(lanes, load(values));
+  store(lanes, values);
   return lanes[lane];
 }
 
 inline void unpack_block(const Matrix& matrix, size_t index, int lane, float* out) {
   auto copy = [&](const auto& block) {
-    for (int i = 0; i < kBlock; ++i) out[i] = lane_of(block.values[i], lane);
+    for (int i = 0; i < kBlock; ++i) out[i] = lane_of(load(block.values[i]), lane);
   };
   if (matrix.format == Format::f32) return copy(float_block<float>(matrix, index));
   if (matrix.format == Format::f16) return copy(float_block<Half>(matrix, index));
   if (matrix.format == Format::bf16) return copy(float_block<BFloat>(matrix, index));
   IntegerBlock block = integer_block(matrix, index);
-  float scale = lane_of(block.scales, lane);
-  for (int i = 0; i < kBlock; ++i) out[i] = scale * level(matrix.format, block, lane, i);
-  if (matrix.format == Format::q4) return;
+  Scales scales = scales_of(matrix.format, block);
+  float first = lane_of(scales.first, lane), second = lane_of(scales.second, lane);
+  for (int i = 0; i < kBlock; ++i) {
+    float scale = has_halves(matrix.format) && i >= kBlock / 2 ? second : first;
+    out[i] = scale * level(matrix.format, block, lane, i) + (has_minimum(matrix.format) ? second : 0);
+  }
+  if (matrix.format != Format::q8) return;
   Vector halves[2] = {load(out), load(out + kPanel)};
   transform(halves);
   for (int half = 0; half < 2; ++half) store(out + half * kPanel, halves[half] * splat(1.f / kBlock));

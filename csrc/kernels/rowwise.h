@@ -8,16 +8,18 @@ namespace forerun::FORERUN_ISA {
 
 inline float inverse_rms(const float* in, int size, float epsilon) {
   Vector squares = splat(0);
-  for (int i = 0; i < size; i += kPanel) squares = fma(load(in + i), load(in + i), squares);
+  for (int i = 0; i < size; i += kPanel) {
+    Vector values = load_some(in + i, size - i, 0);
+    squares = fma(values, values, squares);
+  }
   return 1 / __builtin_sqrtf(sum_of(squares) / size + epsilon);
 }
 
-inline void rotate(float* head, const float* turn, int head_dim) {
-  int half = head_dim / 2;
-  for (int i = 0; i < half; ++i) {
-    float x = head[i], y = head[half + i], cosine = turn[i], sine = turn[half + i];
+inline void rotate(float* head, const float* turn, int pairs) {
+  for (int i = 0; i < pairs; ++i) {
+    float x = head[i], y = head[pairs + i], cosine = turn[i], sine = turn[pairs + i];
     head[i] = x * cosine - y * sine;
-    head[half + i] = y * cosine + x * sine;
+    head[pairs + i] = y * cosine + x * sine;
   }
 }
 

@@ -17,6 +17,11 @@ inline Floats splat_part(float value) { return vdupq_n_f32(value); }
 inline Floats load_part(const float* from) { return vld1q_f32(from); }
 inline Floats load_part(const Half* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))); }
 inline Floats load_part(const BFloat* from) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16)); }
+inline Floats load_part(const int8_t* from) {
+  int32_t word;
+  __builtin_memcpy(&word, from, sizeof word);
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word))))));
+}
 inline void store_part(float* to, Floats value) { vst1q_f32(to, value); }
 inline void store_part(Half* to, Floats value) { vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(value))); }
 inline void store_part(int32_t* to, Floats value) { vst1q_s32(to, vcvtnq_s32_f32(value)); }
@@ -44,12 +49,26 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
     vst1_s8(bytes + i, vmovn_s16(vcombine_s16(vmovn_s32(vld1q_s32(values + i)), vmovn_s32(vld1q_s32(values + i + 4)))));
 }
 
-// The instruction takes signed bytes, so q8's codes lose their zero as they are loaded.
+// The instruction takes signed bytes, so codes of 8 bits lose their zero as they are loaded.
 inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum) {
-  return format == Format::q8 ? 0 : -code_zero(format) * (first_sum + second_sum);
+  return code_bits(format) == 8 ? 0 : -code_zero(format) * (first_sum + second_sum);
 }
 
-template <Format Kind, int Quad, int Rows>
+template <Format Kind, int Quad>
+[[gnu::always_inline]] inline int8x16_t codes_of(const IntegerBlock& block, int part) {
+  auto line = [&](int plane) { return vld1q_u8(block.codes + plane * block.plane + part * sizeof(Ints)); };
+  if constexpr (code_bits(Kind) == 8) {
+    return vreinterpretq_s8_u8(veorq_u8(line(Quad), vdupq_n_u8(0x80)));
+  } else {
+    uint8x16_t codes = Quad < 4 ? vandq_u8(line(Quad % 4), vdupq_n_u8(0x0F)) : vshrq_n_u8(line(Quad % 4), 4);
+    if constexpr (code_bits(Kind) > 4)
+      codes = vbslq_u8(vdupq_n_u8(high_mask(Kind) << 4),
+                       vshlq_u8(line(high_plane(Kind, Quad)), vdupq_n_s8(4 - high_shift(Kind, Quad))), codes);
+    return vreinterpretq_s8_u8(codes);
+  }
+}
+
+template <Format Kind, int Quad, int End, int Rows>
 [[gnu::always_inline]] inline void dot_from(const IntegerBlock& block, const ByteInput* inputs,
                                             int8x16_t (&values)[Rows], Ints (&sums)[Rows][kParts]) {
   if (Quad % 4 == 0) {
@@ -58,25 +77,22 @@ template <Format Kind, int Quad, int Rows>
   }
 #pragma GCC unroll 4
   for (int part = 0; part < kParts; ++part) {
-    uint8x16_t bytes = vld1q_u8(block.codes + Quad % code_planes(Kind) * block.plane + part * sizeof(Ints));
-    int8x16_t codes = vreinterpretq_s8_u8(Kind == Format::q8 ? veorq_u8(bytes, vdupq_n_u8(0x80))
-                                          : Quad < 4         ? vandq_u8(bytes, vdupq_n_u8(0x0F))
-                                                             : vshrq_n_u8(bytes, 4));
+    int8x16_t codes = codes_of<Kind, Quad>(block, part);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row)
       sums[row][part] = vdotq_laneq_s32(sums[row][part], codes, values[row], Quad % 4);
   }
   asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
-  if constexpr (Quad + 1 < kBlock / 4) dot_from<Kind, Quad + 1>(block, inputs, values, sums);
+  if constexpr (Quad + 1 < End) dot_from<Kind, Quad + 1, End>(block, inputs, values, sums);
 }
 
-template <Format Kind, int Rows>
+template <Format Kind, int First, int End, int Rows>
 [[gnu::always_inline]] inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row)
-    for (Ints& sum : sums[row]) sum = vdupq_n_s32(inputs[row].offset);
+    for (Ints& sum : sums[row]) sum = vdupq_n_s32(First ? inputs[row].second_offset : inputs[row].offset);
   int8x16_t values[Rows];
-  dot_from<Kind, 0>(block, inputs, values, sums);
+  dot_from<Kind, First, End>(block, inputs, values, sums);
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -16,6 +16,7 @@ constexpr int kParts = kPanel;
 
 inline Floats splat_part(float value) { return value; }
 inline Floats load_part(const float* from) { return *from; }
+inline Floats load_part(const int8_t* from) { return *from; }
 inline Floats load_part(const BFloat* from) { return std::bit_cast<float>(uint32_t{from->bits} << 16); }
 
 inline Floats load_part(const Half* from) {
@@ -58,13 +59,13 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
 
 inline int32_t offset_for(Format, uint32_t, uint32_t) { return 0; }
 
-template <Format Kind, int Rows>
+template <Format Kind, int First, int End, int Rows>
 inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
   for (int row = 0; row < Rows; ++row)
     for (int output = 0; output < kPanel; ++output) {
       Ints sum = 0;
 #pragma GCC unroll 32
-      for (int i = 0; i < kBlock; ++i) sum += level(Kind, block, output, i) * inputs[row].values[i];
+      for (int i = 4 * First; i < 4 * End; ++i) sum += level(Kind, block, output, i) * inputs[row].values[i];
       sums[row][output] = sum;
     }
 }

@@ -19,6 +19,7 @@ constexpr int kWidth = 16;
 constexpr int kTile = 12;
 inline Shorts load_shorts(const void* from) { return _mm256_loadu_si256(static_cast<const Shorts*>(from)); }
 inline void store_shorts(void* to, Shorts value) { _mm256_storeu_si256(static_cast<Shorts*>(to), value); }
+inline __m128i load_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 inline Floats from_bits(Ints bits) { return _mm512_castsi512_ps(bits); }
 inline bool any_greater(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }
 #else
@@ -31,6 +32,7 @@ constexpr int kWidth = 8;
 constexpr int kTile = 6;
 inline Shorts load_shorts(const void* from) { return _mm_loadu_si128(static_cast<const Shorts*>(from)); }
 inline void store_shorts(void* to, Shorts value) { _mm_storeu_si128(static_cast<Shorts*>(to), value); }
+inline __m128i load_bytes(const void* from) { return _mm_loadl_epi64(static_cast<const __m128i*>(from)); }
 inline Floats from_bits(Ints bits) { return _mm256_castsi256_ps(bits); }
 inline bool any_greater(Floats a, Floats b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0; }
 #endif
@@ -44,6 +46,7 @@ inline Floats load_part(const Half* from) { return MM(cvtph_ps)(load_shorts(from
 inline Floats load_part(const BFloat* from) {
   return from_bits(MM(slli_epi32)(MM(cvtepu16_epi32)(load_shorts(from)), 16));
 }
+inline Floats load_part(const int8_t* from) { return MM(cvtepi32_ps)(MM(cvtepi8_epi32)(load_bytes(from))); }
 inline void store_part(float* to, Floats value) { MM(storeu_ps)(to, value); }
 inline void store_part(Half* to, Floats value) { store_shorts(to, MM(cvtps_ph)(value, _MM_FROUND_TO_NEAREST_INT)); }
 inline void store_part(int32_t* to, Floats value) {
@@ -95,46 +98,86 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
                       _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+#ifdef FORERUN_VNNI
+constexpr bool kWideSums = true;
+inline Ints add_products(Ints sums, Ints codes, Ints values) { return _mm512_dpbusd_epi32(sums, codes, values); }
+#else
+// The sums stay 16 bits wide for the whole block, which halves the work.
+// They may wrap on the way; the formats see to it that they end in range.
+constexpr bool kWideSums = false;
+inline Ints add_products(Ints sums, Ints codes, Ints values) {
+  return MM(add_epi16)(sums, MM(maddubs_epi16)(codes, values));
+}
+#endif
+
+// Nothing bounds the codes of q8_0, so for narrow sums they are taken a nibble at a time.
+constexpr bool by_nibbles(Format format) { return !kWideSums && format == Format::q8_0; }
+
 // From the sums of the inputs that meet bytes 0 and 1, and bytes 2 and 3, of the codes.
 inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum) {
-#ifdef FORERUN_VNNI
-  return -code_zero(format) * (first_sum + second_sum);
-#else
-  return (-code_zero(format) * first_sum & 0xFFFF) | -code_zero(format) * second_sum << 16;
-#endif
+  int zero = by_nibbles(format) ? code_zero(format) >> 4 : code_zero(format);
+  return kWideSums ? -zero * (first_sum + second_sum) : (-zero * first_sum & 0xFFFF) | -zero * second_sum << 16;
 }
 
-// Without VNNI, the sums stay 16 bits wide for the whole block, which halves the work.
-// They may wrap on the way; the formats see to it that they end in range.
-template <Format Kind, int Rows>
-[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
+// The bits of each byte that `mask` leaves after a shift to the right, or to the left if that is negative.
+[[gnu::always_inline]] inline Ints bits_of(Ints bytes, int shift, int mask) {
+  Ints moved = shift > 0 ? MM(srli_epi16)(bytes, shift) : shift < 0 ? MM(slli_epi16)(bytes, -shift) : bytes;
+  return MM_BITS (and)(moved, MM(set1_epi8)(mask));
+}
+
+template <Format Kind>
+[[gnu::always_inline]] inline Ints codes_of(const uint8_t* first, size_t plane, int quad) {
+  if (code_bits(Kind) == 8) return load_ints(first + quad * plane);
+  Ints nibbles = bits_of(load_ints(first + quad % 4 * plane), quad / 4 * 4, 0x0F);
+  if (code_bits(Kind) == 4) return nibbles;
+  Ints high = load_ints(first + high_plane(Kind, quad) * plane);
+  return MM_BITS(or)(nibbles, bits_of(high, high_shift(Kind, quad) - 4, high_mask(Kind) << 4));
+}
+
+enum class Take { code, low_nibble, high_nibble };
+
+template <Format Kind, Take Bits, int First, int End, int Rows>
+[[gnu::always_inline]] inline void dot_of(const IntegerBlock& block, const ByteInput* inputs,
+                                          Ints (&sums)[Rows][kParts]) {
 #pragma GCC unroll 8
-  for (int quad = 0; quad < kBlock / 4; ++quad) {
+  for (int quad = First; quad < End; ++quad) {
     Ints codes[kParts];
     for (int part = 0; part < kParts; ++part) {
-      Ints bytes = load_ints(block.codes + quad % code_planes(Kind) * block.plane + part * sizeof(Ints));
-      if (Kind == Format::q4) bytes = MM_BITS (and)(quad < 4 ? bytes : MM(srli_epi16)(bytes, 4), MM(set1_epi8)(0x0F));
-      codes[part] = pinned(bytes);
+      Ints whole = codes_of<Kind>(block.codes + part * sizeof(Ints), block.plane, quad);
+      codes[part] = pinned(Bits == Take::code ? whole : bits_of(whole, Bits == Take::high_nibble ? 4 : 0, 0x0F));
     }
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
       Ints values = broadcast(inputs[row].values + quad * 4);
       for (int part = 0; part < kParts; ++part) {
-        Ints sum = quad ? sums[row][part] : broadcast(&inputs[row].offset);
-#ifdef FORERUN_VNNI
-        sums[row][part] = pinned(_mm512_dpbusd_epi32(sum, codes[part], values));
-#else
-        sums[row][part] = pinned(MM(add_epi16)(sum, MM(maddubs_epi16)(codes[part], values)));
-#endif
+        Ints sum = quad > First               ? sums[row][part]
+                   : Bits == Take::low_nibble ? MM_BITS(setzero)()
+                                              : broadcast(First ? &inputs[row].second_offset : &inputs[row].offset);
+        sums[row][part] = pinned(add_products(sum, codes[part], values));
       }
     }
     asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
   }
-#ifndef FORERUN_VNNI
+  if constexpr (!kWideSums) {
 #pragma GCC unroll 16
-  for (int row = 0; row < Rows; ++row)
-    for (Ints& sum : sums[row]) sum = MM(madd_epi16)(sum, MM(set1_epi16)(1));
-#endif
+    for (int row = 0; row < Rows; ++row)
+      for (Ints& sum : sums[row]) sum = MM(madd_epi16)(sum, MM(set1_epi16)(Bits == Take::high_nibble ? 16 : 1));
+  }
+}
+
+// Each row's exact products with the block's levels, over the quads from First up to End.
+template <Format Kind, int First, int End, int Rows>
+[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
+  if constexpr (by_nibbles(Kind)) {
+    Ints low[Rows][kParts];
+    dot_of<Kind, Take::low_nibble, First, End>(block, inputs, low);
+    dot_of<Kind, Take::high_nibble, First, End>(block, inputs, sums);
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row)
+      for (int part = 0; part < kParts; ++part) sums[row][part] = MM(add_epi32)(sums[row][part], low[row][part]);
+  } else {
+    dot_of<Kind, Take::code, First, End>(block, inputs, sums);
+  }
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -19,6 +19,17 @@ class Format(enum.Enum):
     bf16 = 2
     q8 = 3
     q4 = 4
+    q8_0 = 5
+    q4_1 = 6
+    q5_0 = 7
+    q5_1 = 8
+    q4_k = 9
+    q5_k = 10
+    q6_k = 11
+
+class Activation(enum.Enum):
+    silu = 0
+    gelu_tanh = 1
 
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
 def keep_freed_memory() -> None: ...
@@ -27,6 +38,7 @@ def instruction_sets() -> list[str]: ...
 class Cpu:
     def __init__(self, isa: str, threads: int, patient: bool = True) -> None: ...
     def pack(self, rows: _Floats, first: int, outputs: int, format: Format, out: _Bytes) -> bool: ...
+    def repack(self, rows: _Bytes, first: int, outputs: int, inputs: int, format: Format, out: _Bytes) -> bool: ...
     def unpack(self, matrix: PackedMatrix, rows: list[int], out: _Floats) -> None: ...
     def multiply(self, left: _Floats, right: _Floats, out: _Floats) -> bool: ...
     def top_k(self, logits: _Floats, tokens: _Tokens, probabilities: _Floats) -> None: ...
@@ -50,16 +62,40 @@ class Layers:
         hidden: int,
         heads: int,
         kv_heads: int,
+        head_dim: int,
         context: int,
         epsilon: float,
-        frequencies: _Floats,
-        layers: Sequence[tuple[_Floats, PackedMatrix, PackedMatrix, _Floats, PackedMatrix, PackedMatrix]],
+        attention_scale: float,
+        activation: Activation,
+        rotary: tuple[Sequence[float], float],
+        window_rotary: tuple[Sequence[float], float],
         half_cache: bool,
+    ) -> None: ...
+    def add(
+        self,
+        attention_norm: _Floats,
+        qkv: Sequence[PackedMatrix],
+        qkv_bias: _Floats,
+        query_norm: _Floats,
+        key_norm: _Floats,
+        window: int,
+        out: PackedMatrix,
+        out_norm: _Floats,
+        mlp_norm: _Floats,
+        gate_up: Sequence[PackedMatrix],
+        down: PackedMatrix,
+        down_norm: _Floats,
     ) -> None: ...
 
 class Model:
     def __init__(
-        self, cpu: Cpu, layers: Layers, embedding: PackedMatrix, final_norm: _Floats, head: PackedMatrix
+        self,
+        cpu: Cpu,
+        layers: Layers,
+        embedding: PackedMatrix,
+        embedding_scale: float,
+        final_norm: _Floats,
+        head: PackedMatrix,
     ) -> None: ...
     @property
     def logits_stride(self) -> int: ...

@@ -50,10 +50,16 @@ def written(folder: Path, pattern: str) -> list[Path]:
     return sorted({*folder.glob(pattern), *(path.with_suffix("") for path in folder.glob(pattern + ".partial"))})
 
 
+def size(path: Path) -> int:
+    """The bytes of a file, and of what a writer has made of its next version."""
+    return sum(version.stat().st_size for version in (path, _partial(path)) if version.exists())
+
+
 def remove(path: Path) -> None:
-    """Deletes a file, and what a killed writer left of its next version. Hold `locked(path)` meanwhile."""
-    path.unlink(missing_ok=True)
-    _partial(path).unlink(missing_ok=True)
+    """Deletes a file, and what a killed writer left of its next version."""
+    with locked(path):
+        path.unlink(missing_ok=True)
+        _partial(path).unlink(missing_ok=True)
 
 
 def _partial(path: Path) -> Path:

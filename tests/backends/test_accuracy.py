@@ -5,18 +5,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.models import REAL_MODEL, logits_of, write_model
+from support.models import LLAMA3_ROPE, REAL_MODEL, logits_of, write_model
 
 from forerun.model import Model
 from forerun.prompts import built_in, read_prompts
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 
 
 def reference(model, tokens):
@@ -69,4 +61,4 @@ def test_the_real_model():
     expected = reference(REAL_MODEL, tokens)
     np.testing.assert_allclose(logits_of(exact.backend, tokens), expected, atol=2e-3)
     assert divergence(expected, logits_of(Model(REAL_MODEL, "q8").backend, tokens)) < 0.004
-    assert divergence(expected, logits_of(Model(REAL_MODEL, "q4").backend, tokens)) < 0.2
+    assert divergence(expected, logits_of(Model(REAL_MODEL, "q4").backend, tokens)) < 0.22

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.families import tiny_model
+from support.families import saved, tiny_model
 from support.heads import DESIGNS, label, random_student, save_student, states_of
-from support.models import byte_tokenizer, edit_json, write_model
+from support.models import edit_json, write_model
 
 from forerun import LLM, InputError, ModelError
 from forerun.backends import choice
@@ -25,12 +25,6 @@ from forerun.errors import UnsupportedError
 from forerun.model import Model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def saved(model, folder):
-    model.save_pretrained(folder)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
-    return folder
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path):
 
 
 def test_a_path_that_is_no_folder_is_refused_without_the_network(folder):
-    assert "is a file" in refusal(folder / "config.json")
+    assert "not a GGUF file" in refusal(folder / "config.json")
     for name in str(folder / "missing"), "./missing", "~nobody-at-all/x", "a/b/c", "", "x" * 5000:
         assert "neither a folder nor" in refusal(name)
 

@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.gguf_models import write_gguf
 from support.heads import random_student, save_student
 from support.models import forerun, write_model
 
@@ -64,6 +65,17 @@ def test_a_sharded_model_downloads_once(requested, tiny):
     requested.clear()
     assert ask("owner/tiny")[:2] == first[:2]
     assert not requested
+
+
+def test_a_split_gguf_file_downloads_once(requested, tmp_path):
+    (tmp_path / "served" / "F32").mkdir()
+    write_gguf(tmp_path / "served" / "F32" / "m.gguf", split_max_tensors=12)
+    name = "owner/tiny/F32/m-00001-of-00002.gguf"
+    first = ask(name)
+    assert first[:2] == (0, ask(write_gguf(tmp_path / "whole.gguf"))[1])
+    requested.clear()
+    assert (ask(name)[:2], requested) == (first[:2], [])
+    assert "the hub repository owner/tiny has no other.gguf" in ask("owner/tiny/other.gguf")[2]
 
 
 def test_heads_download_once(requested, tiny, tmp_path):

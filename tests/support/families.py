@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from support.models import byte_tokenizer
+from support.models import TEMPLATE, byte_tokenizer
 
 _SHAPE = {
     "vocab_size": 261,
@@ -38,6 +38,13 @@ def tiny_model(family="llama", **changes):
         if weight.dim() == 1:  # gains and biases, which start as ones and zeros
             weight.data += 0.2 * torch.randn_like(weight)
     return model
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
 
 
 def tiny_tokenizer():

@@ -28,6 +28,13 @@ CONFIG = {
     "tie_word_embeddings": False,
     "eos_token_id": 257,
 }
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 
 
 def byte_tokenizer():

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
-from forerun.backends.native.parts import QUANTS
+from forerun.backends.native.plan import QUANTS
 from forerun.checkpoint.model import Checkpoint
 from forerun.core.protocols import Backend
 from forerun.errors import InputError, ModelError, UnsupportedError
@@ -36,6 +36,7 @@ class Choice:
     device: str | None = None
     quant: str | None = None
     threads: int | None = None
+    gguf: bool = False
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -44,15 +45,17 @@ class Choice:
             raise InputError(f"unknown quant {self.quant!r}; choose from {', '.join(QUANTS)}")
         if self.needs_native and self._needs_torch:
             wish = "the native back end" if self.backend == "native" else f"the quant {self.quant}"
+            wish = "a GGUF file" if self.gguf else wish
             other = "the torch back end" if self.backend == "torch" else f"the device {self.device}"
-            raise InputError(f"{wish} does not go with {other}: the native core quantises, and runs on the CPU")
+            cause = "only the native core runs GGUF files and quantised weights, and only on the CPU"
+            raise InputError(f"{wish} does not go with {other}: {cause}")
         if self._needs_torch and not _has_torch():
             raise InputError("the torch back end needs PyTorch and transformers: install Forerun's extra 'torch'")
         instruction_set(), thread_count(self.threads)
 
     @property
     def needs_native(self) -> bool:
-        return self.backend == "native" or self.quant not in (None, "none")
+        return self.backend == "native" or self.gguf or self.quant not in (None, "none")
 
     @property
     def _needs_torch(self) -> bool:
@@ -67,9 +70,8 @@ class Choice:
             except MemoryError as error:
                 warnings.warn(f"{error}, so it runs on the CPU", stacklevel=4)
         try:
-            return NativeBackend(
-                checkpoint, self.quant or "q8", instruction_set(), thread_count(self.threads), progress
-            )
+            quant = self.quant or ("none" if self.gguf else "q8")
+            return NativeBackend(checkpoint, quant, instruction_set(), thread_count(self.threads), progress)
         except UnsupportedError as error:
             if self.needs_native or not _has_torch():
                 raise ModelError(f"{error}; the torch back end (the extra 'torch', with no quant) may run it") from None

@@ -4,6 +4,10 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
 from forerun.backends.native.backend import NativeBackend
 from forerun.core.protocols import PREFILL_ROWS, Backend, Feed
 
@@ -17,27 +21,32 @@ def cpu_name() -> str:
     return str(cpuinfo.get_cpu_info().get("brand_raw", "unknown CPU"))
 
 
+def bandwidth(cpu: _native.Cpu, data: NDArray[np.uint8]) -> float:
+    """Bytes a second, when the threads do nothing but read."""
+    timings = []
+    for _ in range(7):
+        start = perf_counter()
+        cpu.stream(data)
+        timings.append(perf_counter() - start)
+    return len(data) / median(timings)
+
+
 def describe(backend: Backend) -> dict[str, Any]:
     about: dict[str, Any] = {"cpu": cpu_name(), "summary": backend.summary, "quant": "none"}
     if not isinstance(backend, NativeBackend):
         return about
-    timings = []
-    for _ in range(7):
-        start = perf_counter()
-        backend.cpu.stream(backend.weights.bytes)
-        timings.append(perf_counter() - start)
     return about | {
         "quant": backend.quant,
         "isa": backend.isa,
         "threads": backend.threads,
         "weights_gb": backend.weights.bytes_per_pass / 1e9,
-        "bandwidth_gb_per_s": len(backend.weights.bytes) / median(timings) / 1e9,
+        "bandwidth_gb_per_s": bandwidth(backend.cpu, backend.weights.bytes) / 1e9,
     }
 
 
-def step_seconds(backend: Backend, repeats: int = 7) -> dict[int, float]:
-    """The median time of a pass by tree size, after CONTEXT tokens. The sizes take turns."""
-    cache, context = backend.open(), max(0, min(CONTEXT, backend.context - 8))
+def step_seconds(backend: Backend, repeats: int = 7, context: int = CONTEXT) -> dict[int, float]:
+    """The median time of a pass by tree size, after a context. The sizes take turns."""
+    cache, context = backend.open(), max(0, min(context, backend.context - 8))
     for start in range(0, context, PREFILL_ROWS):
         count = min(PREFILL_ROWS, context - start)
         backend.forward([Feed.chain(cache, [0] * count, 0)])

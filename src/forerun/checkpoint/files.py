@@ -4,21 +4,33 @@ import hashlib
 import json
 import os
 import re
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forerun import storage
 from forerun.errors import ModelError
 
-_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+if TYPE_CHECKING:
+    from forerun.checkpoint.gguf_file import GgufFile
+
+_WORD = r"\w[\w.-]{0,95}"
+_REPOSITORY = re.compile(f"({_WORD}/)?{_WORD}", re.ASCII)
+_FILE_ON_HUB = re.compile(rf"({_WORD}/{_WORD})/((?:{_WORD}/){{0,8}}\w[\w.+-]{{0,200}}\.gguf)", re.ASCII | re.IGNORECASE)
 
 
 def label_of(model: str | Path) -> str:
     """What files stored for a model are called. It needs no network."""
-    folder = Path(os.path.expanduser(model))
-    place = str(folder.resolve()) if os.path.isdir(folder) else str(model)
-    name = re.sub(r"[^\w.-]", "_", Path(place).name, flags=re.ASCII)[:64]
+    path = Path(os.path.expanduser(model))
+    place = str(path.resolve()) if os.path.exists(path) else str(model)
+    name = re.sub(r"[^\w.-]", "_", path.name if os.path.isfile(path) else Path(place).name, flags=re.ASCII)[:64]
     return f"{name}-{hashlib.sha256(ascii(place).encode()).hexdigest()[:12]}"
+
+
+def is_gguf(model: str | Path) -> bool:
+    """Any file is taken for one, as Ollama's have no ending."""
+    path = os.path.expanduser(model)
+    return os.path.isfile(path) or (not os.path.isdir(path) and bool(_FILE_ON_HUB.fullmatch(str(model))))
 
 
 class ModelFiles:
@@ -31,21 +43,37 @@ class ModelFiles:
         self.name, self._kind, self._config = str(model), kind, config
         path = Path(os.path.expanduser(model))
         self._folder = path if self.name and os.path.isdir(path) else None
+        self._repository, self._gguf_name = self.name, ""
         self.label = label_of(model)
         self.public_name = path.resolve().name if self._folder else self.name  # says nothing of this machine
         self._trouble = ""  # why the hub cannot be asked
         self._answered = False
+        if os.path.isfile(path):
+            if kind != "model":
+                raise ModelError(f"{self.name} is a file; give the folder that holds {config} and the safetensors")
+            self._folder, self._gguf_name, self.public_name = path.parent, path.name, path.name
         if self._folder:
             return
-        if os.path.isfile(path):
-            raise ModelError(f"{self.name} is a file; give the folder that holds {config} and the safetensors")
-        if isinstance(model, Path) or not _REPOSITORY.fullmatch(self.name):
+        if isinstance(model, str) and (match := _FILE_ON_HUB.fullmatch(model)):
+            self._repository, self._gguf_name = match.groups()
+        elif self.name.lower().endswith(".gguf"):
+            raise ModelError(f"there is no file {self.name}; one on the hub is named as owner/name/file.gguf")
+        elif isinstance(model, Path) or not _REPOSITORY.fullmatch(self.name):
             raise ModelError(f"{self.name!r} is neither a folder nor a name on the hub, of the form owner/name")
         self._notes_path = storage.home() / "models" / f"{self.label}.json"
         try:
             self._notes: dict[str, str | None] = dict(json.loads(self._notes_path.read_bytes())["files"])
         except (OSError, ValueError, KeyError, TypeError):
             self._notes = {}
+
+    @cached_property
+    def gguf(self) -> "GgufFile | None":
+        """The model, if it is a GGUF file."""
+        if not self._gguf_name:
+            return None
+        from forerun.checkpoint.gguf_file import GgufFile  # slow to import
+
+        return GgufFile(self._gguf_name, self.require)
 
     def find(self, name: str) -> Path | None:
         if self._folder:
@@ -62,10 +90,17 @@ class ModelFiles:
 
     def missing(self, name: str) -> ModelError:
         if self._trouble:
-            return ModelError(f"cannot download {name} of {self.name}: {self._trouble}")
-        if name == self._config and not self._folder:
-            return ModelError(f"unknown {self._kind} {self.name}: it is not a folder, and the hub has no {name} for it")
-        return ModelError(f"{self.name} has no {name}")
+            return ModelError(f"cannot download {name} of {self._repository}: {self._trouble}")
+        if self._gguf_name:
+            return ModelError(f"{self._folder or f'the hub repository {self._repository}'} has no {name}")
+        if name != self._config:
+            return ModelError(f"{self.name} has no {name}")
+        if not self._folder:
+            advice = "; name a GGUF file as owner/name/file.gguf" if "gguf" in self.name.lower() else ""
+            cause = f"it is not a folder, and the hub has no {name} for it{advice}"
+            return ModelError(f"unknown {self._kind} {self.name}: {cause}")
+        example = min(self._folder.glob("*.[gG][gG][uU][fF]"), default=None)
+        return ModelError(f"{self.name} has no {name}" + (f"; name one file, such as {example}" if example else ""))
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.require(name) if required else self.find(name)
@@ -93,7 +128,7 @@ class ModelFiles:
         if not self._trouble:
             try:
                 # Fails at once without a network, where the download would retry for half a minute.
-                hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name))
+                hub.get_hf_file_metadata(hub.hf_hub_url(self._repository, name))
             except errors.HFValidationError as error:
                 raise ModelError(f"{self.name!r} is not a valid model name: {error}") from None
             except errors.HfHubHTTPError as error:
@@ -106,13 +141,13 @@ class ModelFiles:
             except Exception as error:  # the HTTP client's own errors, which differ between the hub's releases
                 self._trouble = f"no network, or the hub is out of reach ({error})"
         if self._trouble:  # a model that another program has downloaded still runs
-            cached = hub.try_to_load_from_cache(self.name, name)
+            cached = hub.try_to_load_from_cache(self._repository, name)
             if cached is None and self._answered:  # the hub has only just failed, so the file may well exist
                 raise self.missing(name)
             return Path(cached) if isinstance(cached, str) else None
         self._answered = True
         try:
-            path = self._notes[name] = str(hub.hf_hub_download(self.name, name))
+            path = self._notes[name] = str(hub.hf_hub_download(self._repository, name))
         except Exception as error:
-            raise ModelError(f"the download of {name} of {self.name} failed: {error}") from None
+            raise ModelError(f"the download of {name} of {self._repository} failed: {error}") from None
         return Path(path)

@@ -8,9 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoint.config import ModelConfig, parse_config
+from forerun.checkpoint import naming
+from forerun.checkpoint.config import ModelConfig
 from forerun.checkpoint.files import ModelFiles
-from forerun.checkpoint.tensors import Tensors, weight_files
+from forerun.checkpoint.gguf_config import gguf_config
+from forerun.checkpoint.json_config import parse_config
+from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
+from forerun.checkpoint.tensors import Tensors
 
 
 def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float32]]) -> str:
@@ -26,12 +30,16 @@ def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float
 
 
 class Checkpoint:
-    """The weights are fetched last, so that a model is refused, if at all, before gigabytes are downloaded."""
+    """Safetensors are fetched last, so that a model is refused, if at all, before gigabytes are downloaded."""
 
     def __init__(self, model: str | Path) -> None:
         self.files = ModelFiles(model)
+        self.end_ids: set[int] = set()  # beside the tokenizer's
+        if file := self.files.gguf:
+            self.config = gguf_config(file.settings, file.tensors)
+            self.tensors = naming.from_gguf(file.tensors, self.config)
+            return
         self.settings = self.files.read_json("config.json")
-        self.end_ids: set[int] = set()
         for settings in self.settings, self.files.read_json("generation_config.json", required=False):
             ids = settings.get("eos_token_id")
             self.end_ids.update(token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
@@ -42,7 +50,8 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        return Tensors(weight_files(self.files))
+        config = self.config
+        return naming.from_safetensors(read_safetensors(weight_files(self.files)), config)
 
     @property
     def head_name(self) -> str:
@@ -50,4 +59,4 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint_of(self.config, lambda name: self.tensors.rows(name, 0, None))
+        return fingerprint_of(self.config, self.tensors.floats)

@@ -27,14 +27,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
-    from forerun.cli import answer, bench, serve, table, train  # here, where Ctrl-C is handled
+    from forerun.cli import answer, bench, info, serve, table, train  # here, where Ctrl-C is handled
     from forerun.cli.options import Parser, note
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     parser = Parser(prog="forerun", description="The same tokens from a language model, sooner, with no draft model.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in answer, serve, bench, table, train:
+    for module in answer, serve, bench, table, train, info:
         module.add_commands(commands)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"forerun: warning: {message}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from forerun.backends.choice import BACKENDS
-from forerun.backends.native.parts import QUANTS
+from forerun.backends.native.plan import QUANTS
 from forerun.core.sampling import Sampling
 from forerun.drafters.catalog import DRAFTERS
 from forerun.errors import InputError, check_integer
@@ -48,8 +48,18 @@ def add_command(commands: Commands, name: str, command: Callable[[argparse.Names
     return parser
 
 
+def add_store_command(commands: Commands, name: str, command: Callable[[argparse.Namespace], None]) -> None:
+    parser = add_command(commands, name, command)
+    parser.add_argument("action", choices=("info", "clear"))
+    parser.add_argument("--model", help="default: every model")
+
+
 def add_model_options(parser: Parser, max_tokens: int | str | None, *, trees: bool = True) -> None:
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder (default: %(default)s)")
+    parser.add_argument(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a name on the hub, a folder, a GGUF file, or owner/name/file.gguf (default: %(default)s)",
+    )
     parser.add_argument(
         "--backend",
         default="auto",
@@ -58,7 +68,9 @@ def add_model_options(parser: Parser, max_tokens: int | str | None, *, trees: bo
         help="default: a GPU if there is one, else native",
     )
     parser.add_argument("--device", type=str.lower, help="cpu, or one of PyTorch's, such as cuda or cuda:1")
-    parser.add_argument("--quant", type=str.lower, choices=QUANTS, help="of the native back end (default: q8)")
+    parser.add_argument(
+        "--quant", type=str.lower, choices=QUANTS, help="of the native back end (default: q8; none for GGUF)"
+    )
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each usable core")
     if trees:
         parser.add_argument("--tree-nodes", type=int, metavar="N", help="fix the tree's size, root included")

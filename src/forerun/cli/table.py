@@ -5,11 +5,11 @@ from pathlib import Path
 
 from forerun import storage
 from forerun.checkpoint.files import label_of
-from forerun.cli.options import Commands, add_command, add_model_options, load_model, note
+from forerun.cli.options import Commands, add_command, add_model_options, add_store_command, load_model, note
 from forerun.drafters.auto import TABLE_SLOTS
 from forerun.drafters.catalog import check_drafter
 from forerun.drafters.table_file import TableFile
-from forerun.drafters.table_store import remove_table, stored_tables
+from forerun.drafters.table_store import stored_tables
 from forerun.errors import ForerunError, check_integer
 from forerun.prompts import built_in, read_prompts
 from forerun.server.settings import owner_of
@@ -20,9 +20,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--prompts", type=Path, default=built_in("warm"), metavar="FILE", help="default: built-in ones")
     add_model_options(parser, max_tokens=192)
     parser.add_argument("--api-key", metavar="KEY", help="fill the table that `serve` keeps for this key")
-    parser = add_command(commands, "table", table)
-    parser.add_argument("action", choices=("info", "clear"))
-    parser.add_argument("--model", help="default: every model")
+    add_store_command(commands, "table", table)
 
 
 def warm(options: argparse.Namespace) -> None:
@@ -55,7 +53,7 @@ def table(options: argparse.Namespace) -> None:
         )
     for path in paths:
         if options.action == "clear":
-            remove_table(path)
+            storage.remove(path)
             print(f"Removed {path}")
             continue
         try:

@@ -20,11 +20,6 @@ def stored_tables(model_label: str = "*") -> list[Path]:
     return storage.written(storage.home() / "tables", f"{model_label}.*.npz")
 
 
-def remove_table(path: Path) -> None:
-    with storage.locked(path):
-        storage.remove(path)
-
-
 def snapshot(core: _native.Drafter) -> TableFile:
     slots = core.slots
     return TableFile(slots.compress(slots.view(SLOT)["key"][:, 0] != 0, axis=0), core.weights, core.lessons)

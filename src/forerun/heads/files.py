@@ -12,7 +12,7 @@ from forerun import storage
 from forerun.checkpoint.config import ModelConfig
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.model import Checkpoint
-from forerun.checkpoint.tensors import Tensors
+from forerun.checkpoint.safetensors_file import read_safetensors
 from forerun.errors import InputError, ModelError
 from forerun.heads.design import Design
 
@@ -38,7 +38,7 @@ class TrainedHeads:
         except InputError as error:
             raise ModelError(f"{CONFIG} of {source} is damaged: {error}") from None
         self._model_name, self._fingerprint = model.get("name"), model.get("fingerprint")
-        self.tensors = Tensors([self._files.require(WEIGHTS)])
+        self.tensors = read_safetensors([self._files.require(WEIGHTS)])
 
     def vocabulary_for(self, model: str, fingerprint: str, config: ModelConfig) -> NDArray[np.int32]:
         """The tokens that the heads draft among, most frequent first. Refuses another model than theirs."""

@@ -119,7 +119,7 @@ class HeadsNetwork(nn.Module):
         self.block = nn.ModuleList(BlockLayer(config) for _ in range(design.block_layers))
         self.decoder = (AttentionDecoder if design.attentive else MlpDecoder)(config) if design.regressive else None
         self.heads = nn.ModuleList(Head(config, design, level) for level in range(design.depth))
-        self.register_buffer("frequencies", torch.tensor(config.rotary_frequencies), persistent=False)
+        self.register_buffer("frequencies", torch.tensor(config.block(0).rotary.frequencies), persistent=False)
 
     def augment(self, states: Tensor, embedded: Tensor, positions: Tensor, attend: Attend, rows: Tensor) -> Tensor:
         """The Augmenting Block's output at `rows`. `embedded` holds the token that follows each state."""

@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from forerun.checkpoint.files import ModelFiles
+from forerun.checkpoint.settings import Settings
 from forerun.errors import InputError, ModelError
 from forerun.text.template import ChatTemplate, Message
 
@@ -19,6 +20,19 @@ MAX_CHARACTERS = 4_000_000  # in one text; tokenizing more would take long only 
 
 class Tokenizer:
     def __init__(self, files: ModelFiles) -> None:
+        if files.gguf:
+            self._read_gguf(files.gguf.settings)
+        else:
+            self._read_json(files)
+
+    def _read_gguf(self, header: Settings) -> None:
+        from forerun.text.gguf_vocabulary import GgufVocabulary  # slow to import
+
+        vocabulary = GgufVocabulary(header)
+        self.core, self.end_ids = vocabulary.core, vocabulary.end_ids
+        self.template = ChatTemplate(header.text("tokenizer.chat_template", "") or None, vocabulary.special)
+
+    def _read_json(self, files: ModelFiles) -> None:
         path = files.require("tokenizer.json")
         try:
             self.core = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -32,7 +46,8 @@ class Tokenizer:
         texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
         special = {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
         self.template = ChatTemplate(_template_source(files, settings), special)
-        self.end_id: int | None = self.core.token_to_id(special["eos_token"]) if "eos_token" in special else None
+        end = self.core.token_to_id(special["eos_token"]) if "eos_token" in special else None
+        self.end_ids = set() if end is None else {end}
 
     @cached_property
     def digest(self) -> str:

@@ -19,6 +19,7 @@ from tqdm import tqdm
 from forerun import _native, storage
 from forerun.backends.choice import Choice
 from forerun.backends.native.cpu import instruction_set, thread_count
+from forerun.checkpoint.files import is_gguf
 from forerun.errors import InputError
 from forerun.heads.files import CONFIG, write_heads
 from forerun.model import Model
@@ -48,7 +49,7 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
     threads = thread_count(plan.threads) if plan.threads is not None else max(1, thread_count(None) // neighbours)
     torch.set_num_threads(threads)
     with accelerator.main_process_first():
-        on_cpu = Choice(plan.backend, quant=plan.quant).needs_native
+        on_cpu = Choice(plan.backend, quant=plan.quant, gguf=is_gguf(plan.model)).needs_native
         device, main = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu"), accelerator.is_main_process
         model = Model(plan.model, plan.quant, threads, main, backend=plan.backend, device=device)
     examples = read_examples(plan.prompts, model, plan.raw)

@@ -29,7 +29,7 @@ def token_frequencies(shards: Sequence[Shard], vocabulary: int) -> Tensor:
 
 
 def _tensor(checkpoint: Checkpoint, name: str) -> Tensor:
-    return torch.from_numpy(checkpoint.tensors.rows(name, 0, None))
+    return torch.from_numpy(checkpoint.tensors.floats(name))
 
 
 class Student(nn.Module):

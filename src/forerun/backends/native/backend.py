@@ -31,8 +31,9 @@ class NativeBackend(Backend):
         self.weights = weights = PackedWeights(checkpoint, quant, self.cpu, progress)
         self._model = _native.Model(
             self.cpu,
-            weights.layers(config, config.layers, half_cache=quant != "none"),
+            weights.layers(config),
             embedding=weights.matrix("head" if config.tied_head else "embedding"),
+            embedding_scale=config.hidden**0.5 if config.family.scaled_embedding else 1,
             final_norm=weights.gains("head"),
             head=weights.matrix("head"),
         )
@@ -42,12 +43,13 @@ class NativeBackend(Backend):
 
     @property
     def summary(self) -> str:
-        return f"{self.isa}, {self.threads} threads, quant {self.quant}"
+        stored = f"weights as stored ({', '.join(self.weights.types)})"
+        return f"{self.isa}, {self.threads} threads, {stored if self.quant == 'none' else f'quant {self.quant}'}"
 
     def load_heads(self, heads: TrainedHeads) -> NativeHeads:
         checkpoint, head = self._checkpoint, self.weights.matrix("head")
         vocabulary = heads.vocabulary_for(checkpoint.files.name, checkpoint.fingerprint, checkpoint.config)
-        quant = "none" if self.quant == "none" else _HEADS_QUANT
+        quant = _HEADS_QUANT if self.weights.quantised else "none"
         return NativeHeads(heads, vocabulary, checkpoint.config, self.cpu, head, quant)
 
     def open(self) -> _native.KvCache:

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.native.parts import PackedParts, Part, plan_layers, plan_part
+from forerun.backends.native.parts import PackedParts, Part, Vector
+from forerun.backends.native.plan import plan_layers, plan_part, tensors_in
 from forerun.checkpoint.config import ModelConfig
 from forerun.core.protocols import Feed, TopK
 from forerun.core.sampling import Floats
@@ -17,12 +18,12 @@ from forerun.heads.files import VOCABULARY, TrainedHeads
 _SLAB_ROWS = 1024
 
 
-def _plan(heads: TrainedHeads, config: ModelConfig, quant: str) -> dict[str, Part]:
+def _plan(heads: TrainedHeads, config: ModelConfig, quant: str) -> dict[str, Part | Vector]:
     design, hidden = heads.design, config.hidden
-    parts = plan_layers(config, heads.tensors, "block", design.block_layers, quant)
+    parts = plan_layers(config.block(design.block_layers), heads.tensors, "block", quant)
 
     def add(name: str, matrix: str, outputs: int, inputs: int) -> None:
-        parts[name] = plan_part(heads.tensors, {matrix: outputs}, inputs, quant)
+        parts[name] = plan_part(heads.tensors, matrix, outputs, inputs, quant)
 
     for name in ["entry"] * design.early_merge + ["decoder"] * design.regressive:
         if design.attentive:
@@ -32,8 +33,7 @@ def _plan(heads: TrainedHeads, config: ModelConfig, quant: str) -> dict[str, Par
             add(name, f"{name}.mix", hidden, 2 * hidden)
     for level in range(design.depth):
         add(f"heads.{level}", f"heads.{level}.linear", hidden, design.head_inputs(level, hidden))
-    used = {name for part in parts.values() for name in (*part.sources, part.norm) if name}
-    heads.tensors.check_all_used({VOCABULARY, *used, *(f"{name}.norm.weight" for name in parts)}, prefix="")
+    heads.tensors.check_all_used({VOCABULARY, *tensors_in(parts), *(f"{name}.norm.weight" for name in parts)})
     return parts
 
 
@@ -64,8 +64,7 @@ class NativeHeads:
         packed = PackedParts(parts, {name: part.pack(heads.tensors, cpu) for name, part in parts.items()})
 
         def norm(name: str) -> Floats:
-            heads.tensors.dtype(f"{name}.norm.weight", (config.hidden,))
-            return heads.tensors.rows(f"{name}.norm.weight", 0, None)
+            return heads.tensors.vector(f"{name}.norm.weight", config.hidden)
 
         def decoder(name: str) -> tuple[Floats, _native.PackedMatrix, _native.PackedMatrix | None]:
             return norm(name), packed.matrix(name), packed.matrix(f"{name}.key_value") if design.attentive else None
@@ -73,9 +72,9 @@ class NativeHeads:
         self.depth, self._vocabulary, self._cpu = design.depth, vocabulary, cpu
         self._core = _native.Heads(
             cpu,
-            packed.layers(config, design.block_layers, half_cache=quant != "none"),
+            packed.layers(config.block(design.block_layers)),
             model_head=model_head,
-            draft_head=_rows_of(cpu, model_head, config.hidden, vocabulary, parts["heads.0"].format),
+            draft_head=_rows_of(cpu, model_head, config.hidden, vocabulary, packed.part("heads.0").format),
             groups=decoder_groups(config.hidden, config.heads),
             residual=not design.early_merge,
             entry=decoder("entry") if design.early_merge else None,

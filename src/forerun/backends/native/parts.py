@@ -1,29 +1,40 @@
-"""Which of a checkpoint's tensors make up each matrix of the native model, and how they are packed."""
+"""The parts of a native model: how each is packed from its tensors, and handed to the core."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun._native import PANEL, Format
+from forerun._native import PANEL, Activation, Format
 from forerun.checkpoint.config import ModelConfig
-from forerun.checkpoint.model import Checkpoint
-from forerun.checkpoint.tensors import Tensors
+from forerun.checkpoint.tensors import FLOATS, Tensors
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
 
-QUANTS = ("none", "q8", "q4")
-
 _SLAB_WEIGHTS = 1 << 21  # read at a time, which bounds the memory
-_STORED_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
+_ACTIVATIONS = {"silu": Activation.silu, "gelu_pytorch_tanh": Activation.gelu_tanh}
 
 
 def _relative(sizes: NDArray[np.floating]) -> Floats:
     """In units of their mean, and never near zero."""
     return np.asarray(sizes / (sizes.mean() + 1e-30) + 0.03, np.float32)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A bias, or the gains of a norm that no matrix follows."""
+
+    sources: dict[str, int]  # tensor name -> values
+
+    @property
+    def size(self) -> int:
+        return 4 * sum(self.sources.values())
+
+    def pack(self, tensors: Tensors, cpu: _native.Cpu) -> NDArray[np.uint8]:
+        return np.concatenate([tensors.vector(name, size) for name, size in self.sources.items()]).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Part:
     sources: dict[str, int]  # tensor name -> rows
     inputs: int
     format: Format
+    stored: str  # the sources' type, or the first one's if they are floats
     norm: str | None = None
     in_turn: bool = False  # the sources alternate by panels, instead of being stacked
     balanced: bool = False
@@ -54,13 +66,20 @@ class Part:
         packed = np.zeros(self.size, np.uint8)
         matrix, gains = packed[: self.matrix_bytes], packed[self.matrix_bytes :].view(np.float32)
         if self.norm:
-            gains[:] = tensors.rows(self.norm, 0, self.inputs)
+            gains[:] = tensors.vector(self.norm, self.inputs)
         first = 0
         with np.errstate(all="ignore"):  # weights that are not finite are reported below
             balance = self._balance(tensors, gains) if self.balanced else None
             for slab in self._slabs(tensors):
-                if not cpu.pack(slab if balance is None else slab / balance, first, self.outputs, self.format, matrix):
-                    raise ModelError(f"{' or '.join(self.sources)} holds a weight that is not finite, or far too large")
+                if self.stored in FLOATS:
+                    sound = cpu.pack(
+                        slab if balance is None else slab / balance, first, self.outputs, self.format, matrix
+                    )
+                else:
+                    sound = cpu.repack(slab, first, self.outputs, self.inputs, self.format, matrix)
+                if not sound:
+                    names = " or ".join(tensors.by_name[name].name for name in self.sources)
+                    raise ModelError(f"{names} holds a weight that is not finite, or far too large")
                 first += len(slab)
             if balance is not None:
                 gains *= balance
@@ -79,104 +98,82 @@ class Part:
         name, rows = list(self.sources.items())[-1]
         squares = np.zeros(self.inputs)
         for start in range(0, rows, self._slab_rows):
-            slab = tensors.rows(name, start, min(start + self._slab_rows, rows))
+            slab = tensors.stored_rows(name, start, min(start + self._slab_rows, rows))
             squares += np.square(slab, out=slab).sum(axis=0)
 
         return np.sqrt(_relative(np.sqrt(squares)) / np.sqrt(_relative(np.abs(gains))))
 
-    def _slabs(self, tensors: Tensors) -> Iterator[Floats]:
+    def _slabs(self, tensors: Tensors) -> Iterator[NDArray[Any]]:
         """The rows in the matrix's order, in whole panels until the last."""
         height = self._slab_rows
         for start in range(0, self.outputs // len(self.sources) if self.in_turn else self.outputs, height):
             pieces, first = [], start
             for name, rows in self.sources.items():
                 if first < rows and first + height > 0:
-                    pieces.append(tensors.rows(name, max(first, 0), min(first + height, rows)))
+                    pieces.append(tensors.stored_rows(name, max(first, 0), min(first + height, rows)))
                 first -= 0 if self.in_turn else rows
             if self.in_turn:
                 pieces = [np.pad(piece, ((0, -len(piece) % PANEL), (0, 0))) for piece in pieces]
-                yield np.stack([piece.reshape(-1, PANEL, self.inputs) for piece in pieces], 1).reshape(-1, self.inputs)
+                width = pieces[0].shape[1]
+                yield np.stack([piece.reshape(-1, PANEL, width) for piece in pieces], 1).reshape(-1, width)
             else:
                 yield np.concatenate(pieces)
-
-
-def plan_part(tensors: Tensors, outputs: dict[str, int], inputs: int, quant: str, norm: str | None = None) -> Part:
-    """Checks each tensor's shape and type. Names are given without their ending, ".weight"."""
-    sources = {f"{name}.weight": rows for name, rows in outputs.items()}
-    stored = {tensors.dtype(name, (rows, inputs)) for name, rows in sources.items()}
-    if norm:
-        norm = f"{norm}.weight"
-        tensors.dtype(norm, (inputs,))
-    if quant != "none":
-        return Part(sources, inputs, Format[quant], norm)
-    return Part(sources, inputs, _STORED_FORMATS[stored.pop()] if len(stored) == 1 else Format.f32, norm)
-
-
-def plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, layers: int, quant: str) -> dict[str, Part]:
-    hidden, inner = config.hidden, config.intermediate
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    layout = {
-        "qkv": ({"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}, hidden),
-        "out": ({"self_attn.o_proj": hidden}, queries),
-        "gate_up": ({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden),
-        "down": ({"mlp.down_proj": hidden}, inner),
-    }
-    norms = {"qkv": "input_layernorm", "gate_up": "post_attention_layernorm"}
-    parts = {}
-    for layer, (name, (outputs, inputs)) in product(range(layers), layout.items()):
-        within = f"{prefix}.{layer}."
-        norm = within + norms[name] if name in norms else None
-        part = plan_part(tensors, {within + source: rows for source, rows in outputs.items()}, inputs, quant, norm)
-        parts[f"{layer}.{name}"] = replace(part, in_turn=name == "gate_up", balanced=quant != "none" and bool(norm))
-    return parts
-
-
-def plan_parts(checkpoint: Checkpoint, quant: str) -> dict[str, Part]:
-    """The model's parts, in the order that a pass reads them."""
-    config, tensors = checkpoint.config, checkpoint.tensors
-
-    def outer(name: str, norm: str | None = None) -> Part:
-        # The embedding and the head stay at 8 bits: their errors go straight into the logits.
-        return plan_part(tensors, {name: config.vocabulary}, config.hidden, "q8" if quant == "q4" else quant, norm)
-
-    parts = {} if config.tied_head else {"embedding": outer("model.embed_tokens")}
-    parts |= plan_layers(config, tensors, "model.layers", config.layers, quant)
-    parts["head"] = outer(checkpoint.head_name, "model.norm")
-    tensors.check_all_used({name for part in parts.values() for name in (*part.sources, part.norm) if name})
-    return parts
 
 
 class PackedParts:
     """Parts, each with the bytes that its `pack` gave."""
 
-    def __init__(self, parts: Mapping[str, Part], packed: Mapping[str, NDArray[np.uint8]]) -> None:
+    def __init__(self, parts: Mapping[str, Part | Vector], packed: Mapping[str, NDArray[np.uint8]]) -> None:
         self._parts, self._packed = parts, packed
+        matrices = [part for part in parts.values() if isinstance(part, Part)]
+        self.types = sorted({part.stored for part in matrices})
+        self.quantised = any(part.format.value >= Format.q8.value for part in matrices)
+
+    def part(self, name: str) -> Part:
+        part = self._parts[name]
+        assert isinstance(part, Part)
+        return part
 
     def gains(self, name: str) -> Floats:
-        return self._packed[name][self._parts[name].matrix_bytes :].view(np.float32)
+        return self._packed[name][self.part(name).matrix_bytes :].view(np.float32)
 
     def matrix(self, name: str) -> _native.PackedMatrix:
-        part = self._parts[name]
+        part = self.part(name)
         return _native.PackedMatrix(self._packed[name][: part.matrix_bytes], part.format, part.outputs, part.inputs)
 
-    def layers(self, config: ModelConfig, count: int, *, half_cache: bool) -> _native.Layers:
-        return _native.Layers(
+    def _pieces(self, name: str) -> list[_native.PackedMatrix]:
+        return [self.matrix(piece) for piece in (name, f"{name}.1", f"{name}.2") if piece in self._parts]
+
+    def _vector(self, name: str) -> Floats:
+        return self._packed.get(name, np.empty(0, np.uint8)).view(np.float32)
+
+    def layers(self, config: ModelConfig) -> _native.Layers:
+        layers = _native.Layers(
             hidden=config.hidden,
             heads=config.heads,
             kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
             context=config.context,
             epsilon=config.epsilon,
-            frequencies=np.array(config.rotary_frequencies, np.float32),
-            layers=[
-                (
-                    self.gains(f"{layer}.qkv"),
-                    self.matrix(f"{layer}.qkv"),
-                    self.matrix(f"{layer}.out"),
-                    self.gains(f"{layer}.gate_up"),
-                    self.matrix(f"{layer}.gate_up"),
-                    self.matrix(f"{layer}.down"),
-                )
-                for layer in range(count)
-            ],
-            half_cache=half_cache,
+            attention_scale=config.attention_scale,
+            activation=_ACTIVATIONS[config.family.activation],
+            rotary=(config.rotary.frequencies, config.rotary.gain),
+            window_rotary=(config.window_rotary.frequencies, config.window_rotary.gain),
+            half_cache=self.quantised,
         )
+        for layer, window in enumerate(config.windows):
+            layers.add(
+                attention_norm=self.gains(f"{layer}.qkv"),
+                qkv=self._pieces(f"{layer}.qkv"),
+                qkv_bias=self._vector(f"{layer}.qkv_bias"),
+                query_norm=self._vector(f"{layer}.query_norm"),
+                key_norm=self._vector(f"{layer}.key_norm"),
+                window=window,
+                out=self.matrix(f"{layer}.out"),
+                out_norm=self._vector(f"{layer}.out_norm"),
+                mlp_norm=self.gains(f"{layer}.gate_up"),
+                gate_up=self._pieces(f"{layer}.gate_up"),
+                down=self.matrix(f"{layer}.down"),
+                down_norm=self._vector(f"{layer}.down_norm"),
+            )
+        return layers

@@ -3,17 +3,23 @@
 import contextlib
 import hashlib
 import mmap
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from forerun import _native, storage
-from forerun.backends.native.parts import PackedParts, plan_parts
+from forerun.backends.native.parts import PackedParts
+from forerun.backends.native.plan import plan_parts
 from forerun.checkpoint.model import Checkpoint
 from forerun.checkpoint.tensors import Tensors
 
 _MAGIC = b"forerun weights 1\n"  # a new layout or quantiser takes a new number, and old files are made again
 _ALIGNMENT = 4096
+
+
+def stored_weights(label: str = "*") -> list[Path]:
+    return storage.written(storage.home() / "weights", f"{label}-*.bin")
 
 
 class PackedWeights(PackedParts):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun.backends.pytorch.heads import TorchHeads
 from forerun.backends.pytorch.logits import DeviceLogits
-from forerun.checkpoint.config import parse_config
+from forerun.checkpoint.json_config import parse_config
 from forerun.checkpoint.model import fingerprint_of
 from forerun.core.protocols import MAX_ROWS, Backend, Feed, Logits, TopK
 from forerun.core.sampling import Floats
@@ -96,8 +96,10 @@ class TorchBackend(Backend):
 
     def load_heads(self, heads: TrainedHeads) -> TorchHeads:
         config = parse_config(self.config.to_dict())
-        weights = self.model.state_dict()
-        fingerprint = fingerprint_of(config, lambda name: weights[name].float().cpu().numpy())
+        weights, offset = self.model.get_decoder().state_dict(), config.family.gain_offset
+        fingerprint = fingerprint_of(
+            config, lambda name: weights[name.removeprefix("model.")].float().cpu().numpy() + offset
+        )
         vocabulary = heads.vocabulary_for(self.model.name_or_path or "this", fingerprint, config)
         return TorchHeads(heads, vocabulary, config, self.model.get_output_embeddings().weight.detach())
 

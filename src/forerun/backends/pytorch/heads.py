@@ -23,10 +23,10 @@ class TorchHeads:
     ) -> None:
         self.depth, self._vocabulary, self._lm_head = heads.design.depth, vocabulary, lm_head
         self._network = network = HeadsNetwork(config, heads.design).requires_grad_(False)
-        heads.tensors.check_all_used({VOCABULARY, *network.state_dict()}, prefix="")
+        heads.tensors.check_all_used({VOCABULARY, *network.state_dict()})
         for name, weight in network.named_parameters():
             heads.tensors.dtype(name, tuple(weight.shape))
-            weight.data = torch.from_numpy(heads.tensors.rows(name, 0, None)).to(lm_head)
+            weight.data = torch.from_numpy(heads.tensors.floats(name)).to(lm_head)
         network.to(lm_head.device)
         self._draft_head = lm_head[self._tensor(vocabulary.tolist())]
         self._carried, self._level = lm_head[:0], 0  # the last level's states, and its number

@@ -8,6 +8,7 @@ import transformers
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.paths import backend_for
 from forerun.checkpoint.model import Checkpoint
+from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
 from forerun.errors import InputError, ModelError, UnsupportedError
 
 # Through these, a config could name code to download or a file to unpickle.
@@ -35,7 +36,7 @@ def load_backend(checkpoint: Checkpoint, device: torch.device) -> TorchBackend:
     kind = settings.pop("model_type", None)
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ModelError(f"the architecture {kind!r} is supported neither by the native core nor by transformers")
-    folder = checkpoint.tensors.paths[0].parent
+    folder = read_safetensors(weight_files(checkpoint.files)).paths[0].parent  # which also checks the files
     try:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder,

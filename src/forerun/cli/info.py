@@ -1,0 +1,59 @@
+"""`forerun info` and `forerun weights`."""
+
+import argparse
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from forerun import _native, storage
+from forerun.backends.native.cpu import instruction_set, thread_count
+from forerun.backends.native.weights import stored_weights
+from forerun.bench.machine import bandwidth, cpu_name
+from forerun.checkpoint.files import label_of
+from forerun.cli.options import Commands, add_command, add_store_command
+from forerun.drafters.table_store import stored_tables
+
+_PROBE_BYTES = 1 << 29  # more than most CPUs' caches hold
+_PACKAGES = ("forerun", "numpy", "tokenizers", "gguf", "torch", "transformers", "ray")
+
+
+def add_commands(commands: Commands) -> None:
+    add_command(commands, "info", info)
+    add_store_command(commands, "weights", weights)
+
+
+def info(options: argparse.Namespace) -> None:
+    """Describe this machine and what is stored on it, for a bug report."""
+    isa, threads = instruction_set(), thread_count(None)
+    versions = [f"{name} {found.version}" for name in _PACKAGES for found in metadata.distributions(name=name)]
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    print(f"Versions: {', '.join(dict.fromkeys(versions))}")
+    print(f"System: {platform.platform()}, Python {platform.python_version()}")
+    print(f"CPU: {cpu_name()}")
+    print(f"Kernels: {isa}, of {', '.join(_native.instruction_sets())}")
+    print(f"Threads: {threads}")
+    speed = bandwidth(_native.Cpu(isa, threads), np.ones(min(_PROBE_BYTES, memory // 8), np.uint8))
+    print(f"Memory: {memory / 1e9:.1f} GB, read at {speed / 1e9:.1f} GB/s")
+    paths = stored_weights() + stored_tables()
+    print(f"Stored in {storage.home()}:{'' if paths else ' nothing'}")
+    for path in paths:
+        print(f"{_size(path)}  {path.relative_to(storage.home())}")
+
+
+def weights(options: argparse.Namespace) -> None:
+    """List or remove converted weights. They are made again when needed."""
+    paths = stored_weights("*" if options.model is None else label_of(options.model))
+    if not paths:
+        whose = f" for {options.model}" if options.model else ""
+        print(f"No converted weights are stored in {storage.home() / 'weights'}{whose}")
+    for path in paths:
+        if options.action == "clear":
+            storage.remove(path)
+        print(f"Removed {path}" if options.action == "clear" else f"{_size(path)}  {path}")
+
+
+def _size(path: Path) -> str:
+    return f"{storage.size(path) / 1e6:10,.1f} MB"

@@ -1,0 +1,143 @@
+"""Every family and GGUF type on the native core, against transformers in float32."""
+
+import json
+import random
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.families import saved, tiny_model
+from support.gguf_models import WIDE, mixed, write_gguf
+from support.models import LLAMA3_ROPE, chain, edit_json, logits_of
+
+from forerun import _native
+from forerun.checkpoint.families import FAMILIES
+from forerun.checkpoint.json_config import parse_config
+from forerun.checkpoint.tensors import FLOATS, QUANTISED
+from forerun.core.protocols import Feed
+from forerun.model import Model
+
+TOKENS = random.Random(0).choices(range(261), k=150)
+LONGROPE = {
+    "original_max_position_embeddings": 160,
+    "partial_rotary_factor": 0.5,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [2.0, 4.0, 8.0]},
+}
+# As in the released models: five layers slide and the sixth does not, and scores are scaled by the heads' width.
+GEMMA = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 16}
+IN_EITHER_FILE = {
+    "Llama 2": ("llama", {"num_key_value_heads": 4}),
+    "Llama 3": ("llama", {"rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "Mistral": ("mistral", {"sliding_window": None, "head_dim": 16}),
+    "Qwen2": ("qwen2", {"use_sliding_window": False}),
+    "Qwen3": ("qwen3", {}),
+    "Gemma 3": ("gemma3_text", GEMMA),
+    "Gemma 3, scaled": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "Phi-3": ("phi3", {}),
+    "Phi-3, LongRoPE": ("phi3", LONGROPE),
+}
+WINDOWED = ["mistral", "qwen2", "gemma3_text", "phi3"]
+
+
+def reference(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def native(path, quant="none", **options):
+    return Model(path, quant, backend="native", **options).backend
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", IN_EITHER_FILE)
+def test_a_family_from_safetensors_and_from_gguf(tmp_path, name):
+    family, changes = IN_EITHER_FILE[name]
+    model = tiny_model(family, **json.loads(json.dumps(changes)))  # transformers writes into them
+    expected = reference(model)
+    for path in saved(model, tmp_path / "model"), write_gguf(tmp_path / "model.gguf", model):
+        np.testing.assert_allclose(logits_of(native(path), TOKENS), expected, atol=3e-4)
+        assert error(logits_of(native(path, "q8"), TOKENS), expected) < 0.1
+
+
+@pytest.mark.parametrize("family", WINDOWED)
+@pytest.mark.parametrize("window", [1, 6, 70])
+def test_windows_slide_inside_trees(tmp_path, family, window):
+    model, rng = tiny_model(family, sliding_window=window), random.Random(window)
+    backend = native(saved(model, tmp_path / "model"))
+    np.testing.assert_allclose(logits_of(backend, TOKENS), reference(model), atol=3e-4)
+    cache, kept = backend.open(), []
+    while len(kept) < 140:
+        guesses = rng.choices(range(261), k=24)
+        parents = [-1] + [rng.randrange(max(0, node - 3), node) for node in range(1, 24)]
+        logits, paths = np.array(backend.forward([Feed(cache, guesses, parents, 24)])), [[0]]
+        for node in range(1, 24):
+            paths.append([*paths[parents[node]], node])
+        for node in rng.sample(range(24), 4):
+            alone = logits_of(backend, kept + [guesses[at] for at in paths[node]])
+            np.testing.assert_array_equal(logits[node], alone[-1])
+        backend.commit(cache, paths[-1])
+        kept += [guesses[at] for at in paths[-1]]
+
+
+def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
+    eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=tiny_model("gemma3_text").config, vision_config=eyes)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    found = logits_of(native(saved(model, tmp_path / "model")), TOKENS)
+    np.testing.assert_allclose(found, reference(model), atol=3e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_a_config_leaves_out_is_as_in_transformers(family):
+    sizes = {"vocab_size": 99, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 30}
+    sizes |= {"num_attention_heads": 64, "use_sliding_window": True}
+    whole = transformers.AutoConfig.for_model(family, **sizes).to_dict()
+    assert parse_config({"model_type": family, **sizes}) == parse_config(whole)
+
+
+def test_gemmas_older_config_gives_the_same_model(tmp_path):
+    model = tiny_model("gemma3_text", **GEMMA, rope_scaling={"rope_type": "linear", "factor": 8.0})
+    folder = saved(model, tmp_path / "model")
+    older = {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    edit_json(folder / "config.json", rope_parameters=None, layer_types=None, sliding_window_pattern=6, **older)
+    np.testing.assert_allclose(logits_of(native(folder), TOKENS), reference(model), atol=3e-4)
+
+
+def test_longrope_ends_where_its_factors_would_change(tmp_path):
+    model = tiny_model("phi3", **json.loads(json.dumps(LONGROPE)))
+    for path in saved(model, tmp_path / "model"), write_gguf(tmp_path / "model.gguf", model):
+        assert native(path).context == 160
+
+
+@pytest.mark.parametrize("kind", FLOATS + QUANTISED)
+def test_a_gguf_type_keeps_its_values(tmp_path, kind):
+    model = tiny_model(**WIDE)
+    backend = native(write_gguf(tmp_path / "model.gguf", model, kind))
+    rows = np.empty((261, 256), np.float32)
+    backend.cpu.unpack(backend.weights.matrix("head"), list(range(261)), rows)
+    # A minimum is added in another order, which moves the last bit of a float.
+    has_minimum = gguf.GGMLQuantizationType[kind].name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
+    np.testing.assert_allclose(rows, model.lm_head.weight.detach(), rtol=0, atol=3e-8 * has_minimum)
+    assert error(logits_of(backend, TOKENS), reference(model)) < (1e-5 if kind in FLOATS else 0.03)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text"])
+def test_a_mix_of_types_is_the_same_on_any_kernels_threads_and_chunks(tmp_path, monkeypatch, family):
+    model = tiny_model(family, **WIDE, **GEMMA | {"head_dim": 64, "query_pre_attn_scalar": 64})
+    path = write_gguf(tmp_path / "model.gguf", model, mixed)
+    expected = logits_of(native(path), TOKENS)
+    assert error(expected, reference(model)) < 0.06
+    for threads, isa in enumerate(_native.instruction_sets(), 1):
+        monkeypatch.setenv("FORERUN_ISA", isa)
+        backend, start = native(path, threads=threads), 0
+        cache = backend.open()
+        for count in range(1, 15):
+            logits = backend.forward([chain(cache, TOKENS[start : start + count])])
+            np.testing.assert_array_equal(logits, expected[start : start + count])
+            backend.commit(cache, list(range(count)))
+            start += count

@@ -1,0 +1,119 @@
+"""Tiny random GGUF files, laid out as llama.cpp's converter lays them out."""
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from support.families import tiny_model
+from support.models import TEMPLATE, byte_tokenizer
+
+_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+# The package cannot round to these. Where a block's float16 scales lie, and the size that gives weights near 0.05.
+_K_SCALES = {Type.Q4_K: {0: 2e-4, 2: 1.5e-3}, Type.Q5_K: {0: 1e-4, 2: 1.5e-3}, Type.Q6_K: {208: 4e-5}}
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}  # K types need rows of 256
+
+
+def stored_as(values, kind, random):
+    """The values in a GGUF type. In a K type they are random instead, with every bit of a block in use."""
+    if kind not in _K_SCALES:
+        return gguf.quantize(values, kind)
+    size, size_in_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(256, size=(values.size // size, size_in_bytes), dtype=np.uint8)
+    for at, scale in _K_SCALES[kind].items():
+        blocks[:, at : at + 2] = (scale * random.uniform(0.5, 1, (len(blocks), 1))).astype("<f2").view(np.uint8)
+    return blocks.reshape(len(values), -1)
+
+
+def mixed(name):
+    """Q4_K_M's mix, and a layer in which no two neighbours agree."""
+    odd = {"blk.1.attn_k": "Q8_0", "blk.1.ffn_gate": "Q5_K", "blk.1.ffn_down": "Q5_0", "blk.1.attn_output": "F16"}
+    return odd.get(name, "Q6_K" if name.endswith(("attn_v", "ffn_down")) or name == "output" else "Q4_K")
+
+
+def byte_vocabulary():
+    ids = byte_tokenizer().get_vocab()
+    return {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": [*sorted(ids, key=ids.get), "ab", "[PAD259]", "[PAD260]"],
+        "token_type": [gguf.TokenType.NORMAL] * 256 + [3, 3, 1, 5, 5],
+        "merges": ["a b"],
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+    }
+
+
+def _rope(model):
+    """Its settings, and its tensors of factors."""
+    config = model.config
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    rotary = model.model.rotary_emb
+    width = 2 * len(getattr(rotary, "inv_freq", getattr(rotary, "full_attention_inv_freq", None)))
+    settings, tensors = {"freq_base": float(rope["rope_theta"]), "dimension_count": width}, {}
+    if rope["rope_type"] == "linear":
+        settings |= {"scaling.type": "linear", "scaling.factor": rope["factor"]}
+    if rope["rope_type"] == "llama3":
+        tensors["rope_freqs"] = rope["rope_theta"] ** -(np.arange(0, width, 2) / width) / rotary.inv_freq.numpy()
+    if rope["rope_type"] == "longrope":
+        settings["scaling.attn_factor"] = rotary.attention_scaling
+        settings["scaling.original_context_length"] = config.original_max_position_embeddings
+        tensors = {f"rope_factors_{kind}": rope[f"{kind}_factor"] for kind in ("short", "long")}
+    return settings, tensors
+
+
+def _header(model, architecture, rope):
+    config = model.config
+    own = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": getattr(config, "head_dim", None),
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": config.sliding_window if architecture in ("gemma3", "phi3") else None,
+        **{f"rope.{key}": value for key, value in rope.items()},
+    }
+    return {
+        **{f"{architecture}.{key}": value for key, value in own.items()},
+        **{f"tokenizer.ggml.{key}": value for key, value in byte_vocabulary().items()},
+        "tokenizer.chat_template": TEMPLATE,
+    }
+
+
+def write_gguf(path, model=None, types="F32", header=None, edit=None, **splitting):
+    """`types` is the matrices' type, or a function of their names. `model` takes on the values that are stored."""
+    model, random = model or tiny_model(), np.random.default_rng(0)
+    config = model.config
+    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    rope, factors = _rope(model)
+    tensors = {f"{name}.weight": (np.asarray(values, np.float32), Type.F32) for name, values in factors.items()}
+    [number] = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    for own_name, weight in model.named_parameters():
+        name, values = names.get_name(own_name, try_suffixes=(".weight", ".bias")), weight.detach().numpy()
+        if weight.dim() == 1:
+            tensors[name] = values + (architecture == "gemma3"), Type.F32
+            continue
+        kind = Type[types if isinstance(types, str) else types(name.removesuffix(".weight"))]
+        stored = stored_as(values, kind, random)
+        weight.data = torch.tensor(gguf.dequantize(stored, kind))
+        if architecture == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
+            stored = stored.reshape(-1, 2, config.head_dim // 2, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
+        tensors[name] = stored, kind
+    if edit:
+        edit(tensors)
+
+    settings = _header(model, architecture, rope) | (header or {})
+    writer = gguf.GGUFWriter(path, settings.pop("general.architecture", architecture), **splitting)
+    for key, value in settings.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (stored, kind) in tensors.items():
+        writer.add_tensor(name, stored, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,86 @@
+"""Tokenizers made from GGUF's lists, against those that the lists came from."""
+
+import io
+import json
+import random
+
+import pytest
+import sentencepiece
+from gguf import TokenType
+from support.models import REAL_MODEL
+
+from forerun.checkpoint.files import ModelFiles
+from forerun.checkpoint.settings import Settings
+from forerun.prompts import built_in, read_prompts
+from forerun.text.gguf_vocabulary import GgufVocabulary
+from forerun.text.tokenizer import Tokenizer
+
+PROSE = [prompt.text for prompt in read_prompts(built_in("warm"))]
+PIECES = [*"aet   \n\t\r019.,'é中😀", "the", "'LL", "ing", "e\u0301"]
+TEXTS = PROSE + ["".join(random.Random(seed).choices(PIECES, k=1 + seed % 30)) for seed in range(300)]
+
+
+def vocabulary(**lists):
+    return GgufVocabulary(Settings({f"tokenizer.ggml.{key}": value for key, value in lists.items()}, ""))
+
+
+def test_byte_level_bpe_equals_the_real_tokenizer():
+    original = Tokenizer(ModelFiles(REAL_MODEL)).core
+    tokens, added = list(map(original.id_to_token, range(49152))), original.get_added_tokens_decoder()
+    made = vocabulary(
+        model="gpt2",
+        pre="smollm",
+        tokens=tokens,
+        token_type=[TokenType.CONTROL if at in added else TokenType.NORMAL for at in range(len(tokens))],
+        merges=[" ".join(pair) for pair in json.loads(original.to_str())["model"]["merges"]],
+    )
+    assert made.end_ids == {0, 2}
+    for text in [*TEXTS, "<|im_start|>user\nhi<|im_end|>\n"]:
+        ids = original.encode(text).ids
+        assert made.core.encode(text).ids == ids
+        assert made.core.decode(ids) == original.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", ["I", "'", "LL", " payNow", " 12345", "!", "\n"]),
+        ("llama-bpe", ["I", "'LL", " payNow", " ", "123", "45", "!\n"]),
+        ("qwen2", ["I", "'LL", " payNow", " ", *"12345", "!\n"]),
+        ("tekken", ["I", "'LL", " pay", "Now", " ", *"12345", "!\n"]),
+        ("gpt-4o", ["I'LL", " pay", "Now", " ", "123", "45", "!\n"]),
+    ],
+)
+def test_each_family_cuts_words_its_own_way(pre, words):
+    text = "".join(words)
+    cutter = vocabulary(model="gpt2", pre=pre, tokens=["a"], merges=[]).core.pre_tokenizer
+    assert [text[start:end] for _, (start, end) in cutter.pre_tokenize_str(text)] == words
+
+
+@pytest.mark.parametrize("spaced", [True, False], ids=["as Llama 2", "as Gemma"])
+def test_sentence_piece_equals_its_library(spaced):
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PROSE),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=900,
+        byte_fallback=True,
+        add_dummy_prefix=spaced,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    made = vocabulary(
+        model="llama",
+        tokens=original.id_to_piece(list(range(900))),
+        scores=original.get_score(list(range(900))),
+        token_type=[TokenType.UNKNOWN] + [TokenType.CONTROL] * 2 + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * 641,
+        bos_token_id=1,
+        add_space_prefix=spaced,
+    )
+    for text in TEXTS:
+        ids = original.encode(text, add_bos=True)
+        assert made.core.encode(text).ids == ids
+        assert made.core.decode(ids) == text
