@@ -58,7 +58,7 @@ def main():
     for name in "llama_server", "gguf", "prompts":
         parser.add_argument(name)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quant", default="q8")
+    parser.add_argument("--quant")
     parser.add_argument("--per-task", type=int, default=2)
     parser.add_argument("--drafters", default="auto")
     parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
@@ -71,7 +71,7 @@ def main():
     totals = defaultdict(Counter)
     with contextlib.ExitStack() as stack:
         slots = stack.enter_context(tempfile.TemporaryDirectory())
-        command = [options.llama_server, "-m", options.gguf, "-t", str(about["threads"]), "-c", "4096", "-np", "1"]
+        command = [options.llama_server, "-m", options.gguf, "-t", str(about["threads"]), "-c", "8192", "-np", "1"]
         servers = {
             mode: stack.enter_context(server([*command, "--slot-save-path", slots, *MODES[mode].split()]))
             for mode in ["plain", *options.modes]
@@ -99,7 +99,7 @@ def main():
             f"llama.cpp, {mode}: {speed:.2f} tokens/s; {drafts}; {total['equal']}/{total['answers']} answers as plain"
         )
     if options.plot:
-        report = {"model": model.name, "quant": options.quant, "machine": about, "results": rows}
+        report = {"model": model.name, "quant": about["quant"], "machine": about, "results": rows}
         options.plot.write_bytes(plot.draw(report | {"step_seconds": machine.step_seconds(model.backend)}, "png"))
 
 
