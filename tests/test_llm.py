@@ -33,6 +33,15 @@ def test_tokens_are_the_same_with_any_drafter_batch_and_threads(tiny, quant, opt
         assert [output.token_ids for output in outputs] == expected
 
 
+def test_a_second_turn_starts_from_the_first_one_s_cache(tiny, llm):
+    messages = [{"role": "user", "content": "one " * 30}]
+    first = llm.generate(messages, 5)
+    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "two"}]
+    second = llm.generate(messages, 20)
+    assert second.stats.cached_tokens >= first.stats.prompt_tokens - 1
+    assert second.token_ids == LLM(tiny).generate(messages, 20).token_ids
+
+
 def test_a_stream_joins_to_the_text(llm):
     stream = llm.stream("one", 50)
     assert stream.output is None

@@ -1,4 +1,4 @@
-"""Kernels that this CPU cannot run, under emulation. That checks their arithmetic and not their speed."""
+"""The C++ core by itself: under sanitizers, and under emulation of the kernels that this CPU cannot run."""
 
 import platform
 import shutil
@@ -54,6 +54,11 @@ def test_neon_equals_the_scalar_kernels_and_x86(x86, tmp_path):
         ["qemu-aarch64", "-cpu", "cortex-a72", tmp_path / "kernel_check"], text=True
     )
     assert without_dot_product.split() == ["scalar", x86[1]]
+
+
+def test_the_sanitizers_find_nothing(x86, tmp_path):
+    flags = "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    assert kernel_check(tmp_path, f"-DCMAKE_CXX_FLAGS_RELEASE={flags}") == (_native.instruction_sets(), x86[1])
 
 
 def test_the_package_runs_on_a_cpu_without_avx(tiny):

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from support.families import saved, tiny_model
+from support.gguf_models import write_gguf
 from support.heads import DESIGNS, label, probabilities_of, random_student, save_student, states_of
 
 from forerun.core.protocols import Feed
@@ -44,6 +46,16 @@ def test_every_level_of_a_batch_equals_pytorch(tiny, tmp_path, design):
             assert_ranks(top, row, expected[index][level, roots[index]])
     with pytest.raises(ValueError, match="no further head"):
         heads.descend([0], [1])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("write", [saved, lambda model, path: write_gguf(path, model)], ids=["safetensors", "GGUF"])
+def test_heads_on_other_families_equal_pytorch(tmp_path, family, write):
+    model = tiny_model(family, partial_rotary_factor=0.5) if family == "phi3" else tiny_model(family)
+    backend, student, heads = loaded(write(model, tmp_path / "model"), tmp_path, Design("clover2"))
+    tokens = text(40, 3)
+    top = heads.start([Feed.chain(heads.open(), tokens[1:], 1)], states_of(backend, tokens[:-1]))
+    assert_ranks(top, 0, probabilities_of(student, backend, tokens)[0, -1])
 
 
 @pytest.mark.parametrize("quant", ["q8", "q4"])

@@ -25,6 +25,11 @@ def test_a_template_is_held_in_its_sandbox(source):
         ChatTemplate(source, {}).render(HI)
 
 
+def test_marks_for_training_change_no_text():
+    source = "<{%- generation -%} {{ messages[0].content }} {%- endgeneration -%}>"
+    assert ChatTemplate(source, {}).render(HI) == "<hi>"
+
+
 def test_a_template_may_refuse_messages():
     with pytest.raises(InputError, match="must alternate"):
         ChatTemplate("{{ raise_exception('must alternate') }}", {}).render(HI)

@@ -8,6 +8,8 @@ import subprocess
 import time
 
 import pytest
+from support.families import saved, tiny_model
+from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import command, write_model
 
 from forerun import LLM, storage
@@ -148,6 +150,17 @@ def test_two_processes_train_together(arguments, tmp_path):
     assert (tables[0].split()[0], tables[1]) == (b"head", b"")
     report = report_of(tmp_path / "heads")
     assert report["steps"] == pytest.approx(report["tokens"] / 400, rel=0.2)
+
+
+@pytest.mark.parametrize("family", ["phi3", "gemma3_text"])
+@pytest.mark.parametrize("kind", ["safetensors", "GGUF"])
+def test_other_families_and_files_train(cli, arguments, tmp_path, family, kind):
+    model, path = tiny_model(family, **WIDE | {"head_dim": 64}), tmp_path / "model"
+    write_gguf(path, model, mixed) if kind == "GGUF" else saved(model, path)
+    status, _, errors = cli(*arguments("--model", path, "--tokens", 200, "--epochs", 1, "--copy-layer"))
+    assert status == 0, errors
+    drafted = LLM(path, heads=tmp_path / "heads", tree_nodes=4).generate("a bag", 20)
+    assert drafted.token_ids == LLM(path, drafter="none").generate("a bag", 20).token_ids
 
 
 def test_two_runs_cannot_share_a_folder(cli, arguments, tmp_path):

@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.ext
+import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.errors import InputError, ModelError
@@ -36,6 +38,16 @@ def _plain(message: object) -> dict[str, Any]:
     return {**message, "content": content}
 
 
+class _Generation(jinja2.ext.Extension):
+    """The tag with which some templates mark the assistant's words for training. It changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -63,7 +75,7 @@ class ChatTemplate:
             raise InputError("this model has no chat template; give it a raw string (--raw)")
         # The settings and helpers that templates on the hub are written for.
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
