@@ -27,7 +27,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -DFORERUN_X86 -mavx2 -mfma -mf16c)
   if(FORERUN_EMULATE_AVX512)
     target_compile_definitions(core PRIVATE FORERUN_EMULATED)
-    set(avx512 -DFORERUN_EMULATED -Wno-psabi -O1 -include ${CMAKE_SOURCE_DIR}/csrc/tests/emulated_avx512.h)
+    # Inlined into the unrolled kernels, the emulation would take minutes to compile.
+    set(avx512 -DFORERUN_EMULATED -DSIMDE_NO_INLINE -Og -Wno-psabi -include
+               ${CMAKE_SOURCE_DIR}/csrc/tests/emulated_avx512.h)
   else()
     set(avx512 -mavx512f -mavx512bw -mavx512vl)
     set(vnni -mavx512vnni)

@@ -57,7 +57,7 @@ def test_neon_equals_the_scalar_kernels_and_x86(x86, tmp_path):
 
 
 def test_the_sanitizers_find_nothing(x86, tmp_path):
-    flags = "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    flags = "-Og -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     assert kernel_check(tmp_path, f"-DCMAKE_CXX_FLAGS_RELEASE={flags}") == (_native.instruction_sets(), x86[1])
 
 
