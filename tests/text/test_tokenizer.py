@@ -30,6 +30,12 @@ def test_marks_for_training_change_no_text():
     assert ChatTemplate(source, {}).render(HI) == "<hi>"
 
 
+@pytest.mark.parametrize("source", ["", " \n"])
+def test_a_blank_template_is_none(source):
+    with pytest.raises(InputError, match="no chat template"):
+        ChatTemplate(source, {}).render(HI)
+
+
 def test_a_template_may_refuse_messages():
     with pytest.raises(InputError, match="must alternate"):
         ChatTemplate("{{ raise_exception('must alternate') }}", {}).render(HI)

@@ -50,7 +50,7 @@ class _Generation(jinja2.ext.Extension):
 
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
+        self.source = source if source and source.strip() else None
         self._special_tokens = special_tokens
 
     def render(self, messages: Sequence[Message], *, finished: bool = False, variables: Mapping[str, Any] = {}) -> str:

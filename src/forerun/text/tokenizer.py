@@ -30,7 +30,7 @@ class Tokenizer:
 
         vocabulary = GgufVocabulary(header)
         self.core, self.end_ids = vocabulary.core, vocabulary.end_ids
-        self.template = ChatTemplate(header.text("tokenizer.chat_template", "") or None, vocabulary.special)
+        self.template = ChatTemplate(header.text("tokenizer.chat_template", ""), vocabulary.special)
 
     def _read_json(self, files: ModelFiles) -> None:
         path = files.require("tokenizer.json")
