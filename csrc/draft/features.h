@@ -61,6 +61,8 @@ enum Feature {
   kFeatures,
 };
 
+constexpr int operator+(Feature first, Row row) { return int{first} + int{row}; }
+
 // Sparse, as most features are 0 for most candidates.
 struct Features {
   struct Value {

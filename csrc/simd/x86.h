@@ -2,7 +2,14 @@
 #pragma once
 
 #ifndef FORERUN_EMULATED  // the tests supply emulated intrinsics instead
+// GCC 12 warns thousands of times of the registers that its own AVX-512 intrinsics leave undefined.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include "formats.h"
