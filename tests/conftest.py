@@ -1,6 +1,8 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import kernel_checks
 from support.models import write_model
 
 from forerun.cli import main
@@ -8,6 +10,28 @@ from forerun.cli import main
 # Triton reads this when it is imported. Its interpreter runs the GPU's kernels on the CPU.
 if not os.path.exists("/dev/nvidiactl"):
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def needs_kernel_checks(item):
+    return "checks_of_kernels" in item.fixturenames
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=needs_kernel_checks)
+
+
+@pytest.fixture(scope="session")
+def checks_of_kernels(tmp_path_factory):
+    pool = ThreadPoolExecutor(1)
+    yield kernel_checks.start(pool, tmp_path_factory.mktemp("kernels"))
+    pool.shutdown(cancel_futures=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def early_start(request):
+    """The kernels' checks take minutes of one core, so they start first and their tests come last."""
+    if kernel_checks.POSSIBLE and any(map(needs_kernel_checks, request.session.items)):
+        request.getfixturevalue("checks_of_kernels")
 
 
 @pytest.fixture(autouse=True)
