@@ -6,22 +6,13 @@ import sys
 import numpy as np
 import pytest
 from support.models import REAL_MODEL, command, write_model
+from support.tables import ask, stored_keys
 
 from forerun import LLM
 from forerun.checkpoint.files import ModelFiles
-from forerun.drafters.table_file import SLOT, TableFile
+from forerun.drafters.table_file import TableFile
 from forerun.drafters.table_store import STARTER, STARTER_TOKENIZER, stored_tables
 from forerun.text.tokenizer import Tokenizer
-
-
-def ask(model, prompt="one", **settings):
-    with LLM(model, tree_nodes=6, **settings) as llm:
-        return llm.generate(prompt, max_tokens=60, logit_bias={257: -100})
-
-
-def stored_keys():
-    [path] = stored_tables()
-    return set(TableFile.read(path).slots.view(SLOT)["key"].ravel().tolist())
 
 
 def test_a_later_run_remembers(tiny):
