@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 
 from forerun.bench.race import Runner, Tally, batches, race
+from forerun.config import LoadConfig
 from forerun.core.budget import FixedBudget
 from forerun.core.engine import Engine
 from forerun.drafters.auto import AutoDrafter, Use
 from forerun.drafters.table_store import load_starter
-from forerun.model import Model
 from forerun.prompts import read_prompts
+from forerun.runtime.model import Model
 
 
 def main():
@@ -20,10 +21,10 @@ def main():
     parser.add_argument("--nodes", type=int, default=8)
     parser.add_argument("--temperature", type=float, default=0, help="above 0, only the sampler's noise is ablated")
     options = parser.parse_args()
-    model = Model(options.model, "q8")
+    model = Model(LoadConfig(model=options.model, quant="q8"))
 
     def runner(without=Use(0), starter=True, reads_prompts=False):  # noqa: B008
-        drafter = AutoDrafter(model.backend.vocabulary, Use.ALL & ~without)
+        drafter = AutoDrafter(model.backend.vocab_size, Use.ALL & ~without)
         drafter.reads_prompts = reads_prompts
         load_starter(drafter.core, model.tokenizer.digest if starter else "")
         return Runner(Engine(model.backend, drafter, FixedBudget(options.nodes)))

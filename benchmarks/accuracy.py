@@ -9,9 +9,10 @@ import torch
 import transformers
 
 from forerun.checkpoint.files import ModelFiles
+from forerun.config import DEFAULT_MODEL, LoadConfig
 from forerun.core.protocols import Feed
-from forerun.model import DEFAULT_MODEL, Model
 from forerun.prompts import read_prompts
+from forerun.runtime.model import Model
 from forerun.text.tokenizer import Tokenizer
 
 TEXTS, LENGTH = 6, 160
@@ -43,7 +44,7 @@ def main():
         print(f"{name}: KL mean {divergence.mean():.3g}, median {divergence.median():.3g}; logits off by {largest:.2g}")
 
     for quant in "none", "q8", "q4":
-        backend = Model(options.model, quant).backend
+        backend = Model(LoadConfig(model=options.model, quant=quant)).backend
         report(quant, np.stack([backend.forward([Feed.chain(backend.open(), text, LENGTH)]).copy() for text in texts]))
     for path in options.gguf:
         tokens = np.array(texts, np.int32).tobytes()

@@ -57,7 +57,7 @@ def seconds_of(work, device, repeats):
 def answers_of(engine, prompts, length, sampling):
     backend = engine.backend
     requests = [
-        Request(prompt, sampling, vocabulary=backend.vocabulary, context=backend.context, max_tokens=length)
+        Request(prompt, sampling, vocab_size=backend.vocab_size, max_context=backend.max_context, max_tokens=length)
         for prompt in prompts
     ]
     engine.submit(*requests)
@@ -69,7 +69,7 @@ def answers_of(engine, prompts, length, sampling):
 def check(model, lengths, answer_length):
     """In float32, every token must be transformers' own. The second round's guesses are mostly accepted."""
     backend, failures = TunedBackend(model), []
-    prompts = [torch.randint(backend.vocabulary, (length,)).tolist() for length in lengths]
+    prompts = [torch.randint(backend.vocab_size, (length,)).tolist() for length in lengths]
     greedy = [
         model.generate(torch.tensor([prompt], device=model.device), max_new_tokens=answer_length)[
             0, len(prompt) :
@@ -94,7 +94,7 @@ def step_seconds(backend, batch, sizes, context, repeats):
     backend.commit(source, list(range(context)))
     caches, sampler = (
         [backend.fork(source, context) for _ in range(batch)],
-        Sampler(Sampling(), [1], backend.vocabulary),
+        Sampler(Sampling(), [1], backend.vocab_size),
     )
     timings = {}
     for size in sizes:

@@ -19,7 +19,7 @@ from versus_llama import server as llama_server
 
 from forerun import LLM
 from forerun.bench.machine import cpu_name
-from forerun.model import DEFAULT_MODEL
+from forerun.config import DEFAULT_MODEL
 from forerun.prompts import read_prompts
 
 MAX_TOKENS = 128

@@ -14,8 +14,9 @@ from pathlib import Path
 from forerun.bench import machine, plot
 from forerun.bench.race import batches, new_runner, race
 from forerun.bench.report import rows_of, table_of
-from forerun.model import DEFAULT_MODEL, Model
+from forerun.config import DEFAULT_MODEL, LoadConfig
 from forerun.prompts import read_prompts
+from forerun.runtime.model import Model
 
 MODES = {
     "plain": "",
@@ -65,7 +66,7 @@ def main():
     parser.add_argument("--plot", type=Path, help="a PNG of Forerun's side")
     options = parser.parse_args()
 
-    model = Model(options.model, options.quant)
+    model = Model(LoadConfig(model=options.model, quant=options.quant))
     about = machine.describe(model.backend)
     runners = {name: new_runner(model, name, None) for name in ["none", *options.drafters.split(",")]}
     totals = defaultdict(Counter)

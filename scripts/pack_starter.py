@@ -29,7 +29,7 @@ def coarsened(slots):
 def packed(table, slots):
     file = io.BytesIO()
     rows = slots[np.argsort(slots["key"])].view(np.uint8).reshape(-1, SLOT.itemsize)
-    TableFile(rows, table.weights, table.lessons).write(file, compress=True)
+    TableFile(rows, table.weights, table.tokens_seen).write(file, compress=True)
     return file.getvalue()
 
 

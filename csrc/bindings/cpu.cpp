@@ -216,7 +216,7 @@ void bind_cpu(nb::module_& module) {
       .def_prop_ro("bytes", &KvCache::bytes)
       .def_prop_ro("token_bytes", &KvCache::token_bytes);
   nb::class_<Layers>(module, "Layers")
-      .def("__init__", make_layers, "hidden"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "context"_a, "epsilon"_a,
+      .def("__init__", make_layers, "hidden"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "max_context"_a, "epsilon"_a,
            "attention_scale"_a, "activation"_a, "rotary"_a, "window_rotary"_a, "half_cache"_a)
       .def("add", &Layers::add, "attention_norm"_a, "qkv"_a, "qkv_bias"_a, "query_norm"_a, "key_norm"_a, "window"_a,
            "out"_a, "out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a);

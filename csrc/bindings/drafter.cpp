@@ -122,6 +122,7 @@ void bind_drafter(nb::module_& module) {
       .def("__init__",
            [](Drafter* self, int vocabulary, size_t slots, unsigned uses) {
              require(vocabulary > 0 && vocabulary <= kMaxVocabulary, "the vocabulary must have from 1 to 2^20 tokens");
+             nb::gil_scoped_release release;  // clearing the table takes as long as a pass
              new (self) Drafter(vocabulary, slots, uses);
            })
       .def_prop_ro("slots",
@@ -133,7 +134,7 @@ void bind_drafter(nb::module_& module) {
       .def_prop_ro("weights",
                    [](Drafter& self) { return View<float>(self.calibrator.weights.data(), {Calibrator::kWeights}); })
       .def_prop_rw(
-          "lessons", [](const Drafter& self) { return self.calibrator.lessons; },
+          "tokens_seen", [](const Drafter& self) { return self.calibrator.lessons; },
           [](Drafter& self, int64_t lessons) { self.calibrator.lessons = std::clamp<int64_t>(lessons, 0, 1LL << 60); })
       .def("adopt", [](Drafter& self, Array<const uint8_t, 2> slots) {
         require(slots.shape(1) == sizeof(Slot), "a slot has 32 bytes");

@@ -63,7 +63,7 @@ class Layers:
         heads: int,
         kv_heads: int,
         head_dim: int,
-        context: int,
+        max_context: int,
         epsilon: float,
         attention_scale: float,
         activation: Activation,
@@ -122,8 +122,8 @@ class Heads:
     def descend(self, parents: list[int], tokens: list[int], top: _Tokens, probabilities: _Floats) -> None: ...
 
 class Drafter:
-    lessons: int
-    def __init__(self, vocabulary: int, slots: int, uses: int, /) -> None: ...
+    tokens_seen: int
+    def __init__(self, vocab_size: int, slots: int, uses: int, /) -> None: ...
     @property
     def slots(self) -> _Bytes: ...
     @property

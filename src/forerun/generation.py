@@ -11,7 +11,7 @@ from forerun.core.tree import Source
 from forerun.drafters.auto import AutoDrafter
 from forerun.errors import InputError
 from forerun.job import Job, Output, Stop
-from forerun.model import Model
+from forerun.runtime.model import Model
 from forerun.text.tokenizer import Prompt
 from forerun.turns import Turns
 

@@ -7,7 +7,7 @@ from typing import Any
 from forerun.core.request import FinishReason, Request, Stats
 from forerun.core.sampling import Constraint, Logprobs, Sampler, Sampling
 from forerun.errors import ForerunError, InputError, check_integer
-from forerun.model import Model
+from forerun.runtime.model import Model
 from forerun.text.answer import AnswerText, stop_strings
 from forerun.text.tokenizer import Prompt
 
@@ -42,7 +42,7 @@ class Job:
         stop_token_ids: Collection[int] | None = None,
         prediction: str | Encoded | None = None,
         constraint: Constraint | None = None,
-        context: int | None = None,
+        max_context: int | None = None,
         ignore_end: bool = False,
         **sampling: Any,
     ) -> None:
@@ -52,7 +52,7 @@ class Job:
         if not isinstance(stop_token_ids, Collection | None):
             raise InputError("stop_token_ids must be a list of token ids")
         for token in stop_token_ids or ():
-            check_integer("a stop token id", token, 0, backend.vocabulary - 1)
+            check_integer("a stop token id", token, 0, backend.vocab_size - 1)
         stops = stop_strings(stop)
         if not isinstance(prompt, Encoded):
             prompt = Encoded(tokenizer.encode_prompt(prompt), isinstance(prompt, str))
@@ -60,9 +60,9 @@ class Job:
             prediction = Encoded(tokenizer.encode(prediction))
         self.request = Request(
             prompt.tokens,
-            Sampler(Sampling(**sampling), prompt.tokens, backend.vocabulary, constraint),
-            vocabulary=backend.vocabulary,
-            context=context or backend.context,
+            Sampler(Sampling(**sampling), prompt.tokens, backend.vocab_size, constraint),
+            vocab_size=backend.vocab_size,
+            max_context=max_context or backend.max_context,
             max_tokens=max_tokens,
             stop_ids={*(() if ignore_end else model.end_ids), *(stop_token_ids or ()), *tokenizer.special_ids(stops)},
             stops_at=lambda token: text.push(token),

@@ -4,12 +4,13 @@ import weakref
 from pathlib import Path
 from typing import Self
 
+from forerun.config import DEFAULT_MODEL, LoadConfig
 from forerun.core.prefixes import PrefixCache
 from forerun.drafters.catalog import check_drafter, new_engine, table_of
 from forerun.drafters.table_store import TableStore
 from forerun.generation import TextGenerator
 from forerun.heads.files import TrainedHeads
-from forerun.model import DEFAULT_MODEL, Model
+from forerun.runtime.model import Model
 from forerun.turns import Turns
 
 _KEPT_BYTES = 250_000_000  # of earlier requests' caches; the latest is kept whatever its size
@@ -39,7 +40,9 @@ class LLM(TextGenerator):
     ) -> None:
         trained = None if heads is None else TrainedHeads(heads)
         check_drafter(drafter, tree_nodes, trained)
-        loaded = Model(model, quant, threads, progress, backend=backend, device=device)
+        loaded = Model(
+            LoadConfig(model=model, quant=quant, threads=threads, progress=progress, backend=backend, device=device)
+        )
         loaded_heads = loaded.backend.load_heads(trained) if trained else None
         super().__init__(loaded, new_engine(loaded.backend, drafter, tree_nodes, loaded_heads))
         self._engine.scheduler.prefixes = PrefixCache(max(1, _KEPT_BYTES // loaded.backend.token_bytes))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from forerun.core.request import check_prompt
 from forerun.errors import InputError
-from forerun.model import Model
+from forerun.runtime.model import Model
 from forerun.text.tokenizer import Prompt
 
 MAX_FILE_BYTES = 1 << 30
@@ -103,6 +103,6 @@ def check_lengths(prompts: Iterable[TaskPrompt], model: Model, raw: bool) -> Non
     """Refuses a prompt that cannot be answered now, and not an hour into the job."""
     for prompt in prompts:
         try:
-            check_prompt(model.tokenizer.encode_prompt(prompt.prompt(raw)), model.backend.context)
+            check_prompt(model.tokenizer.encode_prompt(prompt.prompt(raw)), model.backend.max_context)
         except InputError as error:
             raise InputError(f"line {prompt.line} of the prompts: {error}") from None

@@ -11,8 +11,8 @@ from forerun.core.request import Request, promised_tokens
 from forerun.drafters.auto import AutoDrafter
 from forerun.drafters.table_store import TableStore
 from forerun.job import Job
-from forerun.model import Model
 from forerun.prompts import TaskPrompt, check_lengths, distinct
+from forerun.runtime.model import Model
 
 # Sampled answers widen the table, and teach the calibrator to read the sampler's noise.
 _TEMPERATURES = (0, 0, 0, 0, 0, 0.7, 0.7, 1.0)
@@ -35,7 +35,7 @@ def warm(
 ) -> tuple[int, int]:
     """Answers the prompts that the stored table has not seen, and returns their number and their tokens'."""
     backend = model.backend
-    drafter = AutoDrafter(backend.vocabulary)
+    drafter = AutoDrafter(backend.vocab_size)
     drafter.reads_prompts = True
     store = TableStore(drafter.core, model.label, model.tokenizer.digest, owner)
     engine = Engine(

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.models import LLAMA3_ROPE, REAL_MODEL, logits_of, write_model
+from support.models import LLAMA3_ROPE, REAL_MODEL, load, logits_of, write_model
 
-from forerun.model import Model
 from forerun.prompts import built_in, read_prompts
 
 
@@ -47,18 +46,18 @@ def test_tiny_models(tmp_path, variant):
     folder = write_model(tmp_path / "model", **variant)
     tokens = np.random.default_rng(0).integers(261, size=100).tolist()
     expected = reference(folder, tokens)
-    np.testing.assert_allclose(logits_of(Model(folder, "none").backend, tokens), expected, atol=1e-4)
-    assert divergence(expected, logits_of(Model(folder, "q8").backend, tokens)) < 0.002
-    assert divergence(expected, logits_of(Model(folder, "q4").backend, tokens)) < 0.08
+    np.testing.assert_allclose(logits_of(load(folder, "none").backend, tokens), expected, atol=1e-4)
+    assert divergence(expected, logits_of(load(folder, "q8").backend, tokens)) < 0.002
+    assert divergence(expected, logits_of(load(folder, "q4").backend, tokens)) < 0.08
 
 
 def test_the_real_model():
-    exact = Model(REAL_MODEL, "none")
+    exact = load(REAL_MODEL, "none")
     messages = [{"role": "user", "content": " ".join(prompt.text for prompt in read_prompts(built_in("bench")))}]
     tokens = exact.tokenizer.encode_prompt(messages)
     original = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     assert tokens == original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     expected = reference(REAL_MODEL, tokens)
     np.testing.assert_allclose(logits_of(exact.backend, tokens), expected, atol=2e-3)
-    assert divergence(expected, logits_of(Model(REAL_MODEL, "q8").backend, tokens)) < 0.004
-    assert divergence(expected, logits_of(Model(REAL_MODEL, "q4").backend, tokens)) < 0.22
+    assert divergence(expected, logits_of(load(REAL_MODEL, "q8").backend, tokens)) < 0.004
+    assert divergence(expected, logits_of(load(REAL_MODEL, "q4").backend, tokens)) < 0.22

@@ -6,19 +6,18 @@ import sys
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.models import chain, logits_of
+from support.models import chain, load, logits_of
 
 from forerun.core.protocols import Feed
-from forerun.model import Model
 
 
 @pytest.fixture(params=["none", "q8", "q4", "torch", "tuned"])
 def backend(request, tiny):
     if request.param not in ("torch", "tuned"):
-        return Model(tiny, request.param, threads=2, backend="native").backend
+        return load(tiny, request.param, threads=2, backend="native").backend
     import torch
 
-    general = Model(tiny, backend="torch", device="cpu").backend
+    general = load(tiny, backend="torch", device="cpu").backend
     if request.param == "torch":
         return general
     if sys.platform != "linux":
@@ -60,7 +59,7 @@ def test_chunks_equal_one_pass(backend, reference, chunk):
     for start in range(0, len(text), chunk):
         feed = chain(cache, text[start : start + chunk])
         rows.append(np.array(backend.forward([feed])))
-        backend.commit(cache, list(range(feed.scored)))
+        backend.commit(cache, list(range(feed.n_logits)))
     assert_same(backend, np.concatenate(rows), reference(text))
 
 
@@ -83,7 +82,7 @@ def test_a_batch_equals_its_members_alone(backend, reference):
     long = 66 if is_interpreted(backend) else 130
     texts = [tokens(count, count) for count in (1, long, 17, 3)]
     feeds = [
-        chain(backend.open(), text)._replace(scored=scored) for text, scored in zip(texts, (1, long, 0, 1), strict=True)
+        chain(backend.open(), text)._replace(n_logits=n_logits) for text, n_logits in zip(texts, (1, long, 0, 1), strict=True)
     ]
     together = np.array(backend.forward(feeds))
     alone = [reference(texts[0]), reference(texts[1]), reference(texts[3])[-1:]]
@@ -97,7 +96,7 @@ def test_a_fork_and_its_source_go_their_own_ways(backend, reference):
         backend.commit(cache, [0, 2])
 
     text, source = tokens(70), backend.open()
-    backend.forward([chain(source, text)._replace(scored=0)])
+    backend.forward([chain(source, text)._replace(n_logits=0)])
     backend.commit(source, list(range(70)))
     forks = {length: backend.fork(source, length) for length in (0, 63, 64, 67)}
     for length, fork in forks.items():
@@ -109,7 +108,7 @@ def test_a_fork_and_its_source_go_their_own_ways(backend, reference):
 
 def test_states_are_those_that_the_lm_head_reads(backend, tiny):
     weights = {name: values.astype(np.float32) for name, values in load_file(tiny / "model.safetensors").items()}
-    feeds = [chain(backend.open(), tokens(20))._replace(scored=1), chain(backend.open(), tokens(2, 1))]
+    feeds = [chain(backend.open(), tokens(20))._replace(n_logits=1), chain(backend.open(), tokens(2, 1))]
     logits, states = np.array(backend.forward(feeds)), backend.states()
     normed = states / np.sqrt((states**2).mean(1, keepdims=True)) * weights["model.norm.weight"]
     np.testing.assert_allclose(logits, normed[19:] @ weights["lm_head.weight"].T, atol=0.1)
@@ -124,7 +123,7 @@ def test_top_k(backend):
 
 
 @pytest.mark.parametrize(
-    ("guesses", "parents", "scored", "cause"),
+    ("guesses", "parents", "n_logits", "cause"),
     [
         ([], [], 0, "root"),
         ([1, 2], [-1], 1, "parent for each"),
@@ -133,15 +132,15 @@ def test_top_k(backend):
         ([1, 2], [-1, 1], 1, "before its children"),
         ([1, 2], [-1, -1], 1, "before its children"),
         ([1], [0], 1, "before its children"),
-        ([1], [-1], 2, "scored"),
+        ([1], [-1], 2, "n_logits"),
         ([1] * 321, list(range(-1, 320)), 0, "context"),
         ([1] * 1025, [-1] + [0] * 1024, 0, "1024"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_malformed_tree_is_an_error_and_not_a_crash(backend, guesses, parents, scored, cause):
+def test_a_malformed_tree_is_an_error_and_not_a_crash(backend, guesses, parents, n_logits, cause):
     with pytest.raises(ValueError, match=cause):
-        backend.forward([Feed(backend.open(), guesses, parents, scored)])
+        backend.forward([Feed(backend.open(), guesses, parents, n_logits)])
 
 
 def test_misuse_of_a_cache_is_an_error_and_not_a_crash(backend):

@@ -10,14 +10,13 @@ import torch
 import transformers
 from support.families import saved, tiny_model
 from support.gguf_models import WIDE, mixed, write_gguf
-from support.models import LLAMA3_ROPE, chain, edit_json, logits_of
+from support.models import LLAMA3_ROPE, chain, edit_json, load, logits_of
 
 from forerun import _native
 from forerun.checkpoint.families import FAMILIES
 from forerun.checkpoint.json_config import parse_config
 from forerun.checkpoint.tensors import FLOATS, QUANTISED
 from forerun.core.protocols import Feed
-from forerun.model import Model
 
 TOKENS = random.Random(0).choices(range(261), k=150)
 LONGROPE = {
@@ -47,7 +46,7 @@ def reference(model, tokens=TOKENS):
 
 
 def native(path, quant="none", **options):
-    return Model(path, quant, backend="native", **options).backend
+    return load(path, quant, backend="native", **options).backend
 
 
 def error(found, expected):
@@ -111,7 +110,7 @@ def test_gemmas_older_config_gives_the_same_model(tmp_path):
 def test_longrope_ends_where_its_factors_would_change(tmp_path):
     model = tiny_model("phi3", **json.loads(json.dumps(LONGROPE)))
     for path in saved(model, tmp_path / "model"), write_gguf(tmp_path / "model.gguf", model):
-        assert native(path).context == 160
+        assert native(path).max_context == 160
 
 
 @pytest.mark.parametrize("kind", FLOATS + QUANTISED)

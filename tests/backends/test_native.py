@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from support.models import chain, logits_of
+from support.models import chain, load, logits_of
 
 from forerun import _native
-from forerun.model import Model
 
 
 @pytest.fixture(params=["none", "q8", "q4"])
@@ -15,7 +14,7 @@ def quant(request):
 
 @pytest.fixture
 def backend(tiny, quant):
-    return Model(tiny, quant, threads=2).backend
+    return load(tiny, quant, threads=2).backend
 
 
 def tokens(count):
@@ -25,7 +24,7 @@ def tokens(count):
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_threads_change_nothing(tiny, quant, backend, threads):
     np.testing.assert_array_equal(
-        logits_of(Model(tiny, quant, threads).backend, tokens(70)), logits_of(backend, tokens(70))
+        logits_of(load(tiny, quant, threads).backend, tokens(70)), logits_of(backend, tokens(70))
     )
 
 
@@ -33,7 +32,7 @@ def test_threads_change_nothing(tiny, quant, backend, threads):
 def test_every_instruction_set_converts_and_runs_alike(tiny, quant, backend, isa, monkeypatch, tmp_path):
     monkeypatch.setenv("FORERUN_ISA", isa.upper())
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "other"))
-    forced = Model(tiny, quant).backend
+    forced = load(tiny, quant).backend
     assert forced.isa == isa
     np.testing.assert_array_equal(forced.weights.bytes, backend.weights.bytes)
     np.testing.assert_array_equal(logits_of(forced, tokens(70)), logits_of(backend, tokens(70)))
@@ -48,4 +47,4 @@ def test_the_cache_grows_with_its_tokens(backend):
 
 def test_a_cache_of_another_model_is_an_error_and_not_a_crash(tiny):
     with pytest.raises(ValueError, match="another model"):
-        Model(tiny, "q8").backend.forward([chain(Model(tiny, "none").backend.open(), [1])])
+        load(tiny, "q8").backend.forward([chain(load(tiny, "none").backend.open(), [1])])

@@ -12,7 +12,7 @@ import pytest
 import torch
 from support.families import saved, tiny_model
 from support.heads import DESIGNS, label, random_student, save_student, states_of
-from support.models import edit_json, write_model
+from support.models import edit_json, load, write_model
 
 from forerun import LLM, InputError, ModelError
 from forerun.backends import choice
@@ -22,7 +22,6 @@ from forerun.backends.pytorch.general import GeneralBackend
 from forerun.core.protocols import Feed
 from forerun.core.sampling import Sampler, Sampling
 from forerun.errors import UnsupportedError
-from forerun.model import Model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -77,10 +76,10 @@ def test_the_devices_noise_samples_the_distribution(varied):
 
 @pytest.mark.parametrize("design", DESIGNS, ids=label)
 def test_heads_equal_the_native_ones(tiny, tmp_path, design):
-    native = Model(tiny, "none", backend="native")
+    native = load(tiny, "none", backend="native")
     trained = save_student(tmp_path / "heads", native.checkpoint, random_student(native.checkpoint, design))
     tokens, results = list(range(40, 70)), []
-    for backend in native.backend, Model(tiny, backend="torch", device="cpu").backend:
+    for backend in native.backend, load(tiny, backend="torch", device="cpu").backend:
         heads, states = backend.load_heads(trained), states_of(backend, tokens)
         cache = heads.open()
         tops = [heads.start([Feed.chain(cache, tokens[1:21], 0)], states[:20])]
@@ -141,14 +140,14 @@ def test_a_folders_code_and_pickles_are_left_alone(tmp_path):
         transformers_weights="adapter_model.bin",
         attn_implementation="nobody/kernel",
     )
-    assert Model(folder, backend="torch").backend.model.config._attn_implementation == "sdpa"
+    assert load(folder, backend="torch").backend.model.config._attn_implementation == "sdpa"
     assert not (tmp_path / "ran").exists()
 
 
 def test_missing_weights_are_not_made_up(tmp_path):
     folder = write_model(tmp_path / "model", edit=lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"))
     with pytest.raises(ModelError, match=r"lack the tensor model\.layers\.1\.mlp\.up_proj"):
-        Model(folder, backend="torch")
+        load(folder, backend="torch")
 
 
 def test_a_model_that_ignores_positions_fails_the_check():

@@ -1,33 +1,32 @@
 import numpy as np
 import pytest
-from support.models import logits_of, write_model
+from support.models import load, logits_of, write_model
 
 from forerun import ModelError
 from forerun.backends.native.parts import Part
-from forerun.model import Model
 
 
 def test_weights_are_converted_once(tiny, capsys):
-    Model(tiny, "q8", progress=True)
+    load(tiny, "q8", progress=True)
     assert "Converting" in capsys.readouterr().err
-    Model(tiny, "q8", progress=True)
+    load(tiny, "q8", progress=True)
     assert "Converting" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"x" + data[1:]])
 def test_a_cut_or_foreign_file_is_made_again(tiny, damage):
-    path = Model(tiny, "q8").backend.weights.path
+    path = load(tiny, "q8").backend.weights.path
     whole = path.read_bytes()
     path.write_bytes(damage(whole))
-    Model(tiny, "q8")
+    load(tiny, "q8")
     assert path.read_bytes() == whole
 
 
 def test_changed_weights_replace_their_conversion(tmp_path, home):
-    before = logits_of(Model(write_model(tmp_path / "m"), "q8").backend, [1])
+    before = logits_of(load(write_model(tmp_path / "m"), "q8").backend, [1])
     write_model(tmp_path / "m", edit=lambda tensors: tensors["model.norm.weight"].fill(0))
     assert before.any()
-    assert not logits_of(Model(tmp_path / "m", "q8").backend, [1]).any()
+    assert not logits_of(load(tmp_path / "m", "q8").backend, [1]).any()
     assert len(list(home.glob("weights/*.bin"))) == 1
 
 
@@ -38,7 +37,7 @@ def test_an_interrupted_conversion_leaves_no_file(tiny, home, monkeypatch):
 
     monkeypatch.setattr(Part, "pack", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        Model(tiny, "q8")
+        load(tiny, "q8")
     assert not [path for path in home.glob("weights/*") if path.stat().st_size and path.suffix != ".lock"]
 
 
@@ -50,10 +49,10 @@ def test_a_weight_that_cannot_be_packed_is_named(tmp_path, quant, value):
         tmp_path / "m", edit=lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].put(5, value)
     )
     with pytest.raises(ModelError, match=r"layers\.1\.mlp\.down_proj"):
-        Model(folder, quant)
+        load(folder, quant)
 
 
 @pytest.mark.parametrize("quant", ["q8", "q4"])
 def test_weights_that_are_all_zero_stay_finite(tmp_path, quant):
     folder = write_model(tmp_path / "m", edit=lambda tensors: [values.fill(0) for values in tensors.values()])
-    assert not logits_of(Model(folder, quant).backend, [1, 2]).any()
+    assert not logits_of(load(folder, quant).backend, [1, 2]).any()

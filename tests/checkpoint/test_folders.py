@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
-from support.models import edit_json, logits_of, write_model
+from support.models import edit_json, load, logits_of, write_model
 
 from forerun import ModelError
-from forerun.model import Model
 
 
 @pytest.fixture
@@ -13,7 +12,7 @@ def folder(tmp_path):
 
 def refusal(model):
     with pytest.raises(ModelError) as caught:
-        Model(model, "q8")
+        load(model, "q8")
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -70,7 +69,7 @@ def test_a_path_that_is_no_folder_is_refused_without_the_network(folder):
 def test_files_saved_with_a_bom_and_crlf_give_the_same_model(folder, tiny):
     for path in folder.glob("*.json"):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    model, clean = Model(folder, "q8"), Model(tiny, "q8")
+    model, clean = load(folder, "q8"), load(tiny, "q8")
     assert model.tokenizer.digest == clean.tokenizer.digest
     np.testing.assert_array_equal(logits_of(model.backend, [1, 2]), logits_of(clean.backend, [1, 2]))
 
@@ -78,4 +77,4 @@ def test_files_saved_with_a_bom_and_crlf_give_the_same_model(folder, tiny):
 def test_end_tokens_come_from_every_file_that_names_them(folder):
     edit_json(folder / "config.json", eos_token_id=3)
     (folder / "generation_config.json").write_text('{"eos_token_id": [4, 5]}')
-    assert Model(folder, "q8").end_ids == {3, 4, 5, 257}
+    assert load(folder, "q8").end_ids == {3, 4, 5, 257}

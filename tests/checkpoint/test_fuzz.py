@@ -8,10 +8,9 @@ import gguf
 import pytest
 from support.families import saved, tiny_model
 from support.gguf_models import write_gguf
-from support.models import logits_of
+from support.models import load, logits_of
 
 from forerun.errors import ForerunError
-from forerun.model import Model
 
 ROUNDS = int(os.environ.get("FORERUN_FUZZ_ROUNDS", 150))
 ODD_VALUES = [None, True, 0, 1, 3, -1, 2**20, 2**70, 0.5, 1e38, float("nan"), "", "a\nb", [], [0], ["x"], [[1]], {}]
@@ -20,13 +19,13 @@ SMALL = {"hidden_size": 64, "intermediate_size": 32}
 
 def runs(path):
     try:
-        model = Model(path, threads=1, backend="native")
+        model = load(path, threads=1, backend="native")
         tokens = model.tokenizer.encode_prompt([{"role": "user", "content": "ab é"}])
     except ForerunError as error:
         assert len(str(error)) < 1000  # noqa: PT017 (either outcome is right)
         return False
-    assert logits_of(model.backend, [0]).shape == (1, model.backend.vocabulary)
-    assert all(token < model.backend.vocabulary for token in tokens)
+    assert logits_of(model.backend, [0]).shape == (1, model.backend.vocab_size)
+    assert all(token < model.backend.vocab_size for token in tokens)
     return True
 
 

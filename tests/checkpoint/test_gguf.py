@@ -9,13 +9,13 @@ import pytest
 from support.families import saved, tiny_model
 from support.gguf_models import WIDE, mixed, write_gguf
 from support.heads import random_student, save_student
-from support.models import logits_of
+from support.models import load, logits_of
 
 from forerun import LLM, InputError, ModelError
 from forerun.checkpoint.model import Checkpoint
+from forerun.config import HEAD_ARCHITECTURES
 from forerun.drafters.catalog import DRAFTERS
-from forerun.heads.design import ARCHITECTURES, Design
-from forerun.model import Model
+from forerun.heads.design import Design
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def path(tmp_path):
 
 def refusal(path):
     with pytest.raises(ModelError) as caught:
-        Model(path)
+        load(path)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -38,7 +38,7 @@ def test_every_drafter_gives_the_same_tokens(path, tmp_path, options):
     write_gguf(path, model, mixed)
     answers = []
     for drafter in DRAFTERS:
-        heads = tmp_path / drafter if drafter in ARCHITECTURES else None
+        heads = tmp_path / drafter if drafter in HEAD_ARCHITECTURES else None
         if heads:
             save_student(heads, original, random_student(original, Design(drafter)))
         llm = LLM(path, drafter=drafter, heads=heads, tree_nodes=None if drafter == "none" else 8)
@@ -57,24 +57,24 @@ def test_a_file_runs_without_torch_or_the_hub(path):
 
 
 def test_the_template_and_end_tokens_come_from_the_file(path):
-    model = Model(write_gguf(path, header={"tokenizer.ggml.eot_token_id": 7}))
+    model = load(write_gguf(path, header={"tokenizer.ggml.eot_token_id": 7}))
     assert model.end_ids == {7, 257}
     assert model.tokenizer.template.render([{"role": "user", "content": "hi"}]) == "<s>user: hi</s><s>assistant: "
 
 
 @pytest.mark.parametrize("name", ["MODEL.GGUF", "sha256-0123", "a model é.gguf"])
 def test_a_file_may_have_any_name(path, name):
-    expected = logits_of(Model(write_gguf(path)).backend, [1, 2])
-    np.testing.assert_array_equal(logits_of(Model(path.rename(path.with_name(name))).backend, [1, 2]), expected)
+    expected = logits_of(load(write_gguf(path)).backend, [1, 2])
+    np.testing.assert_array_equal(logits_of(load(path.rename(path.with_name(name))).backend, [1, 2]), expected)
 
 
 def test_any_part_of_a_split_file_stands_for_all(path, tmp_path):
-    expected = logits_of(Model(write_gguf(path)).backend, [1, 2])
+    expected = logits_of(load(write_gguf(path)).backend, [1, 2])
     write_gguf(tmp_path / "split.gguf", split_max_tensors=8)
     parts = sorted(tmp_path.glob("split-*"))
     assert len(parts) == 3
     for part in parts:
-        np.testing.assert_array_equal(logits_of(Model(part).backend, [1, 2]), expected)
+        np.testing.assert_array_equal(logits_of(load(part).backend, [1, 2]), expected)
     assert "named like" in refusal(parts[1].rename(path))
     assert "has no split-00002-of-00003.gguf" in refusal(parts[0])
 
@@ -85,9 +85,9 @@ def test_a_folder_of_files_gets_a_hint(path):
 
 def test_quantised_weights_are_not_rounded_again(path):
     with pytest.raises(InputError, match="already quantised"):
-        Model(write_gguf(path, tiny_model(**WIDE), "Q8_0"), "q4")
+        load(write_gguf(path, tiny_model(**WIDE), "Q8_0"), "q4")
     with pytest.raises(InputError, match="a GGUF file does not go with the torch back end"):
-        Model(path, backend="torch")
+        load(path, backend="torch")
 
 
 @pytest.mark.parametrize(

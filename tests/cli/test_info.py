@@ -1,10 +1,9 @@
 import re
 
-from support.models import write_model
+from support.models import load, write_model
 
 from forerun import _native
 from forerun.backends.native.weights import stored_weights
-from forerun.model import Model
 
 
 def test_info_describes_the_machine_and_its_files(cli, tiny, monkeypatch):
@@ -21,7 +20,7 @@ def test_info_describes_the_machine_and_its_files(cli, tiny, monkeypatch):
 def test_weights_are_listed_and_removed(cli, tiny, tmp_path):
     assert "No converted weights" in cli("weights", "info")[1]
     other = write_model(tmp_path / "other")
-    *_, kept = (Model(*model).backend.weights.path for model in [(other, "q8"), (other, "q4"), (tiny, "q8")])
+    *_, kept = (load(*model).backend.weights.path for model in [(other, "q8"), (other, "q4"), (tiny, "q8")])
     assert cli("weights", "info")[1].count(" MB  ") == 3
     assert cli("weights", "clear", "--model", other)[1].count("Removed") == 2
     assert stored_weights() == [kept]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support.fakes import run_all
 from support.heads import DESIGNS, label, probabilities_of, random_student, save_student
+from support.models import load
 
 from forerun import LLM
 from forerun.core.budget import FixedBudget
@@ -15,18 +16,19 @@ from forerun.core.sampling import Sampling
 from forerun.core.tree import Source
 from forerun.drafters.heads import HeadsDrafter
 from forerun.heads.design import Design
-from forerun.model import Model
 
 
 def request_for(backend, prompt, max_tokens=40):
-    return Request(prompt, Sampling(), vocabulary=backend.vocabulary, context=backend.context, max_tokens=max_tokens)
+    return Request(
+        prompt, Sampling(), vocab_size=backend.vocab_size, max_context=backend.max_context, max_tokens=max_tokens
+    )
 
 
 class Watched(HeadsDrafter):
     """Notes what the first head said at each step. Its trees are right for a while, so steps differ in length."""
 
     def __init__(self, backend, heads, script):
-        super().__init__(backend.vocabulary, heads, alone=True)
+        super().__init__(backend.vocab_size, heads, alone=True)
         self.script, self.said = script, []
 
     def _start(self, requests):
@@ -47,7 +49,7 @@ class Watched(HeadsDrafter):
 @pytest.mark.parametrize("architecture", ["clover", "clover2"])
 def test_decoding_aligns_positions_as_training_does(tiny, tmp_path, architecture):
     """Through chunked prompts, accepted and rejected guesses, a batch, and a reused prefix."""
-    model = Model(tiny, "none", 1)
+    model = load(tiny, "none", 1)
     backend, student = model.backend, random_student(model.checkpoint, Design(architecture))
     heads = backend.load_heads(save_student(tmp_path / "heads", model.checkpoint, student))
     prompts = [np.random.default_rng(length).integers(0, 256, length).tolist() for length in (200, 1, 97)]
@@ -72,7 +74,7 @@ def test_decoding_aligns_positions_as_training_does(tiny, tmp_path, architecture
 @pytest.mark.parametrize("design", DESIGNS, ids=label)
 @pytest.mark.parametrize("alone", [True, False], ids=["alone", "auto"])
 def test_tokens_are_those_of_plain_decoding(tiny, tmp_path, design, alone):
-    checkpoint = Model(tiny, "q8", 1).checkpoint
+    checkpoint = load(tiny, "q8", 1).checkpoint
     save_student(tmp_path / "heads", checkpoint, random_student(checkpoint, design))
     prompts = ["abcabcabc" * 12, "x", "Once upon a time"]
     for nodes, options in (None, {}), (9, {"temperature": 0.8, "seed": 3}), (2, {}):
@@ -84,7 +86,7 @@ def test_tokens_are_those_of_plain_decoding(tiny, tmp_path, design, alone):
 
 
 def test_a_tree_holds_the_likeliest_paths_of_the_heads(tiny, tmp_path):
-    model = Model(tiny, "none", 1)
+    model = load(tiny, "none", 1)
     backend, student = model.backend, random_student(model.checkpoint, Design("clover2"))
     for head in student.network.heads:
         head.norm.weight.data *= 8  # sure enough of themselves to make a deep tree
@@ -106,7 +108,7 @@ def test_a_tree_holds_the_likeliest_paths_of_the_heads(tiny, tmp_path):
 
 
 def test_heads_that_rest_do_not_catch_up_on_everything(tiny, tmp_path):
-    model = Model(tiny, "q8", 1)
+    model = load(tiny, "q8", 1)
     backend, student = model.backend, random_student(model.checkpoint, Design("clover"))
     drafter = HeadsDrafter(261, backend.load_heads(save_student(tmp_path / "h", model.checkpoint, student)), alone=True)
     engine, request = Engine(backend, drafter, FixedBudget(1)), request_for(backend, [1, 2, 3], 200)
@@ -114,11 +116,11 @@ def test_heads_that_rest_do_not_catch_up_on_everything(tiny, tmp_path):
     for _ in range(100):
         engine.step()
     assert len(drafter.propose([request], 4, 0)[0]) == 4
-    assert drafter.memento(request).positions == [0, 1, *range(78, 102)]
+    assert drafter.snapshot(request).positions == [0, 1, *range(78, 102)]
 
 
 def test_heads_run_where_pytorch_cannot_be_imported(tiny, tmp_path):
-    checkpoint = Model(tiny, "q8", 1).checkpoint
+    checkpoint = load(tiny, "q8", 1).checkpoint
     save_student(tmp_path / "heads", checkpoint, random_student(checkpoint, Design("clover2")))
     program = "import sys; sys.modules['torch'] = None; from forerun.cli import main; sys.exit(main())"
 

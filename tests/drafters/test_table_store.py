@@ -59,10 +59,10 @@ def test_two_users_of_one_table_lose_nothing(tiny):
     with LLM(tiny, tree_nodes=4) as slow:
         ask(tiny)
         early = stored_keys()
-        lessons = TableFile.read(stored_tables()[0]).lessons
+        lessons = TableFile.read(stored_tables()[0]).tokens_seen
         slow.generate("two", max_tokens=9)
     assert stored_keys() > early
-    assert TableFile.read(stored_tables()[0]).lessons == lessons
+    assert TableFile.read(stored_tables()[0]).tokens_seen == lessons
 
 
 def test_processes_at_once(tiny):

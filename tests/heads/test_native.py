@@ -5,14 +5,14 @@ import pytest
 from support.families import saved, tiny_model
 from support.gguf_models import write_gguf
 from support.heads import DESIGNS, label, probabilities_of, random_student, save_student, states_of
+from support.models import load
 
 from forerun.core.protocols import Feed
 from forerun.heads.design import Design
-from forerun.model import Model
 
 
 def loaded(tiny, tmp_path, design, quant="none", threads=1):
-    model = Model(tiny, quant, threads)
+    model = load(tiny, quant, threads)
     student = random_student(model.checkpoint, design)
     return model.backend, student, model.backend.load_heads(save_student(tmp_path / "heads", model.checkpoint, student))
 
@@ -79,4 +79,4 @@ def test_a_callers_mistakes_are_errors(tiny, tmp_path):
         heads.start([Feed.chain(backend.open(), [1, 2], 1)], states)
     heads.start([Feed.chain(heads.open(), [1, 2], 1)], states)
     with pytest.raises(ValueError, match="outside the vocabulary"):
-        heads.descend([0], [backend.vocabulary])
+        heads.descend([0], [backend.vocab_size])

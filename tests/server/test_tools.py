@@ -4,10 +4,9 @@ import json
 import random
 
 import pytest
-from support.models import byte_tokenizer, write_model
+from support.models import byte_tokenizer, load, write_model
 
 from forerun.core.tree import Source, Tree
-from forerun.model import Model
 from forerun.server import tools
 from forerun.server.fields import ChatBody
 from forerun.server.grammar import Grammar, Vocabulary
@@ -27,7 +26,7 @@ def model(request, tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(request.param)
     tokenizer.save(str(write_model(tmp_path / "model") / "tokenizer.json"))
-    return Model(tmp_path / "model")
+    return load(tmp_path / "model")
 
 
 def allows(model, body, text):

@@ -22,7 +22,7 @@ class FakeCache:
 
 
 class FakeBackend(Backend):
-    vocabulary, context = VOCABULARY, CONTEXT
+    vocab_size, max_context = VOCABULARY, CONTEXT
 
     def __init__(self, memory=CONTEXT):
         """With a short `memory` the model repeats itself, and can be learned."""
@@ -42,13 +42,13 @@ class FakeBackend(Backend):
     def forward(self, feeds):
         self.passes.append([len(feed.tokens) for feed in feeds])
         rows = []
-        for cache, tokens, parents, scored, _ in feeds:
+        for cache, tokens, parents, n_logits, _ in feeds:
             histories = []
             for token, parent in zip(tokens, parents, strict=True):
                 histories.append([*(cache.tokens if parent < 0 else histories[parent]), token])
-                assert len(histories[-1]) <= self.context
+                assert len(histories[-1]) <= self.max_context
             cache.tree = tokens
-            rows += map(self.logits, histories[len(tokens) - scored :])
+            rows += map(self.logits, histories[len(tokens) - n_logits :])
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
 
     def commit(self, cache, path):
@@ -95,7 +95,7 @@ class ScriptedDrafter(Drafter):
 
 
 def new_request(prompt, sampling=None, **options):
-    return Request(prompt, sampling or Sampling(), vocabulary=VOCABULARY, context=CONTEXT, **options)
+    return Request(prompt, sampling or Sampling(), vocab_size=VOCABULARY, max_context=CONTEXT, **options)
 
 
 def run_all(engine, requests):

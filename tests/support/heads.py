@@ -28,7 +28,7 @@ def label(design):
 def random_student(checkpoint, design, size=200):
     """No weight is zero or one, so that every part shows in the result."""
     torch.manual_seed(1)
-    student = Student(checkpoint, design, torch.rand(checkpoint.config.vocabulary), size)
+    student = Student(checkpoint, design, torch.rand(checkpoint.config.vocab_size), size)
     for weight in student.parameters():
         values = (
             torch.randn_like(weight) * weight.shape[1] ** -0.5 if weight.dim() == 2 else 0.5 + torch.rand_like(weight)
@@ -57,6 +57,6 @@ def probabilities_of(student, backend, tokens):
     batch = Batch.of([Passage(0, 0, 0, np.array(tokens[1:]), states, top, top)], torch.device("cpu"))
     with torch.no_grad():
         drafted = (student.outputs(batch) @ student.lm_head[student.vocabulary].T).softmax(2)
-    probabilities = np.zeros((*drafted.shape[:2], backend.vocabulary), np.float32)
+    probabilities = np.zeros((*drafted.shape[:2], backend.vocab_size), np.float32)
     probabilities[:, :, student.vocabulary.numpy()] = drafted.numpy()
     return probabilities

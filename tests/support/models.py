@@ -9,7 +9,9 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
+from forerun.config import LoadConfig
 from forerun.core.protocols import Feed
+from forerun.runtime.model import Model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}<s>assistant: "
@@ -93,6 +95,10 @@ def write_model(folder, dtype=ml_dtypes.bfloat16, shards=1, edit=None, **changes
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "</s>"}))
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     return folder
+
+
+def load(model, quant=None, threads=None, progress=False, **options):
+    return Model(LoadConfig(model=model, quant=quant, threads=threads, progress=progress, **options))
 
 
 def edit_json(path, **changes):

@@ -1,9 +1,9 @@
 import json
 
 import pytest
+from support.models import load
 
 from forerun import InputError
-from forerun.model import Model
 from forerun.train.examples import read_examples
 
 ASKED, ANSWERED = "<s>user: Hi</s><s>assistant: ", "<s>user: Hi</s><s>assistant: Yes</s><s>assistant: "
@@ -12,7 +12,7 @@ ASKED, ANSWERED = "<s>user: Hi</s><s>assistant: ", "<s>user: Hi</s><s>assistant:
 @pytest.fixture
 def read(tiny, tmp_path):
     def read(*records, raw=False):
-        model, path = Model(tiny, "q8", 1), tmp_path / "data.jsonl"
+        model, path = load(tiny, "q8", 1), tmp_path / "data.jsonl"
         path.write_text("\n".join(map(json.dumps, [{"prompt": "other"}, *records])))
         decode = model.tokenizer.core.decode
         texts = [

@@ -4,10 +4,9 @@ from time import monotonic
 import numpy as np
 import pytest
 from support.heads import states_of
-from support.models import logits_of
+from support.models import load, logits_of
 
 from forerun import InputError
-from forerun.model import Model
 from forerun.train.batches import shuffled
 from forerun.train.collect import collect, jobs_of
 from forerun.train.examples import Example
@@ -24,7 +23,7 @@ def examples(count):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_features_are_the_models_own_at_every_position(tiny, tmp_path, backend):
-    model, store, given = Model(tiny, threads=1, backend=backend), FeatureStore(tmp_path, {}), examples(40)
+    model, store, given = load(tiny, threads=1, backend=backend), FeatureStore(tmp_path, {}), examples(40)
     collect(model, islice(jobs_of(given, again=True), 45), store, "training", max_tokens=9)
     passages = sorted(shuffled(store.shards("training"), 0), key=lambda passage: passage.number)
     assert [passage.number for passage in passages] == list(range(45))
@@ -48,11 +47,11 @@ def test_processes_share_the_jobs_and_skip_those_done():
 
 
 def test_collecting_ends_at_its_size_or_its_deadline(tiny, tmp_path):
-    model, store = Model(tiny, "q8", 1), FeatureStore(tmp_path, {})
-    collect(model, jobs_of(examples(3), again=True), store, "training", max_tokens=5, lessons=600)
-    assert 600 <= sum(shard.lessons for shard in store.shards("training")) < 900
+    model, store = load(tiny, "q8", 1), FeatureStore(tmp_path, {})
+    collect(model, jobs_of(examples(3), again=True), store, "training", max_tokens=5, train_tokens=600)
+    assert 600 <= sum(shard.train_tokens for shard in store.shards("training")) < 900
     collect(model, jobs_of(examples(3), again=True), store, "held-out", max_tokens=200, deadline=monotonic())
-    assert 0 < sum(shard.lessons for shard in store.shards("held-out")) < 200
+    assert 0 < sum(shard.train_tokens for shard in store.shards("held-out")) < 200
 
 
 def test_features_of_another_origin_or_damaged_are_refused(tmp_path):

@@ -2,17 +2,17 @@
 
 import os
 import warnings
-from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
-from forerun.backends.native.plan import QUANTS
+from forerun.checkpoint.files import is_gguf
 from forerun.checkpoint.model import Checkpoint
+from forerun.config import LoadConfig
 from forerun.core.protocols import Backend
 from forerun.errors import InputError, ModelError, UnsupportedError
 
-BACKENDS = ("auto", "native", "torch")
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and Windows's for Linux
 
 
@@ -28,60 +28,49 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The user's wishes, checked before anything is downloaded. None leaves a matter open."""
+def needs_native(config: LoadConfig) -> bool:
+    return config.backend == "native" or config.quant not in (None, "none") or is_gguf(config.model)
 
-    backend: str = "auto"
-    device: str | None = None
-    quant: str | None = None
-    threads: int | None = None
-    gguf: bool = False
 
-    def __post_init__(self) -> None:
-        if self.backend not in BACKENDS:
-            raise InputError(f"unknown backend {self.backend!r}; choose from {', '.join(BACKENDS)}")
-        if self.quant not in (None, *QUANTS):
-            raise InputError(f"unknown quant {self.quant!r}; choose from {', '.join(QUANTS)}")
-        if self.needs_native and self._needs_torch:
-            wish = "the native back end" if self.backend == "native" else f"the quant {self.quant}"
-            wish = "a GGUF file" if self.gguf else wish
-            other = "the torch back end" if self.backend == "torch" else f"the device {self.device}"
-            cause = "only the native core runs GGUF files and quantised weights, and only on the CPU"
-            raise InputError(f"{wish} does not go with {other}: {cause}")
-        if self._needs_torch and not _has_torch():
-            raise InputError("the torch back end needs PyTorch and transformers: install Forerun's extra 'torch'")
-        instruction_set(), thread_count(self.threads)
+def _needs_torch(config: LoadConfig) -> bool:
+    return config.backend == "torch" or config.device not in (None, "cpu")
 
-    @property
-    def needs_native(self) -> bool:
-        return self.backend == "native" or self.gguf or self.quant not in (None, "none")
 
-    @property
-    def _needs_torch(self) -> bool:
-        return self.backend == "torch" or self.device not in (None, "cpu")
+def check_backend(config: LoadConfig) -> None:
+    """Refuses what cannot work, before anything is downloaded."""
+    if needs_native(config) and _needs_torch(config):
+        wish = "the native back end" if config.backend == "native" else f"the quant {config.quant}"
+        wish = "a GGUF file" if is_gguf(config.model) else wish
+        other = "the torch back end" if config.backend == "torch" else f"the device {config.device}"
+        cause = "only the native core runs GGUF files and quantised weights, and only on the CPU"
+        raise InputError(f"{wish} does not go with {other}: {cause}")
+    if _needs_torch(config) and not _has_torch():
+        raise InputError("the torch back end needs PyTorch and transformers: install Forerun's extra 'torch'")
+    instruction_set()
 
-    def load(self, checkpoint: Checkpoint, progress: bool) -> Backend:
-        if self._needs_torch:
-            return self._torch(checkpoint, self.device)
-        if not self.needs_native and self.device is None and _has_gpu():
-            try:
-                return self._torch(checkpoint, "cuda")
-            except MemoryError as error:
-                warnings.warn(f"{error}, so it runs on the CPU", stacklevel=4)
+
+def load_backend(config: LoadConfig, checkpoint: Checkpoint) -> Backend[Any]:
+    if _needs_torch(config):
+        return _load_torch(config, checkpoint, config.device)
+    if not needs_native(config) and config.device is None and _has_gpu():
         try:
-            quant = self.quant or ("none" if self.gguf else "q8")
-            return NativeBackend(checkpoint, quant, instruction_set(), thread_count(self.threads), progress)
-        except UnsupportedError as error:
-            if self.needs_native or not _has_torch():
-                raise ModelError(f"{error}; the torch back end (the extra 'torch', with no quant) may run it") from None
-        return self._torch(checkpoint, "cpu")
+            return _load_torch(config, checkpoint, "cuda")
+        except MemoryError as error:
+            warnings.warn(f"{error}, so it runs on the CPU", stacklevel=4)
+    try:
+        quant = config.quant or ("none" if is_gguf(config.model) else "q8")
+        return NativeBackend(checkpoint, quant, instruction_set(), thread_count(config.threads), config.progress)
+    except UnsupportedError as error:
+        if needs_native(config) or not _has_torch():
+            raise ModelError(f"{error}; the torch back end (the extra 'torch', with no quant) may run it") from None
+    return _load_torch(config, checkpoint, "cpu")
 
-    def _torch(self, checkpoint: Checkpoint, device: str | None) -> Backend:
-        import torch
 
-        from forerun.backends.pytorch.loading import device_named, load_backend
+def _load_torch(config: LoadConfig, checkpoint: Checkpoint, device: str | None) -> Backend[Any]:
+    import torch
 
-        if self.threads is not None:
-            torch.set_num_threads(self.threads)
-        return load_backend(checkpoint, device_named(device))
+    from forerun.backends.pytorch import loading
+
+    if config.threads is not None:
+        torch.set_num_threads(config.threads)
+    return loading.load_backend(checkpoint, loading.device_named(device))

@@ -46,7 +46,7 @@ def describe(backend: Backend) -> dict[str, Any]:
 
 def step_seconds(backend: Backend, repeats: int = 7, context: int = CONTEXT) -> dict[int, float]:
     """The median time of a pass by tree size, after a context. The sizes take turns."""
-    cache, context = backend.open(), max(0, min(context, backend.context - 8))
+    cache, context = backend.open(), max(0, min(context, backend.max_context - 8))
     for start in range(0, context, PREFILL_ROWS):
         count = min(PREFILL_ROWS, context - start)
         backend.forward([Feed.chain(cache, [0] * count, 0)])

@@ -14,8 +14,8 @@ from forerun.drafters.catalog import new_engine, table_of
 from forerun.drafters.table_store import load_starter
 from forerun.heads.files import TrainedHeads
 from forerun.job import Job
-from forerun.model import Model
 from forerun.prompts import TaskPrompt, distinct
+from forerun.runtime.model import Model
 
 BASELINE = "none"
 

@@ -29,8 +29,8 @@ class Rotary:
 @dataclass(frozen=True)
 class ModelConfig:
     family: Family
-    vocabulary: int
-    context: int
+    vocab_size: int
+    max_context: int
     hidden: int
     intermediate: int
     heads: int

@@ -20,7 +20,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for what a config leaves out
     activation: str = "silu"
     qkv_bias: bool = False
-    head_norms: bool = False  # of each query and key
+    qk_norm: bool = False  # of each query and key
     outer_norms: bool = False  # of what the attention and the MLP add
     gain_offset: float = 0  # safetensors hold each norm's gains less this
     scaled_embedding: bool = False  # by the root of its width
@@ -38,7 +38,7 @@ FAMILIES = {
         {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}, windowed=lambda *_: True
     ),
     "qwen2": Family(_QWEN, qkv_bias=True, windowed=_qwen_windows),
-    "qwen3": Family(_QWEN | {"head_dim": 128}, head_norms=True, windowed=_qwen_windows),
+    "qwen3": Family(_QWEN | {"head_dim": 128}, qk_norm=True, windowed=_qwen_windows),
     "gemma3_text": Family(
         {
             "vocab_size": 262208,
@@ -55,7 +55,7 @@ FAMILIES = {
             "tie_word_embeddings": True,
         },
         activation="gelu_pytorch_tanh",
-        head_norms=True,
+        qk_norm=True,
         outer_norms=True,
         gain_offset=1,
         scaled_embedding=True,

@@ -53,14 +53,14 @@ def gguf_config(header: Settings, tensors: Tensors) -> ModelConfig:
     embedding = tensors.by_name.get("token_embd.weight")
     if not embedding:
         raise ModelError("the weights lack the tensor token_embd.weight")
-    vocabulary = Settings({"vocab_size": embedding.shape[0]}, settings.where).size("vocab_size")
-    if len(header.items("tokenizer.ggml.tokens", str)) > vocabulary:
-        header.refuse("tokenizer.ggml.tokens", f"at most {vocabulary}, as the embedding has no more rows")
+    vocab_size = Settings({"vocab_size": embedding.shape[0]}, settings.where).size("vocab_size")
+    if len(header.items("tokenizer.ggml.tokens", str)) > vocab_size:
+        header.refuse("tokenizer.ggml.tokens", f"at most {vocab_size}, as the embedding has no more rows")
     is_27b = name == "gemma3" and len(windows) == _GEMMA_27B_LAYERS
     return ModelConfig(
         family=family,
-        vocabulary=vocabulary,
-        context=context,
+        vocab_size=vocab_size,
+        max_context=context,
         hidden=hidden,
         intermediate=settings.size("feed_forward_length"),
         heads=heads,

@@ -44,8 +44,8 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
     scalar = settings.positive("query_pre_attn_scalar") if "query_pre_attn_scalar" in family.defaults else head_dim
     return ModelConfig(
         family=family,
-        vocabulary=settings.size("vocab_size"),
-        context=context,
+        vocab_size=settings.size("vocab_size"),
+        max_context=context,
         hidden=hidden,
         intermediate=settings.size("intermediate_size"),
         heads=heads,

@@ -21,7 +21,7 @@ def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float
     """Tells models apart by their shape and their norms' gains, which training moves and quantising leaves."""
     import ml_dtypes
 
-    shape = config.vocabulary, config.hidden, config.intermediate, config.heads, config.kv_heads, config.head_dim
+    shape = config.vocab_size, config.hidden, config.intermediate, config.heads, config.kv_heads, config.head_dim
     digest = hashlib.sha256(repr(shape).encode())
     for name in *(f"model.layers.{layer}.input_layernorm" for layer in range(config.layers)), "model.norm":
         # At the precision of bfloat16, to which a model is often cast.

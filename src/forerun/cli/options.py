@@ -5,12 +5,11 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from forerun.backends.choice import BACKENDS
-from forerun.backends.native.plan import QUANTS
+from forerun.config import BACKENDS, DEFAULT_MODEL, QUANTS, LoadConfig
 from forerun.core.sampling import Sampling
 from forerun.drafters.catalog import DRAFTERS
 from forerun.errors import InputError, check_integer
-from forerun.model import DEFAULT_MODEL, Model
+from forerun.runtime.model import Model
 from forerun.text.answer import stop_strings
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ def add_model_options(parser: Parser, max_tokens: int | str | None, *, trees: bo
 
 
 def load_model(options: argparse.Namespace) -> Model:
-    return Model(options.model, options.quant, options.threads, True, backend=options.backend, device=options.device)
+    return Model(LoadConfig.among(vars(options)))
 
 
 def add_drafter_options(parser: Parser) -> None:

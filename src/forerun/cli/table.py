@@ -63,5 +63,5 @@ def table(options: argparse.Namespace) -> None:
         else:
             print(
                 f"{path}\n  {path.stat().st_size / 1e6:.1f} MB; {len(stored.slots):,} of {TABLE_SLOTS:,} contexts; "
-                f"calibrated on {stored.lessons:,} tokens; {len(stored.warmed):,} prompts warmed"
+                f"calibrated on {stored.tokens_seen:,} tokens; {len(stored.warmed):,} prompts warmed"
             )

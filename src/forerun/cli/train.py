@@ -7,8 +7,9 @@ from pathlib import Path
 from time import monotonic
 
 from forerun.cli.options import Commands, add_command, add_model_options, note
+from forerun.config import HEAD_ARCHITECTURES
 from forerun.errors import InputError
-from forerun.heads.design import ARCHITECTURES, OPTIONAL_PARTS, Design
+from forerun.heads.design import OPTIONAL_PARTS, Design
 from forerun.train.plan import MOST_TIMED_EPOCHS, USUAL_EPOCHS, USUAL_TOKENS, Plan
 
 _DEFAULT = "default: %(default)s"
@@ -20,7 +21,7 @@ def add_commands(commands: Commands) -> None:
     add = parser.add_argument
     add("--prompts", type=Path, required=True, metavar="FILE", help="prompts, or finished conversations")
     add("--out", type=Path, required=True, metavar="DIR", help="where the heads go")
-    add("--arch", default="clover2", type=str.lower, choices=ARCHITECTURES, help=_DEFAULT)
+    add("--arch", default="clover2", type=str.lower, choices=HEAD_ARCHITECTURES, help=_DEFAULT)
     add("--minutes", type=float, metavar="N", help="fit the whole job into this time")
     add(
         "--tokens",

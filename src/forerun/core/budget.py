@@ -24,7 +24,7 @@ def _fitted(trees: Sequence[Tree], requests: Sequence[Request]) -> list[Tree]:
     return [tree.within(request.room) for tree, request in zip(trees, requests, strict=True)]
 
 
-def _worths(requests: Sequence[Request], row_share: float) -> list[float]:
+def token_values(requests: Sequence[Request], row_share: float) -> list[float]:
     """What one more token is worth to each request. To one that is alone, it is worth 1.
 
     It saves a row, which is `row_share` of its cost. It saves the rest, the pass itself, only if it is
@@ -70,7 +70,7 @@ def _prune_evenly(trees: Sequence[Tree], worths: Sequence[float], costs: Sequenc
 
 
 @dataclass(slots=True)
-class _Habit:
+class Backoff:
     """Work that is left out for some steps while it costs more than it gains, and then tried again."""
 
     memory: int  # steps
@@ -111,10 +111,10 @@ class AdaptiveBudget:
         self._costs = PassCosts()
         self._largest = 1  # the last step's largest tree
         self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
-        self._drafting = _Habit(memory=8, tolerated_loss=0.005, longest_rest=15 if may_rest else 0)
+        self._drafting = Backoff(memory=8, tolerated_loss=0.005, longest_rest=15 if may_rest else 0)
         # Refining pays best at a light load, and where the rough trees are poor. Each kind of step has its own habit.
-        self._refining = defaultdict[tuple[int, int], _Habit](lambda: _Habit(32, 0.002, longest_rest=63, gain=0.05))
-        self._refinement: tuple[_Habit, float, float] | None = None  # the last step's, its expected gain, its seconds
+        self._refining = defaultdict[tuple[int, int], Backoff](lambda: Backoff(32, 0.002, longest_rest=63, gain=0.05))
+        self._refinement: tuple[Backoff, float, float] | None = None  # the last step's, its expected gain, its seconds
         self._unrefined = 0  # steps in a row
         self._catching_up = False
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
@@ -137,7 +137,7 @@ class AdaptiveBudget:
         costs = self._curve
         cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, 17))
         row_share = min(count * cheapest_row / costs[0], 1.0)
-        worths = _worths(requests, row_share)
+        worths = token_values(requests, row_share)
         floor, prune = row_share / max(worths), _prune_evenly if self._padded else _prune
         trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), worths, costs)
 

@@ -113,8 +113,8 @@ class Engine:
                 self.budget.record(pass_seconds, before_pass - start + perf_counter() - before_observing)
         for slot, feed in chunks:
             with self._blamed(slot):
-                self._take_chunk(slot, feed, logits[row : row + feed.scored])
-            row += feed.scored
+                self._take_chunk(slot, feed, logits[row : row + feed.n_logits])
+            row += feed.n_logits
 
         seconds = perf_counter() - start
         for request, tree, path in zip(requests, trees, paths, strict=True):
@@ -139,7 +139,7 @@ class Engine:
     def _take_chunk(self, slot: Slot, feed: Feed, logits: Logits) -> None:
         self.backend.commit(slot.cache, list(range(len(feed.tokens))))
         slot.prefilled += len(feed.tokens)
-        if self.drafter and feed.scored:
+        if self.drafter and feed.n_logits:
             self.drafter.observe_prompt(slot.request, slot.prefilled, self.backend.top_k(logits, self.drafter.top_k))
         if feed.sampler:
             slot.request.advance(logits[-1])

@@ -23,11 +23,11 @@ class Prefix:
     owner: Hashable
     tokens: NDArray[np.int32]
     cache: Any
-    memento: Any  # what the drafter wants back
+    snapshot: Any  # what the drafter wants back
 
     @classmethod
-    def of(cls, owner: Hashable, tokens: Sequence[int], cache: Any, memento: Any) -> "Prefix":
-        return cls(owner, np.array(tokens, np.int32), cache, memento)
+    def of(cls, owner: Hashable, tokens: Sequence[int], cache: Any, snapshot: Any) -> "Prefix":
+        return cls(owner, np.array(tokens, np.int32), cache, snapshot)
 
 
 class PrefixCache:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, overload
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,23 +12,24 @@ from forerun.core.sampling import Floats, Sampler
 from forerun.core.tree import Tree
 
 MAX_ROWS = 1024  # nodes in one pass, over all requests
-MAX_TREE_NODES = 256
 MAX_TOP_K = 12  # that a drafter may ask of a back end
 PREFILL_ROWS = 96  # on a CPU: enough to hide the memory's delay, and whole register tiles
 
+CacheT = TypeVar("CacheT")  # one sequence's KV cache, as a back end keeps it
 
-class Feed(NamedTuple):
+
+class Feed(NamedTuple, Generic[CacheT]):
     """One sequence's share of a pass. A chunk of a prompt is a chain."""
 
-    cache: Any
+    cache: CacheT
     tokens: list[int]
     parents: list[int]
-    scored: int  # how many of the last nodes need logits
+    n_logits: int  # how many of the last nodes need logits
     sampler: Sampler | None = None  # that will pick from those logits
 
     @classmethod
-    def chain(cls, cache: Any, tokens: list[int], scored: int, sampler: Sampler | None = None) -> "Feed":
-        return cls(cache, tokens, list(range(-1, len(tokens) - 1)), scored, sampler)
+    def chain(cls, cache: CacheT, tokens: list[int], n_logits: int, sampler: Sampler | None = None) -> "Feed[CacheT]":
+        return cls(cache, tokens, list(range(-1, len(tokens) - 1)), n_logits, sampler)
 
     def depths(self) -> list[int]:
         depths = [0]
@@ -58,10 +59,10 @@ class TopK(NamedTuple):
         return cls(np.empty((rows, k), np.int32), np.empty((rows, k), np.float32))
 
 
-class Backend(Protocol):
+class Backend(Protocol[CacheT]):
     name: str
-    vocabulary: int
-    context: int
+    vocab_size: int
+    max_context: int
     token_bytes: int  # of a cache
     prefill_rows: int = PREFILL_ROWS  # prompt tokens in one pass
     pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
@@ -70,15 +71,15 @@ class Backend(Protocol):
     def summary(self) -> str:
         """Where and how it computes."""
 
-    def load_heads(self, heads: Any) -> "Heads": ...
+    def load_heads(self, heads: Any) -> "Heads[Any]": ...
 
-    def open(self) -> Any:
+    def open(self) -> CacheT:
         """An empty cache. Its memory is freed with the last reference to it."""
 
-    def fork(self, cache: Any, length: int) -> Any:
+    def fork(self, cache: CacheT, length: int) -> CacheT:
         """A cache of the first `length` tokens of another, which is left as it is."""
 
-    def forward(self, feeds: Sequence[Feed]) -> Logits:
+    def forward(self, feeds: Sequence[Feed[CacheT]]) -> Logits:
         """Logits for the scored nodes, feed after feed, valid until the next pass.
 
         A node sees its cache, its ancestors and itself, at the cache's length plus its depth.
@@ -87,23 +88,23 @@ class Backend(Protocol):
     def states(self) -> Floats:
         """The last layer's output, before the final norm, for every node of the last pass. The caller may keep it."""
 
-    def commit(self, cache: Any, path: list[int]) -> None:
+    def commit(self, cache: CacheT, path: list[int]) -> None:
         """Adds a path from the root of the last tree to the cache, and drops the other nodes."""
 
     def top_k(self, logits: Logits, k: int) -> TopK: ...
 
 
-class Heads(Protocol):
+class Heads(Protocol[CacheT]):
     """Trained heads, on a back end. They work level by level, on all requests' trees at once."""
 
     depth: int
 
-    def open(self) -> Any:
+    def open(self) -> CacheT:
         """An empty cache for the Augmenting Block."""
 
-    def fork(self, cache: Any, length: int) -> Any: ...
+    def fork(self, cache: CacheT, length: int) -> CacheT: ...
 
-    def start(self, runs: Sequence[Feed], states: Floats) -> TopK:
+    def start(self, runs: Sequence[Feed[CacheT]], states: Floats) -> TopK:
         """Adds the model's states to the caches, and gives the first head's guesses after each scored one.
 
         Each run is a chain with a state for each token: the state that the token *followed*.
@@ -144,8 +145,8 @@ class Drafter(ABC):
     def forget(self, request: Request) -> None:
         """The request has ended, or has been set aside and will start again from an empty cache."""
 
-    def memento(self, request: Request) -> Any:
+    def snapshot(self, request: Request) -> Any:
         """What goes with the request's cache, for `resume`."""
 
-    def resume(self, request: Request, memento: Any, length: int) -> None:
+    def resume(self, request: Request, snapshot: Any, length: int) -> None:
         """The request skips its first `length` positions, which it shares, and one token more, with an earlier one."""

@@ -32,12 +32,12 @@ class Stats:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
 
 
-def check_prompt(prompt: Sequence[int], context: int) -> None:
+def check_prompt(prompt: Sequence[int], max_context: int) -> None:
     if not prompt:
         raise InputError("the prompt is empty")
-    if len(prompt) >= context:
+    if len(prompt) >= max_context:
         raise InputError(
-            f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context of {context}"
+            f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context of {max_context}"
         )
 
 
@@ -47,24 +47,24 @@ class Request:
         prompt: Sequence[int],
         sampling: Sampling | Sampler,
         *,
-        vocabulary: int,
-        context: int,
+        vocab_size: int,
+        max_context: int,
         max_tokens: int | None = None,
         stop_ids: Collection[int] = (),
         stops_at: Callable[[int], bool] | None = None,
         prediction: Sequence[int] = (),
     ) -> None:
         """`stops_at` sees every new token but a stop id, and may end the answer there."""
-        check_prompt(prompt, context)
+        check_prompt(prompt, max_context)
         if max_tokens is not None:
             check_integer("max_tokens", max_tokens, 1)
         for name, ids in ("a token of the prompt", prompt), ("a token of the prediction", prediction):
             for extreme in min, max:
-                check_integer(name, extreme(ids, default=0), 0, vocabulary - 1)
+                check_integer(name, extreme(ids, default=0), 0, vocab_size - 1)
         self.tokens = list(prompt)  # the prompt, then the answer
         self.prompt_length = len(prompt)
         self.prediction = list(prediction)
-        self.sampler = sampling if isinstance(sampling, Sampler) else Sampler(sampling, prompt, vocabulary)
+        self.sampler = sampling if isinstance(sampling, Sampler) else Sampler(sampling, prompt, vocab_size)
         self.cohort = object()  # shared by requests whose caller waits for all of them
         self.owner: Hashable = None  # requests reuse each other's caches only if they have the same
         self.drafts = True  # False keeps it from a server's drafters
@@ -74,7 +74,7 @@ class Request:
         self.logprobs: list[Logprobs] = []
         self.finish_reason: FinishReason | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
-        self._end = context if max_tokens is None else min(context, len(prompt) + max_tokens)
+        self._end = max_context if max_tokens is None else min(max_context, len(prompt) + max_tokens)
         self._stop_ids = stop_ids
         self._stops_at = stops_at
 

@@ -67,9 +67,9 @@ def logprobs_of(logits: Floats, token: int, count: int) -> Logprobs:
     return Logprobs(float(values[token]), {other: float(values[other]) for other in best})
 
 
-def gumbel_noise(seed: int, position: int, vocabulary: int) -> Floats:
+def gumbel_noise(seed: int, position: int, vocab_size: int) -> Floats:
     # NumPy keeps a bit generator's raw stream stable across its versions, unlike its distributions.
-    bits = np.random.PCG64([position, seed]).random_raw((vocabulary + 1) // 2).view(np.int32)[:vocabulary]
+    bits = np.random.PCG64([position, seed]).random_raw((vocab_size + 1) // 2).view(np.int32)[:vocab_size]
     noise: Floats = (bits & 0xFFFFFF | 1).astype(np.float32)  # odd, so strictly between 0 and 2^24
     noise *= 2.0**-24
     for _ in range(2):
@@ -92,17 +92,17 @@ class Sampler:
     """Picks one answer's tokens, in order."""
 
     def __init__(
-        self, options: Sampling, prompt: Sequence[int], vocabulary: int, constraint: Constraint | None = None
+        self, options: Sampling, prompt: Sequence[int], vocab_size: int, constraint: Constraint | None = None
     ) -> None:
         bias = options.logit_bias or {}
         for token in bias:
-            check_integer("a logit_bias token", token, 0, vocabulary - 1)
+            check_integer("a logit_bias token", token, 0, vocab_size - 1)
         self.options = options
         self.constraint = constraint
         self.greedy = options.temperature < GREEDY_BELOW
         self.prompt_length = len(prompt)
         self.foreseeable = not self.greedy  # whether `noise_ahead` is the noise that will be used
-        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
         self.seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
         self._position = 0
         self._noise: list[Floats] = []  # for this position and the next ones
@@ -117,7 +117,7 @@ class Sampler:
     def noise_ahead(self, positions: int) -> list[Floats]:
         """The noise that the next picks will add to their scores, so that a drafter can guess the sample."""
         while len(self._noise) < positions:
-            self._noise.append(gumbel_noise(self.seed, self._position + len(self._noise), self._vocabulary))
+            self._noise.append(gumbel_noise(self.seed, self._position + len(self._noise), self._vocab_size))
         return self._noise[:positions]
 
     def pick(self, logits: Floats | int) -> int:

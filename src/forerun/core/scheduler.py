@@ -90,7 +90,7 @@ class Scheduler:
 
     def _as_prefix(self, slot: Slot) -> Prefix:
         return Prefix.of(
-            slot.request.owner, slot.cached, slot.cache, self._drafter and self._drafter.memento(slot.request)
+            slot.request.owner, slot.cached, slot.cache, self._drafter and self._drafter.snapshot(slot.request)
         )
 
     def _reuse(self, slot: Slot) -> None:
@@ -103,6 +103,6 @@ class Scheduler:
         if prefix and length >= slot.prefilled + LEAST_TOKENS:
             slot.cache, slot.prefilled = self._backend.fork(prefix.cache, length), length
             if self._drafter:
-                self._drafter.resume(request, prefix.memento, length)
+                self._drafter.resume(request, prefix.snapshot, length)
             if not request.answer:
                 request.stats.cached_tokens = length

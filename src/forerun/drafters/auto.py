@@ -31,9 +31,9 @@ class Use(enum.IntFlag):
 class AutoDrafter(Drafter):
     top_k = _native.RANKS
 
-    def __init__(self, vocabulary: int, uses: Use = Use.ALL) -> None:
+    def __init__(self, vocab_size: int, uses: Use = Use.ALL) -> None:
         self.has_table = bool(uses & (Use.ORDER_1 | Use.LONGER_ORDERS | Use.SKIP))
-        self.core = _native.Drafter(vocabulary, TABLE_SLOTS if self.has_table else _UNUSED_SLOTS, uses)
+        self.core = _native.Drafter(vocab_size, TABLE_SLOTS if self.has_table else _UNUSED_SLOTS, uses)
         self.reads_prompts = False  # scoring every position slows the prompt's pass by more than it later saves
         self._drafts: dict[Request, _native.Draft] = {}
 

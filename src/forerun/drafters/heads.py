@@ -39,8 +39,8 @@ class _Trail:
 class HeadsDrafter(AutoDrafter):
     reads_states = True
 
-    def __init__(self, vocabulary: int, heads: Heads, *, alone: bool) -> None:
-        super().__init__(vocabulary, Use.NOISE if alone else Use.ALL)
+    def __init__(self, vocab_size: int, heads: Heads, *, alone: bool) -> None:
+        super().__init__(vocab_size, Use.NOISE if alone else Use.ALL)
         self.refines = not alone
         self._heads = heads
         self._trails: dict[Request, _Trail] = {}
@@ -69,13 +69,15 @@ class HeadsDrafter(AutoDrafter):
         super().forget(request)
         self._trails.pop(request, None)
 
-    def memento(self, request: Request) -> _Trail | None:
+    def snapshot(self, request: Request) -> _Trail | None:
         return self._trails.get(request)
 
-    def resume(self, request: Request, memento: _Trail, length: int) -> None:
-        kept = bisect_left(memento.positions, length)
-        waiting = memento.waiting[: max(0, length - memento.end + len(memento.waiting))]
-        self._trails[request] = _Trail(self._heads.fork(memento.cache, kept), memento.positions[:kept], waiting, length)
+    def resume(self, request: Request, snapshot: _Trail, length: int) -> None:
+        kept = bisect_left(snapshot.positions, length)
+        waiting = snapshot.waiting[: max(0, length - snapshot.end + len(snapshot.waiting))]
+        self._trails[request] = _Trail(
+            self._heads.fork(snapshot.cache, kept), snapshot.positions[:kept], waiting, length
+        )
 
     def _catch_up(self, request: Request) -> None:
         run, states = self._trails[request].take(request, with_last=False)

@@ -34,10 +34,10 @@ _EDGES = [(TEMPLATE.index(path[:-1]), path[-1]) for path in TEMPLATE[1:]]  # eac
 class RecyclingDrafter(Drafter):
     top_k = len(RANK_RATES)
 
-    def __init__(self, vocabulary: int) -> None:
-        self.matrix = np.zeros((vocabulary, self.top_k), np.int32)
+    def __init__(self, vocab_size: int) -> None:
+        self.matrix = np.zeros((vocab_size, self.top_k), np.int32)
         # These only tell the budget what a node is worth; the guesses are the paper's.
-        self._written = np.zeros(vocabulary, bool)
+        self._written = np.zeros(vocab_size, bool)
         self.rank_hits = [50 * rate for rate in RANK_RATES]
         self.trials = 50.0
 

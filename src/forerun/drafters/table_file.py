@@ -30,7 +30,7 @@ class NewerTableError(ForerunError):
 class TableFile:
     slots: NDArray[np.uint8]  # [slot, 32], laid out as SLOT
     weights: Floats  # the calibrator's
-    lessons: int  # how many tokens the calibrator has learned from
+    tokens_seen: int  # how many tokens the calibrator has learned from
     warmed: set[int] = field(default_factory=set)  # digests of the prompts that `warm` has finished
 
     def write(self, file: BinaryIO, *, compress: bool = False) -> None:
@@ -39,7 +39,7 @@ class TableFile:
             version=VERSION,
             slots=np.asfortranarray(self.slots) if compress else self.slots,  # columns of like bytes pack better
             weights=self.weights,
-            lessons=self.lessons,
+            lessons=self.tokens_seen,
             warmed=np.array(sorted(self.warmed), np.uint64),
         )
 
@@ -64,8 +64,8 @@ class TableFile:
                 raise ValueError("its slots have the wrong shape")
             if table.weights.dtype != np.float32 or table.weights.ndim != 1 or not (abs(table.weights) < 1e3).all():
                 raise ValueError("its weights are out of range")
-            if not 0 <= table.lessons < 2**60:
-                raise ValueError("its count of lessons is out of range")
+            if not 0 <= table.tokens_seen < 2**60:
+                raise ValueError("its count of tokens is out of range")
         except NewerTableError:
             raise
         except Exception as error:  # a damaged archive can raise almost anything

@@ -22,13 +22,13 @@ def stored_tables(model_label: str = "*") -> list[Path]:
 
 def snapshot(core: _native.Drafter) -> TableFile:
     slots = core.slots
-    return TableFile(slots.compress(slots.view(SLOT)["key"][:, 0] != 0, axis=0), core.weights, core.lessons)
+    return TableFile(slots.compress(slots.view(SLOT)["key"][:, 0] != 0, axis=0), core.weights, core.tokens_seen)
 
 
 def load_starter(core: _native.Drafter, tokenizer: str) -> None:
     """The shipped calibrator suits any model; the shipped table only its own tokenizer."""
     starter = TableFile.read(STARTER)
-    core.weights[:], core.lessons = starter.weights, starter.lessons
+    core.weights[:], core.tokens_seen = starter.weights, starter.tokens_seen
     if tokenizer == STARTER_TOKENIZER:
         core.adopt(starter.slots)
 
@@ -47,9 +47,9 @@ class TableStore:
             self._merge()
         except OSError as error:
             warnings.warn(f"the draft table was not read: {error}", stacklevel=2)
-        if not core.lessons:
+        if not core.tokens_seen:
             load_starter(core, tokenizer)
-        self._saved = core.lessons, len(self.warmed)
+        self._saved = core.tokens_seen, len(self.warmed)
 
     def save_if_due(self) -> None:
         if monotonic() >= self._next_save:
@@ -57,7 +57,7 @@ class TableStore:
 
     def save(self) -> None:
         """Stores what has been learned, together with what other processes have stored meanwhile."""
-        if not self._writable or self._saved == (self._core.lessons, len(self.warmed)):
+        if not self._writable or self._saved == (self._core.tokens_seen, len(self.warmed)):
             return
         start = monotonic()
         try:
@@ -69,7 +69,7 @@ class TableStore:
                     with storage.replacing(self.path, durable=False) as file:
                         table.write(file)
                     self._stamp = self._current_stamp()
-                    self._saved = self._core.lessons, len(self.warmed)
+                    self._saved = self._core.tokens_seen, len(self.warmed)
         except OSError as error:
             warnings.warn(f"the draft table was not saved: {error}", stacklevel=2)
         self._next_save = start + (monotonic() - start) / _SAVING_SHARE
@@ -98,6 +98,6 @@ class TableStore:
         else:
             core.adopt(table.slots)
             self.warmed |= table.warmed
-            if table.lessons > core.lessons:
-                core.weights[:], core.lessons = table.weights, table.lessons
+            if table.tokens_seen > core.tokens_seen:
+                core.weights[:], core.tokens_seen = table.weights, table.tokens_seen
         self._stamp = stamp

@@ -116,14 +116,14 @@ class Call:
         self._caches: dict[Request, Any] = {}
         for index, (row, padding) in enumerate(zip(ids, self._paddings(inputs), strict=True)):
             prompt, room = row[padding:].tolist(), max(1, length - len(row))
-            if len(prompt) + room > backend.context:
-                raise UnsupportedError(f"the text may grow past the model's context of {backend.context} tokens")
+            if len(prompt) + room > backend.max_context:
+                raise UnsupportedError(f"the text may grow past the model's context of {backend.max_context} tokens")
             self._rows.append(_Row(self, index, row, prompt))
             request = Request(
                 prompt,
                 self._rows[-1],
-                vocabulary=backend.vocabulary,
-                context=backend.context,
+                vocab_size=backend.vocab_size,
+                max_context=backend.max_context,
                 max_tokens=room,
                 stops_at=self._rows[-1].stops_at,
             )

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from forerun.config import HEAD_ARCHITECTURES
 from forerun.errors import InputError, check_integer
 
-ARCHITECTURES = ("clover", "clover2", "medusa")
 OPTIONAL_PARTS = ("attention-decoder", "regressive-connection", "augmenting-block")
 MAX_DEPTH = 8
 
@@ -16,8 +16,8 @@ class Design:
     without: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.architecture not in ARCHITECTURES:
-            raise InputError(f"unknown architecture {self.architecture!r}; choose from {', '.join(ARCHITECTURES)}")
+        if self.architecture not in HEAD_ARCHITECTURES:
+            raise InputError(f"unknown architecture {self.architecture!r}; choose from {', '.join(HEAD_ARCHITECTURES)}")
         check_integer("the number of heads", self.depth, 1, MAX_DEPTH)
         for part in self.without:
             if part not in OPTIONAL_PARTS:

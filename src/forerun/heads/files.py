@@ -48,7 +48,7 @@ class TrainedHeads:
                 "another model; `forerun train` makes heads for it"
             )
         tokens = self.tensors.integers(VOCABULARY)
-        if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= config.vocabulary:
+        if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= config.vocab_size:
             raise ModelError(f"the vocabulary in {WEIGHTS} of {self.name} is damaged")
         self._files.remember()
         return tokens

@@ -37,11 +37,11 @@ class OwnDrafters(Drafter):
     def forget(self, request: Request) -> None:
         self._of(request.owner).forget(request)
 
-    def memento(self, request: Request) -> Any:
-        return self._of(request.owner).memento(request)
+    def snapshot(self, request: Request) -> Any:
+        return self._of(request.owner).snapshot(request)
 
-    def resume(self, request: Request, memento: Any, length: int) -> None:
-        self._of(request.owner).resume(request, memento, length)
+    def resume(self, request: Request, snapshot: Any, length: int) -> None:
+        self._of(request.owner).resume(request, snapshot, length)
 
     def _trees(
         self, requests: Sequence[Request], nodes: int, draft: Callable[[Drafter, list[Request]], list[Tree]]

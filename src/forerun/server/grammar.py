@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forerun.core.tree import Source, Tree
 from forerun.errors import InputError
-from forerun.model import Model
+from forerun.runtime.model import Model
 
 # Free white space lets a model ramble, and leaves the grammar nothing to force.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -36,7 +36,7 @@ class Vocabulary:
     """A model's tokens as llguidance sees them."""
 
     def __init__(self, model: Model) -> None:
-        self.size, tokenizer = model.backend.vocabulary, model.tokenizer.core
+        self.size, tokenizer = model.backend.vocab_size, model.tokenizer.core
         self.ends = sorted(token for token in model.end_ids if 0 <= token < self.size)
         try:
             self.core = LLTokenizer(tokenizer.to_str(), max(self.size, tokenizer.get_vocab_size()), self.ends or None)

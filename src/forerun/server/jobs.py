@@ -4,7 +4,7 @@ from functools import cached_property
 
 from forerun.errors import InputError
 from forerun.job import Encoded, Job
-from forerun.model import Model
+from forerun.runtime.model import Model
 from forerun.server import tools
 from forerun.server.call import Call
 from forerun.server.fields import Body, ChatBody
@@ -47,7 +47,7 @@ class JobMaker:
                 ignore_end=body.ignore_eos,
                 prediction=prediction,
                 constraint=Grammar(self.vocabulary, start) if start else None,
-                context=self._context,
+                max_context=self._context,
                 seed=(seed + index) % 2**64 if index else seed,
                 top_p=body.top_p or 1e-9,  # OpenAI takes 0 for the likeliest token alone
                 logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
@@ -71,7 +71,9 @@ class JobMaker:
 
     def _check_length(self, text: Encoded, name: str) -> None:
         if len(text.tokens) >= self._context:
-            cause = "the model's context" if self._context == self._model.backend.context else "the server's --cache-gb"
+            cause = (
+                "the model's context" if self._context == self._model.backend.max_context else "the server's --cache-gb"
+            )
             message = f"the {name} has {len(text.tokens)} tokens, and {cause} holds {self._context} with the answer"
             raise ApiError(400, message, code="context_length_exceeded")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from forerun.core.tree import Source
 from forerun.job import Job, Output
-from forerun.model import Model
+from forerun.runtime.model import Model
 from forerun.server.call import Call, Event
 from forerun.server.choices import ChatChoice, Choice, CompletionChoice, Json
 from forerun.server.fields import ChatBody

@@ -9,6 +9,7 @@ from typing import Any
 
 from prometheus_client import Metric
 
+from forerun.config import LoadConfig
 from forerun.core.engine import Engine
 from forerun.core.prefixes import PAGE_TOKENS, PrefixCache
 from forerun.core.protocols import Drafter
@@ -16,7 +17,7 @@ from forerun.drafters.catalog import check_drafter, new_budget, new_drafter, tab
 from forerun.drafters.table_store import TableStore
 from forerun.errors import ForerunError, InputError
 from forerun.heads.files import TrainedHeads
-from forerun.model import Model
+from forerun.runtime.model import Model
 from forerun.server.call import Call, Event
 from forerun.server.drafters import OwnDrafters
 from forerun.server.jobs import JobMaker
@@ -36,20 +37,18 @@ class Service:
         self._settings = settings
         trained = None if settings.heads is None else TrainedHeads(settings.heads)
         check_drafter(settings.drafter, settings.tree_nodes, trained)
-        self._model = model = Model(
-            settings.model, settings.quant, settings.threads, True, backend=settings.backend, device=settings.device
-        )
+        self._model = model = Model(LoadConfig.among(vars(settings)))
         backend = model.backend
         cache_tokens = settings.cache_bytes // backend.token_bytes
         if cache_tokens < 2 * PAGE_TOKENS:
             raise InputError(f"--cache-gb holds only {cache_tokens} tokens of this model; it needs {2 * PAGE_TOKENS}")
-        self._context = min(backend.context, cache_tokens - PAGE_TOKENS)
+        self._context = min(backend.max_context, cache_tokens - PAGE_TOKENS)
         logging.getLogger("forerun").info(
             "a cache of %d tokens; at most %d for one request", cache_tokens, self._context
         )
 
         self._new_drafter = partial(
-            new_drafter, settings.drafter, backend.vocabulary, backend.load_heads(trained) if trained else None
+            new_drafter, settings.drafter, backend.vocab_size, backend.load_heads(trained) if trained else None
         )
         self._drafters: dict[str | None, Drafter] = {}
         self._stores: list[TableStore] = []

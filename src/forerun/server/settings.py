@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from forerun.config import DEFAULT_MODEL
 from forerun.core.engine import MAX_BATCH
 from forerun.errors import InputError, check_integer, check_number
-from forerun.model import DEFAULT_MODEL
 
 KEYS_VARIABLE = "FORERUN_API_KEYS"
 DRAIN_SECONDS = 25  # supervisors commonly kill after 30

@@ -74,7 +74,7 @@ def grouped(passages: Iterable[Passage], tokens: int) -> Iterator[list[Passage]]
     group: list[Passage] = []
     for passage in passages:
         group.append(passage)
-        if sum(member.lessons for member in group) + passage.lessons / 2 >= tokens:
+        if sum(member.train_tokens for member in group) + passage.train_tokens / 2 >= tokens:
             yield group
             group = []
     if group:

@@ -16,7 +16,7 @@ from forerun.core.protocols import MAX_TOP_K, Drafter, TopK
 from forerun.core.request import Request, promised_tokens
 from forerun.core.sampling import Floats, Sampling
 from forerun.core.tree import Tree
-from forerun.model import Model
+from forerun.runtime.model import Model
 from forerun.train.examples import Example
 from forerun.train.features import FeatureStore, Passage
 
@@ -92,11 +92,11 @@ class _Recorder(Drafter):
         self.scale += (float(sizes[-1, 0]) - self.scale) / (1 if self.scale == 1 else 64)
         self.notes[request].states.append((states / sizes).astype(np.float16))
 
-    def memento(self, request: Request) -> _Notes:
+    def snapshot(self, request: Request) -> _Notes:
         return self.notes[request]
 
-    def resume(self, request: Request, memento: _Notes, length: int) -> None:
-        states, top = memento.joined(length)
+    def resume(self, request: Request, snapshot: _Notes, length: int) -> None:
+        states, top = snapshot.joined(length)
         self.notes[request] = _Notes([states], [top])
 
     def passage(self, request: Request, job: Job) -> Passage:
@@ -112,11 +112,11 @@ def collect(
     part: str,
     *,
     max_tokens: int,
-    lessons: float = math.inf,
+    train_tokens: float = math.inf,
     deadline: float = math.inf,
-    on_progress: Callable[[int], object] = lambda lessons: None,
+    on_progress: Callable[[int], object] = lambda train_tokens: None,
 ) -> None:
-    """Adds to the store until the jobs end, `lessons` positions are added, or the `monotonic` deadline is past.
+    """Adds to the store until the jobs end, `train_tokens` positions are added, or the `monotonic` deadline is past.
 
     Answers that are under way at the deadline are kept as far as they have come; it waits for the first of them.
     """
@@ -131,8 +131,8 @@ def collect(
         request = Request(
             job.example.tokens.tolist(),
             Sampling(temperature=job.temperature, seed=job.example.digest + job.number),
-            vocabulary=backend.vocabulary,
-            context=backend.context,
+            vocab_size=backend.vocab_size,
+            max_context=backend.max_context,
             max_tokens=1 if job.example.finished else max_tokens,
             stop_ids=model.end_ids,
         )
@@ -141,7 +141,7 @@ def collect(
 
     while True:
         while (
-            added < lessons
+            added < train_tokens
             and len(running) < MAX_BATCH
             and promised_tokens(running) < _CACHED_TOKENS
             and (job := next(jobs, None))
@@ -151,9 +151,9 @@ def collect(
         begun = [request for request in running if request.answer] if monotonic() > deadline else []
         for request in begun or ended:
             passages.append(recorder.passage(request, running.pop(request)))
-            added += passages[-1].lessons
-            on_progress(passages[-1].lessons)
-        over = bool(begun) or not (running or (ended and added < lessons))
+            added += passages[-1].train_tokens
+            on_progress(passages[-1].train_tokens)
+        over = bool(begun) or not (running or (ended and added < train_tokens))
         due = sum(len(p.tokens) for p in passages) >= _SHARD_TOKENS or monotonic() - stored_at > _SHARD_SECONDS
         if passages and (over or due):
             store.add(part, passages, recorder.scale)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from forerun.core.request import check_prompt
 from forerun.errors import InputError
-from forerun.model import Model
 from forerun.prompts import fields_of, read_records, task_prompt
+from forerun.runtime.model import Model
 from forerun.text.template import Message
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
@@ -59,7 +59,7 @@ def _example(model: Model, raw: bool, fields: dict[str, Any], line: int) -> Exam
         if roles[-1] == "assistant":
             question = messages[: roles.index("assistant")]
             answer_start = min(len(tokenizer.encode_prompt(question)), len(tokens) - 1) if question else 0
-    check_prompt(tokens, model.backend.context)
+    check_prompt(tokens, model.backend.max_context)
     return Example(np.array(tokens, np.int32), answer_start)
 
 

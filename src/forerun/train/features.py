@@ -31,7 +31,7 @@ class Passage:
     top_probabilities: NDArray[np.float16]
 
     @property
-    def lessons(self) -> int:
+    def train_tokens(self) -> int:
         return len(self.tokens) - self.first
 
 
@@ -50,7 +50,7 @@ class Shard:
         return [int(number) for number in self._index[:, _NUMBER]]
 
     @property
-    def lessons(self) -> int:
+    def train_tokens(self) -> int:
         """How many positions are learned from."""
         return int((self._index[:, _LENGTH] - self._index[:, _FIRST]).sum())
 

@@ -64,7 +64,7 @@ class Trainer:
     def fit(self, shards: Sequence[Shard], held_out: Sequence[Shard], journal: Journal) -> Accuracy | None:
         """Trains until the epochs or the minutes are over. Only the main process gets the accuracy."""
         main = self._accelerator.is_main_process
-        planned = self._plan.most_epochs * sum(shard.lessons for shard in shards)
+        planned = self._plan.most_epochs * sum(shard.train_tokens for shard in shards)
         start = saved_at = monotonic()
         sample = self.measure(held_out, _CURVE_GROUPS) if main else None
         if sample and not self.curve:
@@ -80,7 +80,7 @@ class Trainer:
                 if self._progress >= 1:
                     break
                 loss = self._step(groups[self._accelerator.process_index])
-                self.seen += sum(passage.lessons for group in groups for passage in group)
+                self.seen += sum(passage.train_tokens for group in groups for passage in group)
                 timed = resumed + (1 - resumed) * (monotonic() - start) / max(last_step - start, 1e-6)
                 self._progress = min(max(self.seen / planned, self._agreed(timed)), 1)
                 bar.set_postfix(loss=f"{loss:.2f}", tokens=tqdm.format_sizeof(self.seen), refresh=False)

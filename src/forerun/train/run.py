@@ -17,12 +17,12 @@ from accelerate import Accelerator
 from tqdm import tqdm
 
 from forerun import _native, storage
-from forerun.backends.choice import Choice
+from forerun.backends.choice import needs_native
 from forerun.backends.native.cpu import instruction_set, thread_count
-from forerun.checkpoint.files import is_gguf
+from forerun.config import LoadConfig
 from forerun.errors import InputError
 from forerun.heads.files import CONFIG, write_heads
-from forerun.model import Model
+from forerun.runtime.model import Model
 from forerun.train.collect import collect, jobs_of
 from forerun.train.examples import Example, read_examples
 from forerun.train.features import FeatureStore, Shard
@@ -49,9 +49,9 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
     threads = thread_count(plan.threads) if plan.threads is not None else max(1, thread_count(None) // neighbours)
     torch.set_num_threads(threads)
     with accelerator.main_process_first():
-        on_cpu = Choice(plan.backend, quant=plan.quant, gguf=is_gguf(plan.model)).needs_native
+        on_cpu = needs_native(LoadConfig.among(vars(plan)))
         device, main = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu"), accelerator.is_main_process
-        model = Model(plan.model, plan.quant, threads, main, backend=plan.backend, device=device)
+        model = Model(LoadConfig.among(vars(plan), threads=threads, progress=main, device=device))
     examples = read_examples(plan.prompts, model, plan.raw)
     with ExitStack() as stack:
         if accelerator.is_main_process:
@@ -71,7 +71,7 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
 
 
 def _total(shards: Sequence[Shard]) -> int:
-    return sum(shard.lessons for shard in shards)
+    return sum(shard.train_tokens for shard in shards)
 
 
 class _Run:
@@ -100,7 +100,7 @@ class _Run:
             shards, held_out = self._features(), self._store.shards("held-out")
         torch.manual_seed(0)
         student = Student(
-            checkpoint, plan.design, token_frequencies(shards, checkpoint.config.vocabulary), plan.vocabulary
+            checkpoint, plan.design, token_frequencies(shards, checkpoint.config.vocab_size), plan.vocabulary
         )
         if plan.copy_layer:
             student.copy_last_layer(checkpoint, shards[-1].scale)
@@ -138,7 +138,7 @@ class _Run:
                 "training", plan.tokens or (math.inf if plan.minutes else USUAL_TOKENS), _FEATURES_TIME, again=True
             )
             shards = self._store.shards("training")
-            before = accumulate((shard.lessons for shard in shards), initial=0)
+            before = accumulate((shard.train_tokens for shard in shards), initial=0)
             journal.shards = [
                 shard.path.name
                 for shard, total in zip(shards, before, strict=False)
@@ -165,8 +165,8 @@ class _Run:
             disable=not accelerator.is_main_process or _total(shards) >= tokens,
         ) as bar:
 
-            def on_progress(lessons: int) -> None:
-                bar.update(lessons * processes)
+            def on_progress(train_tokens: int) -> None:
+                bar.update(train_tokens * processes)
                 if accelerator.is_main_process:
                     journal.save_if_due()
 
@@ -177,7 +177,7 @@ class _Run:
                     self._store,
                     part,
                     max_tokens=self._plan.max_tokens,
-                    lessons=(tokens - _total(shards)) / processes,
+                    train_tokens=(tokens - _total(shards)) / processes,
                     deadline=journal.deadline(time_share),
                     on_progress=on_progress,
                 )

@@ -16,12 +16,12 @@ from forerun.heads.files import TrainedHeads
 _HEADS_QUANT = "q4"
 
 
-class NativeBackend(Backend):
+class NativeBackend(Backend[_native.KvCache]):
     name = "native"
 
     def __init__(self, checkpoint: Checkpoint, quant: str, isa: str, threads: int, progress: bool = False) -> None:
         config = checkpoint.config
-        self.vocabulary, self.context = config.vocabulary, config.context
+        self.vocab_size, self.max_context = config.vocab_size, config.max_context
         self.isa, self.threads = isa, threads
         self._checkpoint, self.quant = checkpoint, quant
         try:
@@ -58,14 +58,14 @@ class NativeBackend(Backend):
     def fork(self, cache: _native.KvCache, length: int) -> _native.KvCache:
         return self.cpu.fork(cache, length)
 
-    def forward(self, feeds: Sequence[Feed]) -> Floats:
-        rows = sum(feed.scored for feed in feeds)
+    def forward(self, feeds: Sequence[Feed[_native.KvCache]]) -> Floats:
+        rows = sum(feed.n_logits for feed in feeds)
         if rows > len(self._logits):
             # Room to spare costs nothing until it is written, and spares the page faults of growing again.
             self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
         self._model.forward([feed[:4] for feed in feeds], self._logits)
         self._states_shape = sum(len(feed.tokens) for feed in feeds), self._states_shape[1]
-        return self._logits[:rows, : self.vocabulary]
+        return self._logits[:rows, : self.vocab_size]
 
     def states(self) -> Floats:
         states = np.empty(self._states_shape, np.float32)

@@ -5,9 +5,7 @@ import os
 from pathlib import Path
 
 from forerun import _native
-from forerun.errors import InputError, check_integer
-
-MAX_THREADS = 1024
+from forerun.errors import InputError
 
 
 def instruction_set() -> str:
@@ -21,7 +19,6 @@ def instruction_set() -> str:
 def thread_count(threads: int | None) -> int:
     """By default, one for each core that this process may really use. A core's second thread adds no bandwidth."""
     if threads is not None:
-        check_integer("threads", threads, 1, MAX_THREADS)
         return threads
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1

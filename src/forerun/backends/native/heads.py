@@ -88,8 +88,8 @@ class NativeHeads:
     def fork(self, cache: _native.KvCache, length: int) -> _native.KvCache:
         return self._cpu.fork(cache, length)
 
-    def start(self, runs: Sequence[Feed], states: Floats) -> TopK:
-        top = TopK.empty(sum(run.scored for run in runs), _native.RANKS)
+    def start(self, runs: Sequence[Feed[_native.KvCache]], states: Floats) -> TopK:
+        top = TopK.empty(sum(run.n_logits for run in runs), _native.RANKS)
         self._core.start([run[:4] for run in runs], states, *top)
         return TopK(self._vocabulary[top.tokens], top.probabilities)
 

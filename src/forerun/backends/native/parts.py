@@ -153,7 +153,7 @@ class PackedParts:
             heads=config.heads,
             kv_heads=config.kv_heads,
             head_dim=config.head_dim,
-            context=config.context,
+            max_context=config.max_context,
             epsilon=config.epsilon,
             attention_scale=config.attention_scale,
             activation=_ACTIVATIONS[config.family.activation],

@@ -12,8 +12,6 @@ from forerun.checkpoint.naming import DOWN_NORM, OUT_NORM
 from forerun.checkpoint.tensors import FLOATS, Tensors
 from forerun.errors import InputError
 
-QUANTS = ("none", "q8", "q4")
-
 
 def plan_part(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str, norm: str | None = None) -> Part:
     """Checks the tensor's shape and type. Names are given without their ending, ".weight"."""
@@ -55,7 +53,7 @@ def _plan_layer(config: ModelConfig, tensors: Tensors, within: str, quant: str) 
         parts |= {f"{name}.{number}": other for number, other in enumerate(others, 1)}
     if family.qkv_bias:
         parts["qkv_bias"] = Vector({f"{within}{name}.bias": rows for name, rows in config.qkv_rows.items()})
-    norms = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"} if family.head_norms else {}
+    norms = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"} if family.qk_norm else {}
     parts |= {name: Vector({f"{within}{norm}.weight": config.head_dim}) for name, norm in norms.items()}
     norms = {"out_norm": OUT_NORM, "down_norm": DOWN_NORM} if family.outer_norms else {}
     return parts | {name: Vector({f"{within}{norm}.weight": hidden}) for name, norm in norms.items()}
@@ -80,7 +78,7 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> dict[str, Part | Vector]:
 
     def outer(name: str, norm: str | None = None) -> Part:
         # The embedding and the head stay at 8 bits: their errors go straight into the logits.
-        return plan_part(tensors, name, config.vocabulary, config.hidden, "q8" if quant == "q4" else quant, norm)
+        return plan_part(tensors, name, config.vocab_size, config.hidden, "q8" if quant == "q4" else quant, norm)
 
     parts: dict[str, Part | Vector] = {} if config.tied_head else {"embedding": outer("model.embed_tokens")}
     parts |= plan_layers(config, tensors, "model.layers", quant)

@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from forerun.backends.pytorch.cache import TreeCache
 from forerun.backends.pytorch.heads import TorchHeads
 from forerun.backends.pytorch.logits import DeviceLogits
 from forerun.checkpoint.json_config import parse_config
@@ -17,6 +18,8 @@ from forerun.errors import ModelError
 from forerun.heads.files import TrainedHeads
 
 _MAX_CONTEXT = 2**24
+
+TorchCacheT = TypeVar("TorchCacheT", bound=TreeCache)
 
 
 def _context_of(config: Any) -> int:
@@ -39,7 +42,7 @@ def _cached_numbers(config: Any) -> int:
     return int(2 * width * getattr(config, "num_hidden_layers", 32))
 
 
-class TorchBackend(Backend):
+class TorchBackend(Backend[TorchCacheT]):
     name = "torch"
     prefill_rows = 512
 
@@ -47,7 +50,7 @@ class TorchBackend(Backend):
         """`model` is a causal language model of transformers."""
         self.model = model
         self.config = model.config.get_text_config(decoder=True)
-        self.vocabulary, self.context = int(self.config.vocab_size), _context_of(self.config)
+        self.vocab_size, self.max_context = int(self.config.vocab_size), _context_of(self.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.token_bytes = _cached_numbers(self.config) * self.dtype.itemsize
@@ -60,26 +63,26 @@ class TorchBackend(Backend):
         return f"{where}, {str(self.dtype).removeprefix('torch.')}"
 
     @abstractmethod
-    def _run(self, feeds: Sequence[Feed]) -> Tensor:
+    def _run(self, feeds: Sequence[Feed[TorchCacheT]]) -> Tensor:
         """The scored nodes' logits. Sets `_states`."""
 
     @abstractmethod
-    def _keep(self, cache: Any, path: list[int]) -> None: ...
+    def _keep(self, cache: TorchCacheT, path: list[int]) -> None: ...
 
     @abstractmethod
-    def keys_and_values(self, cache: Any) -> list[tuple[Tensor, Tensor]]:
+    def keys_and_values(self, cache: TorchCacheT) -> list[tuple[Tensor, Tensor]]:
         """Each layer's, as [head, token, head_dim]."""
 
     @torch.no_grad()
-    def forward(self, feeds: Sequence[Feed]) -> Logits:
+    def forward(self, feeds: Sequence[Feed[TorchCacheT]]) -> Logits:
         self._check(feeds)
         logits = DeviceLogits.of(self._run(feeds), feeds)
         for feed in feeds:
-            feed.cache.parents = feed.parents
+            feed.cache.hold(feed.parents)
         return logits
 
     @torch.no_grad()
-    def commit(self, cache: Any, path: list[int]) -> None:
+    def commit(self, cache: TorchCacheT, path: list[int]) -> None:
         for parent, node in zip([-1, *path], path, strict=False):
             if not 0 <= node < len(cache.parents) or cache.parents[node] != parent:
                 raise ValueError("the nodes to keep are not a path from the root of the last tree")
@@ -103,7 +106,7 @@ class TorchBackend(Backend):
         vocabulary = heads.vocabulary_for(self.model.name_or_path or "this", fingerprint, config)
         return TorchHeads(heads, vocabulary, config, self.model.get_output_embeddings().weight.detach())
 
-    def _check(self, feeds: Sequence[Feed]) -> None:
+    def _check(self, feeds: Sequence[Feed[TorchCacheT]]) -> None:
         """On a GPU, an index that is out of range would take the whole process down."""
         if not feeds or sum(len(feed.tokens) for feed in feeds) > MAX_ROWS:
             raise ValueError(f"a pass takes from 1 to {MAX_ROWS} nodes")
@@ -114,9 +117,9 @@ class TorchBackend(Backend):
                 raise ValueError("a tree needs a root, and a parent for each token")
             if not all(min(node - 1, 0) <= parent < node for node, parent in enumerate(feed.parents)):
                 raise ValueError("a parent must come before its children")
-            if min(feed.tokens) < 0 or max(feed.tokens) >= self.vocabulary:
+            if min(feed.tokens) < 0 or max(feed.tokens) >= self.vocab_size:
                 raise ValueError("a token is outside the vocabulary")
-            if not 0 <= feed.scored <= len(feed.tokens):
+            if not 0 <= feed.n_logits <= len(feed.tokens):
                 raise ValueError("more nodes are to be scored than the tree has")
-            if feed.cache.length + max(feed.depths()) >= self.context:
+            if feed.cache.length + max(feed.depths()) >= self.max_context:
                 raise ValueError("a node lies past the end of the context")

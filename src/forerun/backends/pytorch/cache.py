@@ -8,11 +8,24 @@ from torch import Tensor
 _SPARE_SLOTS = 64
 
 
-class GrowingCache:
-    def __init__(self) -> None:
-        self.length = 0
-        self.parents: Sequence[int] = ()  # of the tree that lies behind the cached tokens
-        self.layers: dict[int, list[Tensor]] = {}  # keys and values, each [head, slot, head_dim]
+class TreeCache:
+    """Cached tokens, and behind them the nodes of the last tree."""
+
+    def __init__(self, length: int = 0) -> None:
+        self.length = length
+        self.parents: Sequence[int] = ()
+
+    def hold(self, parents: Sequence[int]) -> None:
+        self.parents = parents
+
+    def advance(self, tokens: int) -> None:
+        self.length, self.parents = self.length + tokens, ()
+
+
+class GrowingCache(TreeCache):
+    def __init__(self, length: int = 0, layers: dict[int, list[Tensor]] | None = None) -> None:
+        super().__init__(length)
+        self.layers = layers or {}  # keys and values, each [head, slot, head_dim]
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> list[Tensor]:
         """Puts a tree's keys and values behind the cached ones, and returns both together."""
@@ -32,11 +45,8 @@ class GrowingCache:
             for stored in (both for pair in self.layers.values() for both in pair):
                 slots = slots.to(stored.device)
                 stored[:, self.length : self.length + len(path)] = stored.index_select(1, slots)
-        self.length += len(path)
-        self.parents = ()
+        self.advance(len(path))
 
     def fork(self, length: int) -> "GrowingCache":
-        forked = GrowingCache()
-        forked.length = length
-        forked.layers = {layer: [both[:, :length].clone() for both in pair] for layer, pair in self.layers.items()}
-        return forked
+        layers = {layer: [both[:, :length].clone() for both in pair] for layer, pair in self.layers.items()}
+        return GrowingCache(length, layers)

@@ -23,7 +23,7 @@ _MOST_PADDING = 16  # rows; a tree that is larger than another by more goes in a
 class _Lanes(Cache):
     """The caches of one call, side by side. A lane's nodes are padded on the left, and so is its past."""
 
-    def __init__(self, feeds: Sequence[Feed]) -> None:
+    def __init__(self, feeds: Sequence[Feed[GrowingCache]]) -> None:
         super().__init__(layers=[])
         self._feeds = feeds
         self.width = max(len(feed.tokens) for feed in feeds)
@@ -62,7 +62,7 @@ def _windows_of(config: Any) -> dict[str, int | None]:
     return {kind: known[kind] for kind in kinds}
 
 
-class GeneralBackend(TorchBackend):
+class GeneralBackend(TorchBackend[GrowingCache]):
     pads_trees = True
 
     def __init__(self, model: Any) -> None:
@@ -91,7 +91,7 @@ class GeneralBackend(TorchBackend):
     def _keep(self, cache: GrowingCache, path: list[int]) -> None:
         cache.commit(path)
 
-    def _run(self, feeds: Sequence[Feed]) -> Tensor:
+    def _run(self, feeds: Sequence[Feed[GrowingCache]]) -> Tensor:
         groups: list[list[int]] = []
         for index in sorted(range(len(feeds)), key=lambda index: len(feeds[index].tokens)):
             if not groups or len(feeds[index].tokens) > len(feeds[groups[-1][0]].tokens) + _MOST_PADDING:
@@ -103,7 +103,7 @@ class GeneralBackend(TorchBackend):
         self._states = [states for _, (_, states) in sorted(results.items()) if states is not None]
         return torch.cat([results[index][0] for index in range(len(feeds))])
 
-    def _call(self, feeds: Sequence[Feed]) -> list[tuple[Tensor, Tensor | None]]:
+    def _call(self, feeds: Sequence[Feed[GrowingCache]]) -> list[tuple[Tensor, Tensor | None]]:
         """Each feed's logits and hidden states."""
         lanes = _Lanes(feeds)
         inputs = np.zeros((2, len(feeds), lanes.width), np.int64)
@@ -111,7 +111,7 @@ class GeneralBackend(TorchBackend):
             inputs[:, lane, -len(feed.tokens) :] = feed.tokens, np.add(feed.depths(), feed.cache.length)
         tokens, positions = torch.from_numpy(inputs).to(self.device)
         masks = {kind: self._mask(feeds, lanes, window) for kind, window in self._windows.items()}
-        trimming = {"logits_to_keep": max(1, *(feed.scored for feed in feeds))} if self._trims_logits else {}
+        trimming = {"logits_to_keep": max(1, *(feed.n_logits for feed in feeds))} if self._trims_logits else {}
         states: list[Tensor] = []
         with ExitStack() as stack:
             stack.enter_context(self._products.for_rows(tokens.numel()))
@@ -129,11 +129,11 @@ class GeneralBackend(TorchBackend):
                 **trimming,
             ).logits
         return [
-            (logits[lane, logits.shape[1] - feed.scored :], states[-1][lane, -len(feed.tokens) :] if states else None)
+            (logits[lane, logits.shape[1] - feed.n_logits :], states[-1][lane, -len(feed.tokens) :] if states else None)
             for lane, feed in enumerate(feeds)
         ]
 
-    def _mask(self, feeds: Sequence[Feed], lanes: _Lanes, window: int | None) -> Tensor:
+    def _mask(self, feeds: Sequence[Feed[GrowingCache]], lanes: _Lanes, window: int | None) -> Tensor:
         seen = np.zeros((len(feeds), 1, lanes.width, lanes.slots), bool)
         seen[..., -1] = True  # a row of padding must see something
         for lane, feed in enumerate(feeds):

@@ -37,7 +37,7 @@ class TorchHeads:
     def fork(self, cache: GrowingCache, length: int) -> GrowingCache:
         return cache.fork(length)
 
-    def start(self, runs: Sequence[Feed], states: Floats) -> TopK:
+    def start(self, runs: Sequence[Feed[GrowingCache]], states: Floats) -> TopK:
         lengths = [len(run.tokens) for run in runs]
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class TorchHeads:
         embedded = self._embed([token for run in runs for token in run.tokens])
         positions = self._tensor([run.cache.length + depth for run in runs for depth in range(len(run.tokens))])
         rows = self._tensor(
-            [row for run, end in zip(runs, np.cumsum(lengths), strict=True) for row in range(end - run.scored, end)]
+            [row for run, end in zip(runs, np.cumsum(lengths), strict=True) for row in range(end - run.n_logits, end)]
         )
         inputs = unit_rms(torch.from_numpy(states).to(self._lm_head.device)).to(self._lm_head.dtype)
         self._carried, self._level = self._network.augment(inputs, embedded, positions, attend, rows), 0

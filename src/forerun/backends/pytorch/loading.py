@@ -29,7 +29,7 @@ def _without_unsafe(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: _without_unsafe(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def load_backend(checkpoint: Checkpoint, device: torch.device) -> TorchBackend:
+def load_backend(checkpoint: Checkpoint, device: torch.device) -> TorchBackend[Any]:
     settings, name = _without_unsafe(checkpoint.settings), checkpoint.files.name
     if settings.get("quantization_config"):
         raise ModelError("config.json: the option quantization_config is not supported")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -22,20 +22,20 @@ def _mix(words: Tensor) -> Tensor:
     return words ^ words >> 15
 
 
-def gumbel_noise(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     """[row, token], from the row's seed and position alone. `seeds` holds two 32-bit words for each row."""
     keys = _mix(_mix(positions + seeds[:, 0] & _WORD) ^ seeds[:, 1])
-    words = _mix(_mix(torch.arange(vocabulary, device=seeds.device)) ^ keys[:, None])
+    words = _mix(_mix(torch.arange(vocab_size, device=seeds.device)) ^ keys[:, None])
     return -(-((words >> 8 | 1) * 2.0**-24).log()).log()
 
 
 def _sample(logits: Tensor, samplers: Sequence[Sampler], positions: Sequence[int]) -> Tensor:
     """What Sampler does on the host, for all rows at once."""
-    options, vocabulary, device = [sampler.options for sampler in samplers], logits.shape[1], logits.device
+    options, vocab_size, device = [sampler.options for sampler in samplers], logits.shape[1], logits.device
     numbers = [(one.temperature, math.log(one.min_p) if one.min_p else -math.inf, one.top_p) for one in options]
     temperature, least, top_p = torch.tensor(numbers).to(device, non_blocking=True).T[:, :, None]
     words = [
-        (*divmod(sampler.seed, 2**32), position, min(one.top_k or vocabulary, vocabulary))
+        (*divmod(sampler.seed, 2**32), position, min(one.top_k or vocab_size, vocab_size))
         for sampler, position, one in zip(samplers, positions, options, strict=True)
     ]
     integers = torch.tensor(words).to(device, non_blocking=True)
@@ -46,7 +46,7 @@ def _sample(logits: Tensor, samplers: Sequence[Sampler], positions: Sequence[int
         shares = ranked.softmax(1)
         kept = ((shares.cumsum(1) - shares < top_p) | (top_p == 1)) & (ranked > -math.inf)
         least = torch.maximum(least, ranked.gather(1, kept.sum(1, keepdim=True).clamp(min=1) - 1))
-    keys = scores + gumbel_noise(integers[:, :2], integers[:, 2], vocabulary)
+    keys = scores + gumbel_noise(integers[:, :2], integers[:, 2], vocab_size)
     return keys.masked_fill(scores < least, -math.inf).argmax(1)
 
 
@@ -57,7 +57,7 @@ class DeviceLogits:
         self._values, self._picks, self.top = values, picks, top
 
     @classmethod
-    def of(cls, values: Tensor, feeds: Sequence[Feed]) -> "DeviceLogits":
+    def of(cls, values: Tensor, feeds: Sequence[Feed[Any]]) -> "DeviceLogits":
         """`values` has a row for each scored node. This is where the host waits for the device."""
         values = values.float()
         decided: list[bool] = []
@@ -67,9 +67,9 @@ class DeviceLogits:
             if sampler and not sampler.greedy:
                 sampler.foreseeable = False
                 first = feed.cache.length + 1 - sampler.prompt_length
-                depths = feed.depths()[len(feed.tokens) - feed.scored :]
+                depths = feed.depths()[len(feed.tokens) - feed.n_logits :]
                 sampled += [(row, sampler, first + depth) for row, depth in enumerate(depths, len(decided))]
-            decided += [sampler is not None] * feed.scored
+            decided += [sampler is not None] * feed.n_logits
         best, picks = values.max(1)
         if sampled:
             rows, samplers, positions = zip(*sampled, strict=True)

@@ -16,11 +16,11 @@ from forerun.errors import UnsupportedError
 _TOLERANCES = {torch.float32: 0.002, torch.float64: 0.002, torch.float16: 0.03, torch.bfloat16: 0.15}
 
 
-def disagreement(backend: TorchBackend, prompt_length: int = 3) -> float:
+def disagreement(backend: TorchBackend[Any], prompt_length: int = 3) -> float:
     """How far logits stray from those of the model's plain `forward`, through a tree, a batch and a commit."""
-    length = max(1, min(prompt_length, backend.context - 4))
+    length = max(1, min(prompt_length, backend.max_context - 4))
     *prompt, root, rejected, kept, last = (
-        np.random.default_rng(0).integers(backend.vocabulary, size=length + 4).tolist()
+        np.random.default_rng(0).integers(backend.vocab_size, size=length + 4).tolist()
     )
     cache, other = backend.open(), backend.open()
     backend.forward([Feed.chain(cache, prompt, 0)])
@@ -35,7 +35,7 @@ def disagreement(backend: TorchBackend, prompt_length: int = 3) -> float:
     return float(((found - expected).std(1) / (expected.std(1) + 1e-9)).max())
 
 
-def _checked(backend: TorchBackend, prompt_length: int) -> TorchBackend:
+def _checked(backend: TorchBackend[Any], prompt_length: int) -> TorchBackend[Any]:
     if not (found := disagreement(backend, prompt_length)) <= _TOLERANCES.get(backend.dtype, 0):
         raise UnsupportedError(
             f"its logits for a tree differ from those for plain text, by {found:.2g} of their spread"
@@ -47,7 +47,7 @@ def _wants_tuning(model: Any) -> bool:
     return bool(model.device.type == "cuda" and find_spec("triton"))
 
 
-def backend_for(model: Any) -> TorchBackend:
+def backend_for(model: Any) -> TorchBackend[Any]:
     """Raises an UnsupportedError that says why, if the model cannot check a tree."""
     if _wants_tuning(model):
         try:

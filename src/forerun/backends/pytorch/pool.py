@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from forerun.backends.pytorch.cache import TreeCache
+
 PAGE = 64  # slots
 _FIRST_PAGES = 32
 
@@ -19,11 +21,10 @@ class _Page:
         self._free.append(self.number)
 
 
-class PagedCache:
-    def __init__(self) -> None:
-        self.length = 0
-        self.parents: Sequence[int] = ()  # of the tree that lies behind the cached tokens
-        self.pages: list[_Page] = []
+class PagedCache(TreeCache):
+    def __init__(self, length: int = 0, pages: Sequence[_Page] = ()) -> None:
+        super().__init__(length)
+        self.pages = list(pages)
 
     def slots(self, places: Sequence[int]) -> list[int]:
         return [self.pages[place // PAGE].number * PAGE + place % PAGE for place in places]
@@ -54,8 +55,7 @@ class PagePool:
             if node != depth:
                 source, target = cache.slots([cache.length + node, cache.length + depth])
                 self._moves.append((source, target))
-        cache.length += len(path)
-        cache.parents = ()
+        cache.advance(len(path))
 
     def settle(self) -> None:
         """Makes the moves that commits have asked for, for all sequences and layers in one copy."""
@@ -67,8 +67,7 @@ class PagePool:
     def fork(self, cache: PagedCache, length: int) -> PagedCache:
         """Full pages never change again, so the two share them."""
         self.settle()
-        forked, rest = PagedCache(), range(length - length % PAGE, length)
-        forked.length, forked.pages = length, cache.pages[: length // PAGE]
+        forked, rest = PagedCache(length, cache.pages[: length // PAGE]), range(length - length % PAGE, length)
         self.reserve(forked, 0)
         self._moves += zip(cache.slots(rest), forked.slots(rest), strict=True)
         self.settle()

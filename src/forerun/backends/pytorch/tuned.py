@@ -33,7 +33,7 @@ def _walk(parents: Sequence[int]) -> tuple[list[int], list[int]]:
     return enters, [enter + size for enter, size in zip(enters, sizes, strict=True)]
 
 
-class TunedBackend(TorchBackend):
+class TunedBackend(TorchBackend[PagedCache]):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._llama = llama = Llama(model)
@@ -61,21 +61,21 @@ class TunedBackend(TorchBackend):
     def _keep(self, cache: PagedCache, path: list[int]) -> None:
         self.pool.commit(cache, path)
 
-    def _run(self, feeds: Sequence[Feed]) -> Tensor:
+    def _run(self, feeds: Sequence[Feed[PagedCache]]) -> Tensor:
         self.pool.settle()
         rows = sum(len(feed.tokens) for feed in feeds)
-        is_step = rows <= _GRAPH_ROWS[-1] and all(feed.scored == len(feed.tokens) for feed in feeds)
+        is_step = rows <= _GRAPH_ROWS[-1] and all(feed.n_logits == len(feed.tokens) for feed in feeds)
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             if is_step:
                 states, logits = self._step(self._lay_out(feeds, next(size for size in _GRAPH_ROWS if size >= rows)))
             else:
                 states, normed = self._llama(self._lay_out(feeds, rows), self.pool.tensor)
                 parts = zip(normed.split([len(feed.tokens) for feed in feeds]), feeds, strict=True)
-                logits = self.model.lm_head(torch.cat([part[len(part) - feed.scored :] for part, feed in parts]))
+                logits = self.model.lm_head(torch.cat([part[len(part) - feed.n_logits :] for part, feed in parts]))
         self._states = [states[:rows]]
         return logits[:rows]
 
-    def _lay_out(self, feeds: Sequence[Feed], rows: int) -> Layout:
+    def _lay_out(self, feeds: Sequence[Feed[PagedCache]], rows: int) -> Layout:
         """Sends everything that the pass must know in one copy, to where a graph of its size will read it."""
         tile_rows = _LARGE_TILE if max(len(feed.tokens) for feed in feeds) > _SMALL_TILE else _SMALL_TILE
         fields: list[list[int]] = [[] for _ in range(_ROW_FIELDS)]

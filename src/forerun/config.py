@@ -1,0 +1,158 @@
+"""Every option, declared once. The command line, `LLM`, the server and Ray fill these configs, which check themselves.
+
+A field that has a help text is also a flag: `top_k` becomes `--top-k`, and `learn`, which is on, `--no-learn`.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self, TypedDict
+
+from forerun.errors import InputError, check_integer, check_number
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+BACKENDS = ("auto", "native", "torch")
+QUANTS = ("none", "q8", "q4")
+HEAD_ARCHITECTURES = ("clover", "clover2", "medusa")
+DRAFTERS = ("auto", "recycling", "lookup", *HEAD_ARCHITECTURES, "none")
+MAX_TREE_NODES = 256
+MAX_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1024
+
+
+@dataclass(frozen=True)
+class Option:
+    kind: type
+    help: str = ""
+    low: float = 0
+    high: float = math.inf
+    above_low: bool = False
+    choices: tuple[str, ...] | None = None
+
+    def check(self, name: str, value: Any) -> None:
+        if self.choices and value not in self.choices:
+            raise InputError(f"unknown {name} {value!r}; choose from {', '.join(self.choices)}")
+        if self.kind is int:
+            check_integer(name, value, int(self.low), self.high)
+        if self.kind is float:
+            check_number(name, value, self.low, self.high, above_low=self.above_low)
+
+
+def option(default: object, *description: Any, **details: Any) -> Any:
+    return field(default=default, metadata={"option": Option(*description, **details)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    def __post_init__(self) -> None:
+        for one in fields(self):
+            value = getattr(self, one.name)
+            if one.metadata and (value is not None or one.default is not None):
+                one.metadata["option"].check(one.name, value)
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any], **changes: Any) -> Self:
+        """From those of the values that are its fields, such as a command's arguments."""
+        return cls(**{one.name: values[one.name] for one in fields(cls) if one.name in values} | changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadConfig(Config):
+    """Which model runs, and where."""
+
+    model: str | Path = option(DEFAULT_MODEL, str, "a name on the hub, a folder, a GGUF file, or owner/name/file.gguf")
+    backend: str = option("auto", str, "auto takes a GPU if there is one, else native", choices=BACKENDS)
+    device: str | None = option(None, str, "cpu, or one of PyTorch's, such as cuda or cuda:1")
+    quant: str | None = option(None, str, "of the native back end (default: q8; none for GGUF)", choices=QUANTS)
+    threads: int | None = option(None, int, "default: one for each usable core", 1, 1024)
+    parse_special: bool = option(False, bool, "read special tokens that are written in a message as those tokens")
+    progress: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(LoadConfig):
+    """How it drafts, and how much it takes on."""
+
+    drafter: str = option("auto", str, "where draft tokens come from", choices=DRAFTERS)
+    heads: str | Path | None = option(None, str, "trained heads: a folder, or a name on the hub")
+    tree_nodes: int | None = option(None, int, "fix the tree's size, root included", 1, MAX_TREE_NODES)
+    learn: bool = option(True, bool, "store nothing of this text")
+    max_batch: int = option(32, int, "answers at once", 1, 256)
+    cache_gb: float | None = option(
+        None, float, "for the KV cache (default: a quarter of the memory, at most 4)", 0, 100_000, above_low=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(EngineConfig):
+    max_queue: int = option(256, int, "answers that may wait", 0, 100_000)
+    # Supervisors commonly kill after 30.
+    drain_seconds: int = option(25, int, "how long open requests may go on after SIGTERM", 1, 86_400)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Config):
+    """How each token is chosen."""
+
+    temperature: float = option(0.0, float, "0 is greedy", 0, 100)
+    seed: int | None = option(None, int, "one seed gives one text, with any drafter", -(2**63), 2**64 - 1)
+    top_k: int = option(0, int, "sample among the K likeliest tokens; 0 is all")
+    top_p: float = option(1.0, float, "sample among the likeliest tokens that make up this share", 0, 1, above_low=True)
+    min_p: float = option(0.0, float, "sample among tokens at least this likely, relative to the best", 0, 1)
+    repetition_penalty: float = option(1.0, float, "divides the logits of tokens already in the text", 0.01, 100)
+    presence_penalty: float = option(0.0, float, "subtracted from tokens already in the answer", -2, 2)
+    frequency_penalty: float = option(0.0, float, "subtracted for each time a token is in the answer", -2, 2)
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = option(None, int, high=MAX_LOGPROBS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise InputError("logit_bias must map token ids to numbers")
+        for token, bias in (self.logit_bias or {}).items():
+            check_integer("a logit_bias token", token, 0)
+            check_number("a logit_bias value", bias, -100, 100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig(SamplingParams):
+    """The same, and where an answer ends."""
+
+    max_tokens: int | None = option(None, int, low=1)  # None: where the context does
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Collection[int] | None = None
+    ignore_eos: bool = False
+    draft: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        stops = self.stop_strings
+        if not isinstance(stops, Sequence) or not all(isinstance(text, str) and text for text in stops):
+            raise InputError("stop must be a string or a list of strings, none of them empty")
+        if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_CHARACTERS for text in stops):
+            raise InputError(f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters")
+        if not isinstance(self.stop_token_ids, Collection | None):
+            raise InputError("stop_token_ids must be a list of token ids")
+        for token in self.stop_token_ids or ():
+            check_integer("a stop token id", token, 0)
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return () if self.stop is None else (self.stop,) if isinstance(self.stop, str) else self.stop
+
+
+class GenerationOptions(TypedDict, total=False):
+    """GenerationConfig's fields as an editor sees them in `generate`, less those that it names itself."""
+
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    stop_token_ids: Collection[int] | None
+    ignore_eos: bool
+    draft: bool

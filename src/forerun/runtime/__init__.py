@@ -1,0 +1,1 @@
+"""One way into the engine: a loaded model, the builder, and the runner that takes jobs and gives events."""
