@@ -3,13 +3,11 @@
 import argparse
 from pathlib import Path
 
-from forerun.bench.race import Runner, Tally, batches, race
-from forerun.config import LoadConfig
-from forerun.core.budget import FixedBudget
-from forerun.core.engine import Engine
+from forerun.bench.race import Contender, Tally, batches, race
+from forerun.config import EngineConfig, GenerationConfig, LoadConfig
 from forerun.drafters.auto import AutoDrafter, Use
-from forerun.drafters.table_store import load_starter
 from forerun.prompts import read_prompts
+from forerun.runtime.build import Builder
 from forerun.runtime.model import Model
 
 
@@ -23,25 +21,27 @@ def main():
     options = parser.parse_args()
     model = Model(LoadConfig(model=options.model, quant="q8"))
 
-    def runner(without=Use(0), starter=True, reads_prompts=False):  # noqa: B008
-        drafter = AutoDrafter(model.backend.vocab_size, Use.ALL & ~without)
-        drafter.reads_prompts = reads_prompts
-        load_starter(drafter.core, model.tokenizer.digest if starter else "")
-        return Runner(Engine(model.backend, drafter, FixedBudget(options.nodes)))
+    def contender(without=Use(0), starter=True, reads_prompts=False):  # noqa: B008
+        def new_drafter(table):
+            uses = Use.ALL & ~without
+            return AutoDrafter(model.backend.vocab_size, uses, table=table, reads_prompts=reads_prompts)
 
-    runners = {"everything": runner()}
+        builder = Builder(EngineConfig(tree_nodes=options.nodes))
+        return Contender(builder, model, starter=starter, new_drafter=new_drafter)
+
+    contenders = {"everything": contender()}
     if options.temperature:
-        runners["without NOISE"] = runner(Use.NOISE)
+        contenders["without NOISE"] = contender(Use.NOISE)
     else:
         parts = Use.COPIES, Use.LONGER_ORDERS, Use.SKIP, Use.RECENT, Use.REJECTED, Use.RUNNERS_UP, Use.SIBLING
-        runners |= {f"without {part.name}": runner(part) for part in parts}
-        runners |= {
-            "without the starter table": runner(starter=False),
-            "with the prompt's rows": runner(reads_prompts=True),
+        contenders |= {f"without {part.name}": contender(part) for part in parts}
+        contenders |= {
+            "without the starter table": contender(starter=False),
+            "with the prompt's rows": contender(reads_prompts=True),
         }
     for batch in batches(read_prompts(options.prompts), options.per_task, 1):
-        race(model, runners, batch, raw=False, max_tokens=128, temperature=options.temperature, seed=0)
-    for name, each in runners.items():
+        race(model, contenders, batch, False, GenerationConfig(max_tokens=128, temperature=options.temperature, seed=0))
+    for name, each in contenders.items():
         total = sum(each.tallies.values(), Tally())
         print(f"{name}: {total.tokens / total.steps:.3f} tokens/step over {total.tokens} tokens")
 

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 import transformers
 
-from forerun.checkpoint.files import ModelFiles
+from forerun.chat.request import ChatRequest
 from forerun.config import DEFAULT_MODEL, LoadConfig
 from forerun.core.protocols import Feed
 from forerun.prompts import read_prompts
 from forerun.runtime.model import Model
-from forerun.text.tokenizer import Tokenizer
 
 TEXTS, LENGTH = 6, 160
 SHARED_START = 24  # the system message, which every text has
@@ -27,8 +26,8 @@ def main():
     parser.add_argument("--model", default=DEFAULT_MODEL)
     options = parser.parse_args()
 
-    tokenizer = Tokenizer(ModelFiles(options.model))
-    encoded = [tokenizer.encode_prompt(prompt.prompt()) for prompt in read_prompts(options.prompts)]
+    model = Model(LoadConfig(model=options.model))
+    encoded = [model.encode(ChatRequest(prompt.prompt())) for prompt in read_prompts(options.prompts)]
     long = [tokens[:LENGTH] for tokens in encoded if len(tokens) >= LENGTH]
     texts = long[:: len(long) // TEXTS][:TEXTS]
     with torch.no_grad():

@@ -15,12 +15,13 @@ import transformers
 from forerun.backends.pytorch.general import GeneralBackend
 from forerun.backends.pytorch.paths import disagreement
 from forerun.backends.pytorch.tuned import TunedBackend
-from forerun.core.budget import FixedBudget
-from forerun.core.engine import Engine
+from forerun.config import EngineConfig, SamplingParams
 from forerun.core.protocols import Feed
 from forerun.core.request import Request
-from forerun.core.sampling import Sampler, Sampling
-from forerun.drafters.catalog import new_engine
+from forerun.core.sampling import Sampler
+from forerun.drafters.table_store import TableName
+from forerun.runtime.build import Builder
+from forerun.runtime.job import Job
 
 LARGE = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 SMALL = {
@@ -54,20 +55,23 @@ def seconds_of(work, device, repeats):
     return median(timings[1:])
 
 
-def answers_of(engine, prompts, length, sampling):
-    backend = engine.backend
-    requests = [
-        Request(prompt, sampling, vocab_size=backend.vocab_size, max_context=backend.max_context, max_tokens=length)
-        for prompt in prompts
+def new_runner(backend, **options):
+    return Builder(EngineConfig(**options)).build(backend, TableName(None, ""))
+
+
+def answers_of(runner, prompts, length, sampling):
+    backend = runner.engine.backend
+    samplers = [Sampler(sampling, prompt, backend.vocab_size, on_device=True) for prompt in prompts]
+    jobs = [
+        Job(Request(prompt, sampler, max_context=backend.max_context, max_tokens=length, cohort=0))
+        for prompt, sampler in zip(prompts, samplers, strict=True)
     ]
-    engine.submit(*requests)
-    while engine.busy:
-        engine.step()
-    return [request.answer for request in requests]
+    list(runner.events(jobs))
+    return [job.request.answer for job in jobs]
 
 
 def check(model, lengths, answer_length):
-    """In float32, every token must be transformers' own. The second round's guesses are mostly accepted."""
+    """In float32, every token must be transformers' own. The second round's drafts are mostly accepted."""
     backend, failures = TunedBackend(model), []
     prompts = [torch.randint(backend.vocab_size, (length,)).tolist() for length in lengths]
     greedy = [
@@ -76,12 +80,12 @@ def check(model, lengths, answer_length):
         ].tolist()
         for prompt in prompts
     ]
-    seeded = Sampling(temperature=0.7, seed=1, top_p=0.9)
-    sampled = answers_of(Engine(backend, None, FixedBudget(1)), prompts, answer_length, seeded)
+    seeded = SamplingParams(temperature=0.7, seed=1, top_p=0.9)
+    sampled = answers_of(new_runner(backend, drafter="none"), prompts, answer_length, seeded)
     for nodes in (None, 4, 64) if model.device.type == "cuda" else (4,):
-        engine = new_engine(backend, "auto", nodes)
-        for sampling, expected in 2 * [(Sampling(), greedy)] + 2 * [(seeded, sampled)]:
-            if answers_of(engine, prompts, answer_length, sampling) != expected:
+        runner = new_runner(backend, tree_nodes=nodes)
+        for sampling, expected in 2 * [(SamplingParams(), greedy)] + 2 * [(seeded, sampled)]:
+            if answers_of(runner, prompts, answer_length, sampling) != expected:
                 failures.append(f"{nodes or 'adaptive'} nodes at temperature {sampling.temperature}")
     print("float32, tokens equal:", f"NO, with {', '.join(failures)}" if failures else "yes")
     return not failures
@@ -94,7 +98,7 @@ def step_seconds(backend, batch, sizes, context, repeats):
     backend.commit(source, list(range(context)))
     caches, sampler = (
         [backend.fork(source, context) for _ in range(batch)],
-        Sampler(Sampling(), [1], backend.vocab_size),
+        Sampler(SamplingParams(), [1], backend.vocab_size),
     )
     timings = {}
     for size in sizes:

@@ -12,10 +12,11 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from forerun.bench import machine, plot
-from forerun.bench.race import batches, new_runner, race
+from forerun.bench.race import Contender, batches, race
 from forerun.bench.report import rows_of, table_of
-from forerun.config import DEFAULT_MODEL, LoadConfig
+from forerun.config import DEFAULT_MODEL, EngineConfig, GenerationConfig, LoadConfig
 from forerun.prompts import read_prompts
+from forerun.runtime.build import Builder
 from forerun.runtime.model import Model
 
 MODES = {
@@ -68,7 +69,9 @@ def main():
 
     model = Model(LoadConfig(model=options.model, quant=options.quant))
     about = machine.describe(model.backend)
-    runners = {name: new_runner(model, name, None) for name in ["none", *options.drafters.split(",")]}
+    contenders = {
+        name: Contender(Builder(EngineConfig(drafter=name)), model) for name in ["none", *options.drafters.split(",")]
+    }
     totals = defaultdict(Counter)
     with contextlib.ExitStack() as stack:
         slots = stack.enter_context(tempfile.TemporaryDirectory())
@@ -86,16 +89,16 @@ def main():
                 if mode == "plain":
                     post("/slots/0?action=save", filename="prompt")
                     plain = reply["choices"]
-                    race(model, runners, batch, raw=False, max_tokens=128)
+                    race(model, contenders, batch, False, GenerationConfig(max_tokens=128))
                 totals[mode].update(reply["timings"], answers=1, equal=reply["choices"] == plain)
 
-    rows = rows_of({name: runner.tallies for name, runner in runners.items()})
+    rows = rows_of({name: contender.tallies for name, contender in contenders.items()})
     print(about, table_of(rows), sep="\n")
-    print(f"Forerun, prompts: {rows[-len(runners)]['prompt_tokens_per_second']:.1f} tokens/s")
+    print(f"Forerun, prompts: {rows[-len(contenders)]['prompt_tokens_per_second']:.1f} tokens/s")
     print(f"llama.cpp, prompts: {1000 * totals['plain']['prompt_n'] / totals['plain']['prompt_ms']:.1f} tokens/s")
     for mode, total in totals.items():
         speed = 1000 * (total["predicted_n"] - total["answers"]) / total["predicted_ms"]
-        drafts = f"{total['draft_n_accepted']} of {total['draft_n']} guesses accepted"
+        drafts = f"{total['draft_n_accepted']} of {total['draft_n']} draft tokens accepted"
         print(
             f"llama.cpp, {mode}: {speed:.2f} tokens/s; {drafts}; {total['equal']}/{total['answers']} answers as plain"
         )

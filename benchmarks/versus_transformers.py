@@ -4,6 +4,8 @@ Where an answer differs from plain `generate`'s, the gap between the model's two
 """
 
 import argparse
+import os
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 from time import perf_counter
@@ -14,12 +16,8 @@ import transformers
 
 import forerun
 from forerun.bench.race import batches
-from forerun.checkpoint.files import ModelFiles
 from forerun.core.prefixes import shared_length
-from forerun.drafters.catalog import table_of
-from forerun.drafters.table_store import load_starter
 from forerun.prompts import read_prompts
-from forerun.text.tokenizer import Tokenizer
 
 
 def main():
@@ -37,10 +35,9 @@ def main():
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).to(options.device)
     plain = model.generate
-    model.name_or_path, name = "", model.name_or_path  # so that no stored table is read: it may have seen the prompts
+    home = tempfile.TemporaryDirectory()
+    os.environ["FORERUN_HOME"] = home.name  # so that no stored table is read: it may have seen the prompts
     forerun.accelerate(model, tree_nodes=options.tree_nodes, learn=False)
-    model.generate.prepare()
-    load_starter(table_of(model.generate.engine.drafter), Tokenizer(ModelFiles(name)).digest)
     modes = {
         "generate": (plain, {"return_dict_in_generate": True, "output_logits": True}),
         "forerun": (model.generate, {}),

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.models import write_model
+from support.servers import until
 
 from forerun import LLM, InputError
 
@@ -63,7 +64,7 @@ def test_a_short_request_need_not_wait_for_another_threads_long_one(tmp_path):
     llm = LLM(write_model(tmp_path / "long", max_position_embeddings=10**6), drafter="none")
     with ThreadPoolExecutor(1) as pool:
         long = pool.submit(llm.generate, "one", 3000, **ENDLESS)
-        while not llm._engine.busy:
+        while not llm._runner.busy:
             pass
         llm.generate("two", 3)
         assert not long.done()
@@ -102,12 +103,13 @@ def test_a_forked_child_can_generate(llm):
     child.join()
 
 
-def test_a_dropped_stream_stops_its_work(llm):
-    stream = llm.stream("one", **ENDLESS)
+def test_a_dropped_stream_stops_its_work(tmp_path):
+    llm = LLM(write_model(tmp_path / "long", max_position_embeddings=10**6))
+    stream = llm.stream("one", None, **ENDLESS)
     next(stream)
-    assert llm._engine.busy
+    assert llm._runner.busy
     del stream
-    assert not llm._engine.busy
+    until(lambda: not llm._runner.busy)
 
 
 def test_no_limit_means_the_context(llm):
@@ -122,7 +124,7 @@ def test_a_special_token_works_as_a_stop_string(llm):
 def test_a_bad_prompt_in_a_batch_starts_nothing(llm):
     with pytest.raises(InputError, match="empty"):
         llm.generate_batch(["one", ""])
-    assert not llm._engine.busy
+    assert not llm._runner.busy
     assert llm.generate_batch([]) == []
 
 

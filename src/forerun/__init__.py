@@ -1,4 +1,4 @@
-"""The same tokens from a language model, sooner, with no draft model.
+"""Speculative decoding: the same tokens from a language model, sooner, with no draft model.
 
 The names here are the public API; every submodule is internal.
 """
@@ -12,20 +12,19 @@ __all__ = ["LLM", "ForerunError", "InputError", "Logprobs", "ModelError", "Outpu
 __all__ += ["accelerate", "restore"]
 
 if TYPE_CHECKING:
+    from forerun.chat.events import Output
     from forerun.core.request import Stats
     from forerun.core.sampling import Logprobs
     from forerun.dropin import accelerate, restore
-    from forerun.generation import Stream
-    from forerun.job import Output
-    from forerun.llm import LLM
+    from forerun.llm import LLM, Stream
 else:
     # Imported on first use, so that the command is ready for Ctrl-C before the slow imports begin.
     _MODULES = {
         "LLM": "llm",
         "Logprobs": "core.sampling",
-        "Output": "job",
+        "Output": "chat.events",
         "Stats": "core.request",
-        "Stream": "generation",
+        "Stream": "llm",
         "accelerate": "dropin",
         "restore": "dropin",
     }

@@ -12,13 +12,14 @@ from pydantic import TypeAdapter, ValidationError, with_config
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from forerun.errors import InputError, check_integer, check_number
+from forerun.config import ServerConfig, option
+from forerun.errors import InputError, check_integer
 from forerun.server.app import create_app
-from forerun.server.call import Call, Event
+from forerun.server.auth import tenants_of
+from forerun.server.call import Call, Chunk
+from forerun.server.errors import ApiError, failure
 from forerun.server.gateway import Gateway
-from forerun.server.refusal import ApiError
 from forerun.server.service import Service
-from forerun.server.settings import DRAIN_SECONDS, Settings, owners_of
 
 __all__ = ["build"]
 
@@ -27,26 +28,25 @@ _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 @with_config(extra="forbid")
 @dataclass(frozen=True, kw_only=True)
-class _Arguments(Settings):
-    cpus: int = 4  # of one replica
-    gpus: float = 0
-    min_replicas: int = 1
+class _ClusterConfig(ServerConfig):
+    cpus: int = option(4, int, low=1)  # of one replica
+    gpus: float = option(0, float)
+    min_replicas: int = option(1, int, low=1)
     max_replicas: int | None = None
-    target_requests: float = 4  # under way on one replica, above which another is started
+    target_requests: float = option(4, float, high=256, above_low=True)  # on one replica, before another is started
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_integer("cpus", self.cpus, 1)
-        check_integer("min_replicas", self.min_replicas, 1)
-        check_integer(
-            "max_replicas", self.min_replicas if self.max_replicas is None else self.max_replicas, self.min_replicas
-        )
-        check_number("target_requests", self.target_requests, 0, 256, above_low=True)
+        if self.max_replicas is not None:
+            check_integer("max_replicas", self.max_replicas, self.min_replicas)
 
 
 class _Replica:
-    def __init__(self, settings: Settings) -> None:
-        self._service = Service(settings)
+    def __init__(self, config: ServerConfig) -> None:
+        self._service = Service(config)
+
+    async def check_health(self) -> None:
+        await self._service.describe()
 
     async def describe(self) -> dict[str, Any]:
         return await self._service.describe()
@@ -54,13 +54,13 @@ class _Replica:
     async def metrics(self) -> tuple[str, list[Metric]]:
         return serve.get_replica_context().replica_id.unique_id, await self._service.metrics()
 
-    async def answer(self, call: Call) -> AsyncIterator[list[Event] | ApiError]:
+    async def answer(self, call: Call) -> AsyncIterator[list[Chunk] | bytes | ApiError]:
         try:
             async with aclosing(self._service.answer(call)) as batches:
                 async for batch in batches:
                     yield batch
-        except ApiError as error:
-            yield error  # Ray would log one that is raised, and its message can quote the request
+        except Exception as error:
+            yield failure(error)  # Ray would log one that is raised, and its message can quote the request
 
     async def __del__(self) -> None:
         """Ray Serve awaits this once the replica has drained."""
@@ -68,9 +68,9 @@ class _Replica:
             await asyncio.to_thread(service.close)
 
 
-class _Door:
-    def __init__(self, replicas: DeploymentHandle[Any], max_queue: int, owners: Collection[str]) -> None:
-        self._app = create_app(Gateway(replicas, max_queue), owners)
+class _Ingress:
+    def __init__(self, replicas: DeploymentHandle[Any], max_queue: int, tenants: Collection[str]) -> None:
+        self._app = create_app(Gateway(replicas, max_queue), tenants)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -78,7 +78,7 @@ class _Door:
 
 def build(arguments: dict[str, Any]) -> serve.Application:
     try:
-        given = TypeAdapter(_Arguments).validate_python(arguments)
+        given = TypeAdapter(_ClusterConfig).validate_python(arguments)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise InputError(": ".join([*map(str, error["loc"]), error["msg"]])) from None
@@ -95,15 +95,15 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=given.max_batch,
         max_queued_requests=max(1, given.max_queue),
         request_router_config={"request_router_class": _ROUTER},
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=given.drain_seconds,
     )
-    door = serve.deployment(
-        serve.ingress()(_Door),
+    ingress = serve.deployment(
+        serve.ingress()(_Ingress),
         name="door",
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=2 * (most * given.max_batch + given.max_queue) + 64,  # so that the refusal is ours, a 429
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=given.drain_seconds,
     )
-    settings = replace(given, threads=given.threads or given.cpus)
-    application: serve.Application = door.bind(replicas.bind(settings), given.max_queue, owners_of([]))
+    config = replace(given, threads=given.threads or given.cpus)
+    application: serve.Application = ingress.bind(replicas.bind(config), given.max_queue, tenants_of([]))
     return application

@@ -122,8 +122,8 @@ class GenerationConfig(SamplingParams):
     max_tokens: int | None = option(None, int, low=1)  # None: where the context does
     stop: str | Sequence[str] | None = None
     stop_token_ids: Collection[int] | None = None
-    ignore_eos: bool = False
-    draft: bool = True
+    ignore_eos: bool = option(False, bool)
+    draft: bool = option(True, bool)
 
     def __post_init__(self) -> None:
         super().__post_init__()

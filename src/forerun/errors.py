@@ -12,6 +12,16 @@ class InputError(ForerunError, ValueError):
     """A prompt, an option or a file of prompts cannot be used."""
 
 
+class ContextError(InputError):
+    """A text leaves no room for an answer."""
+
+    def __init__(self, name: str, tokens: str, max_context: int) -> None:
+        super().__init__(name, tokens, max_context)
+
+    def __str__(self) -> str:
+        return "the {} has {} tokens, which leaves no room in the model's context of {}".format(*self.args)
+
+
 class ModelError(ForerunError):
     """A model cannot be found, read or run."""
 

@@ -1,28 +1,53 @@
-"""The Python API's entry point."""
+"""The Python API."""
 
+import warnings
 import weakref
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, Unpack
 
-from forerun.config import DEFAULT_MODEL, LoadConfig
-from forerun.core.prefixes import PrefixCache
-from forerun.drafters.catalog import check_drafter, new_engine, table_of
-from forerun.drafters.table_store import TableStore
-from forerun.generation import TextGenerator
-from forerun.heads.files import TrainedHeads
+from forerun.chat.events import Finished, Output, Token
+from forerun.chat.request import GenerationRequest, Message, as_prompt
+from forerun.config import DEFAULT_MODEL, EngineConfig, GenerationConfig, GenerationOptions
+from forerun.errors import InputError
+from forerun.runtime.build import Builder
+from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
-from forerun.turns import Turns
 
-_KEPT_BYTES = 250_000_000  # of earlier requests' caches; the latest is kept whatever its size
+Prompt = str | Sequence[Message]
+Stop = str | Sequence[str] | None
 
-
-def _save(store: TableStore, turns: Turns) -> None:
-    with turns.turn():
-        store.save()
+_PREFIX_GB = 0.25  # of earlier requests' caches; the latest is kept whatever its size
 
 
-class LLM(TextGenerator):
-    """A model from the Hugging Face hub or a folder. docs/usage.md describes the arguments."""
+class Stream(Iterator[str]):
+    """An answer's text, piece by piece. `output` is set once the last piece has been taken."""
+
+    def __init__(self, events: Generator[Token | Finished, None, None]) -> None:
+        self.output: Output | None = None
+        self.source = "model"  # who drafted the latest piece: model, recycled, copied, predicted or heads
+        self._events = events
+
+    def __next__(self) -> str:
+        for event in self._events:
+            if isinstance(event, Finished):
+                self.output = event.output
+            elif event.text:
+                self.source = event.source.name.lower()
+                return event.text
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stops the work and frees its cache, as dropping the stream also does."""
+        self._events.close()
+
+
+class LLM:
+    """A model from the Hugging Face hub, a folder or a GGUF file. docs/usage.md describes the arguments.
+
+    Threads and open streams may share one: their requests then share its steps.
+    """
 
     def __init__(
         self,
@@ -31,33 +56,73 @@ class LLM(TextGenerator):
         drafter: str = "auto",
         tree_nodes: int | None = None,
         threads: int | None = None,
-        *,
-        heads: str | Path | None = None,
-        backend: str = "auto",
-        device: str | None = None,
-        learn: bool = True,
-        progress: bool = True,
+        **options: Any,
     ) -> None:
-        trained = None if heads is None else TrainedHeads(heads)
-        check_drafter(drafter, tree_nodes, trained)
-        loaded = Model(
-            LoadConfig(model=model, quant=quant, threads=threads, progress=progress, backend=backend, device=device)
+        self._config = config = EngineConfig(
+            model=model, quant=quant, drafter=drafter, tree_nodes=tree_nodes, threads=threads, **options
         )
-        loaded_heads = loaded.backend.load_heads(trained) if trained else None
-        super().__init__(loaded, new_engine(loaded.backend, drafter, tree_nodes, loaded_heads))
-        self._engine.scheduler.prefixes = PrefixCache(max(1, _KEPT_BYTES // loaded.backend.token_bytes))
+        builder = Builder(config)
+        self._model = loaded = Model(config)
+        self._runner = builder.build(loaded.backend, loaded.table_name, threaded=True, prefix_gb=_PREFIX_GB)
+        weakref.finalize(self, self._runner.close).atexit = False  # at exit, the runner sees to itself
+        self._runner.preload()
+        self._maker = JobMaker(loaded, self._runner.max_context)
         self.backend = loaded.backend.name  # "native" or "torch"
-        self._store = None
-        if table := table_of(self._engine.drafter):
-            store = TableStore(table, loaded.label, loaded.tokenizer.digest)
-            if learn:
-                self._store = store
-                weakref.finalize(self, _save, store, self._turns)  # when this is collected, or the program ends
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        seed: int | None = None,
+        stop: Stop = None,
+        *,
+        prediction: str | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Output:
+        """Answers a list of messages, or continues a raw string."""
+        return self.generate_batch([prompt], max_tokens, temperature, seed, stop, prediction=[prediction], **options)[0]
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        seed: int | None = None,
+        stop: Stop = None,
+        *,
+        prediction: Sequence[str | None] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> list[Output]:
+        """Several prompts at once. Each answer is the one that `generate` gives."""
+        if isinstance(prompts, str):
+            raise InputError("generate_batch takes a list of prompts, not one string")
+        predictions = [None] * len(prompts) if prediction is None else prediction
+        if isinstance(predictions, str) or len(predictions) != len(prompts):
+            raise InputError("generate_batch takes a list with one prediction, or None, for each prompt")
+        config = GenerationConfig(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop, **options)
+        with closing(self._runner.events(self._jobs(prompts, predictions, config), tokens=False)) as events:
+            outputs = {event.choice: event.output for event in events if isinstance(event, Finished)}
+        return [outputs[choice] for choice in range(len(prompts))]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        seed: int | None = None,
+        stop: Stop = None,
+        *,
+        prediction: str | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Stream:
+        """As `generate`, but yields the text as it comes."""
+        config = GenerationConfig(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop, **options)
+        return Stream(self._events(self._jobs([prompt], [prediction], config)))
 
     def close(self) -> None:
         """Stores now what the drafter has learned."""
-        if self._store:
-            _save(self._store, self._turns)
+        self._runner.save()
 
     def __enter__(self) -> Self:
         return self
@@ -65,6 +130,16 @@ class LLM(TextGenerator):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _after_answers(self) -> None:
-        if self._store:
-            self._store.save_if_due()
+    def _events(self, jobs: list[Job]) -> Generator[Token | Finished, None, None]:
+        yield from self._runner.events(jobs)  # as a method, so that a stream keeps its model alive
+
+    def _jobs(
+        self, prompts: Sequence[Prompt], predictions: Sequence[str | None], config: GenerationConfig
+    ) -> list[Job]:
+        for prediction in predictions:
+            if not isinstance(prediction, str | None):
+                raise InputError(f"prediction must be a string, not {type(prediction).__name__}")
+        if any(predictions) and self._config.drafter != "auto":
+            warnings.warn("prediction has no effect: only the drafter 'auto' reads it", stacklevel=3)
+        request = GenerationRequest(prompts=list(map(as_prompt, prompts)), config=config, predictions=list(predictions))
+        return self._maker.jobs(request)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from forerun.chat.request import Message, as_prompt
 from forerun.core.request import check_prompt
 from forerun.errors import InputError
 from forerun.runtime.model import Model
-from forerun.text.tokenizer import Prompt
 
 MAX_FILE_BYTES = 1 << 30
 _CHAT_IDS = range(81, 161)  # Spec-Bench counts MT-Bench's eight categories as one task
@@ -26,7 +26,7 @@ class TaskPrompt:
     line: int
     prediction: str | None = None
 
-    def prompt(self, raw: bool = False) -> Prompt:
+    def prompt(self, raw: bool = False) -> str | list[Message]:
         return self.text if raw else [{"role": "user", "content": self.text}]
 
 
@@ -103,6 +103,6 @@ def check_lengths(prompts: Iterable[TaskPrompt], model: Model, raw: bool) -> Non
     """Refuses a prompt that cannot be answered now, and not an hour into the job."""
     for prompt in prompts:
         try:
-            check_prompt(model.tokenizer.encode_prompt(prompt.prompt(raw)), model.backend.max_context)
+            check_prompt(model.encode(as_prompt(prompt.prompt(raw))), model.backend.max_context)
         except InputError as error:
             raise InputError(f"line {prompt.line} of the prompts: {error}") from None

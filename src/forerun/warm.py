@@ -2,16 +2,17 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import closing
+from itertools import chain
 
 from tqdm import tqdm
 
-from forerun.core.budget import AdaptiveBudget, FixedBudget
-from forerun.core.engine import MAX_BATCH, Engine
-from forerun.core.request import Request, promised_tokens
+from forerun.chat.request import GenerationRequest, as_prompt
+from forerun.config import EngineConfig, GenerationConfig
 from forerun.drafters.auto import AutoDrafter
-from forerun.drafters.table_store import TableStore
-from forerun.job import Job
 from forerun.prompts import TaskPrompt, check_lengths, distinct
+from forerun.runtime.build import Builder
+from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
 
 # Sampled answers widen the table, and teach the calibrator to read the sampler's noise.
@@ -24,48 +25,35 @@ def _digest(prompt: TaskPrompt, raw: bool, max_tokens: int) -> int:
 
 
 def warm(
-    model: Model,
-    prompts: Sequence[TaskPrompt],
-    *,
-    max_tokens: int,
-    raw: bool = False,
-    tree_nodes: int | None = None,
-    owner: str | None = None,
-    progress: bool = False,
+    config: EngineConfig, prompts: Sequence[TaskPrompt], *, max_tokens: int, raw: bool, tenant: str | None
 ) -> tuple[int, int]:
     """Answers the prompts that the stored table has not seen, and returns their number and their tokens'."""
-    backend = model.backend
-    drafter = AutoDrafter(backend.vocab_size)
-    drafter.reads_prompts = True
-    store = TableStore(drafter.core, model.label, model.tokenizer.digest, owner)
-    engine = Engine(
-        backend,
-        drafter,
-        FixedBudget(tree_nodes) if tree_nodes else AdaptiveBudget(may_rest=False, padded=backend.pads_trees),
+    builder, model = Builder(config), Model(config)
+    runner = builder.build(
+        model.backend,
+        model.table_name,
+        new_drafter=lambda table: AutoDrafter(model.backend.vocab_size, table=table, reads_prompts=True),
     )
+    store, maker = runner.preload(tenant), JobMaker(model)
+    assert store
     prompts = distinct(prompts)
-    pending = [prompt for prompt in reversed(prompts) if _digest(prompt, raw, max_tokens) not in store.warmed]
+    pending = [prompt for prompt in prompts if _digest(prompt, raw, max_tokens) not in store.warmed]
     check_lengths(pending, model, raw)
-    running: dict[Request, int] = {}
-    total, tokens = len(pending), 0
-    try:
-        with tqdm(
-            desc="Warming", initial=len(prompts) - total, total=len(prompts), unit="prompt", disable=not progress
-        ) as bar:
-            while pending or running:
-                while pending and len(running) < MAX_BATCH and promised_tokens(running) < _CACHED_TOKENS:
-                    digest = _digest(pending[-1], raw, max_tokens)
-                    temperature = _TEMPERATURES[digest % len(_TEMPERATURES)]
-                    prompt = pending.pop().prompt(raw)
-                    request = Job(model, prompt, max_tokens=max_tokens, temperature=temperature, seed=digest).request
-                    running[request] = digest
-                    engine.submit(request)
-                for request in engine.step():
-                    if request.finish_reason:
-                        store.warmed.add(running.pop(request))
-                        tokens += len(request.answer)
-                        bar.update()
-                        store.save_if_due()
-    finally:
-        store.save()
-    return total, tokens
+    digests: dict[Job, int] = {}
+
+    def job_for(prompt: TaskPrompt) -> Job:
+        digest = _digest(prompt, raw, max_tokens)
+        temperature = _TEMPERATURES[digest % len(_TEMPERATURES)]
+        options = GenerationConfig(max_tokens=max_tokens, temperature=temperature, seed=digest)
+        [job] = maker.jobs(GenerationRequest(prompts=[as_prompt(prompt.prompt(raw))], config=options), tenant)
+        digests[job] = digest
+        return job
+
+    done, tokens = len(prompts) - len(pending), 0
+    bar = tqdm(desc="Warming", initial=done, total=len(prompts), unit="prompt", disable=not config.progress)
+    with closing(runner), bar:
+        for job in chain.from_iterable(runner.keep_full(map(job_for, pending), _CACHED_TOKENS)):
+            store.warmed.add(digests.pop(job))
+            tokens += len(job.request.answer)
+            bar.update()
+    return len(pending), tokens

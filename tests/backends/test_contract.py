@@ -82,7 +82,8 @@ def test_a_batch_equals_its_members_alone(backend, reference):
     long = 66 if is_interpreted(backend) else 130
     texts = [tokens(count, count) for count in (1, long, 17, 3)]
     feeds = [
-        chain(backend.open(), text)._replace(n_logits=n_logits) for text, n_logits in zip(texts, (1, long, 0, 1), strict=True)
+        chain(backend.open(), text)._replace(n_logits=n_logits)
+        for text, n_logits in zip(texts, (1, long, 0, 1), strict=True)
     ]
     together = np.array(backend.forward(feeds))
     alone = [reference(texts[0]), reference(texts[1]), reference(texts[3])[-1:]]

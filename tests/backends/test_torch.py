@@ -19,8 +19,9 @@ from forerun.backends import choice
 from forerun.backends.pytorch import logits, paths
 from forerun.backends.pytorch.cache import GrowingCache
 from forerun.backends.pytorch.general import GeneralBackend
+from forerun.config import SamplingParams
 from forerun.core.protocols import Feed
-from forerun.core.sampling import Sampler, Sampling
+from forerun.core.sampling import Sampler
 from forerun.errors import UnsupportedError
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -55,7 +56,7 @@ def test_the_device_picks_as_the_host_would_with_the_same_noise(options, monkeyp
 
     monkeypatch.setattr("forerun.core.sampling.gumbel_noise", noise)
     values = torch.randn(200, 30, generator=torch.Generator().manual_seed(0))
-    host, device = (Sampler(Sampling(temperature=0.8, seed=-3, **options), [0], 30) for _ in range(2))
+    host, device = (Sampler(SamplingParams(temperature=0.8, seed=-3, **options), [0], 30) for _ in range(2))
     picked = logits.DeviceLogits.of(values.to(DEVICE), [Feed.chain(GrowingCache(), [0] * 200, 200, device)])
     assert [picked[row] for row in range(200)] == [host.pick(row) for row in values.numpy()]
 

@@ -13,8 +13,7 @@ from support.models import load, logits_of
 
 from forerun import LLM, InputError, ModelError
 from forerun.checkpoint.model import Checkpoint
-from forerun.config import HEAD_ARCHITECTURES
-from forerun.drafters.catalog import DRAFTERS
+from forerun.config import DRAFTERS, HEAD_ARCHITECTURES
 from forerun.heads.design import Design
 
 

@@ -1,13 +1,12 @@
 import random
 
 import pytest
-from support.fakes import CONTEXT, VOCABULARY, FakeBackend, ScriptedDrafter, new_request, run_all
+from support.fakes import CONTEXT, VOCABULARY, FakeBackend, ScriptedDrafter, new_engine, new_request, run_all
 
 from forerun import InputError
+from forerun.config import SamplingParams
 from forerun.core.budget import AdaptiveBudget, FixedBudget
-from forerun.core.engine import Engine
 from forerun.core.protocols import MAX_ROWS, PREFILL_ROWS
-from forerun.core.sampling import Sampling
 from forerun.core.tree import Source, Tree
 
 
@@ -21,11 +20,11 @@ def plain(prompt, sampling=None, **options):
 
 def drafting(requests, skill, budget, **options):
     scripts = {tuple(request.tokens[: request.prompt_length]): request.tokens for request in requests}
-    return Engine(FakeBackend(), ScriptedDrafter(scripts, skill), budget, **options)
+    return new_engine(FakeBackend(), ScriptedDrafter(scripts, skill), budget, **options)
 
 
 def random_case(rng):
-    sampling = Sampling(
+    sampling = SamplingParams(
         temperature=rng.choice([0, 0.7, 2]),
         seed=rng.randrange(99),
         top_k=rng.choice([0, 3]),
@@ -51,7 +50,7 @@ def test_no_drafter_or_schedule_changes_an_answer(seed, skill):
     engine = drafting(expected, skill, budget, max_batch=rng.choice([1, 3, 8]))
     requests = [new_request(prompt, sampling, **options) for prompt, sampling, options in cases]
     for request in requests:
-        engine.submit(request)
+        engine.scheduler.submit(request)
         for _ in range(rng.randrange(3)):
             engine.step()
     run_all(engine, [])
@@ -93,7 +92,7 @@ def test_a_prompt_that_leaves_no_room_is_refused_with_both_numbers(length):
 
 
 def test_a_long_prompt_does_not_stall_a_running_answer():
-    engine = Engine(FakeBackend(), None, AdaptiveBudget())
+    engine = new_engine(FakeBackend(), None, AdaptiveBudget())
     run_all(engine, [new_request([1], max_tokens=9), new_request([2] * 300, max_tokens=1)])
     assert engine.backend.passes[:4] == [[1, PREFILL_ROWS - 1], [1, PREFILL_ROWS], [1, PREFILL_ROWS], [1, 13]]
 
@@ -111,12 +110,12 @@ def test_cancelling_frees_a_request_and_spares_the_others():
     engine = drafting(expected, 1, FixedBudget(3), max_batch=2)
     running, kept, waiting = requests = [new_request([token], max_tokens=20) for token in range(3)]
     for request in requests:
-        engine.submit(request)
+        engine.scheduler.submit(request)
     engine.step()
     engine.step()
     running.cancel()
     waiting.cancel()
-    engine.sweep()
+    engine.scheduler.sweep()
     assert engine.drafter.known == {kept}
     run_all(engine, [])
     assert [request.finish_reason for request in requests] == ["cancelled", "length", "cancelled"]
@@ -127,10 +126,10 @@ def test_an_interrupted_step_leaves_the_engine_usable():
     def interrupt(token):
         raise KeyboardInterrupt
 
-    engine = Engine(FakeBackend(), None, AdaptiveBudget())
+    engine = new_engine(FakeBackend(), None, AdaptiveBudget())
     with pytest.raises(KeyboardInterrupt):
         run_all(engine, [new_request([1], stops_at=interrupt)])
-    assert not engine.busy
+    assert not engine.scheduler.busy
     assert run_all(engine, [new_request([1], max_tokens=5)])[0].tokens == plain([1], max_tokens=5).tokens
 
 

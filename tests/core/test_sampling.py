@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 
 from forerun import InputError, ModelError
-from forerun.core.sampling import Sampler, Sampling, gumbel_noise, logprobs_of
+from forerun.config import SamplingParams
+from forerun.core.sampling import Sampler, gumbel_noise, logprobs_of
 
 SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 LOGITS = np.log(SHARES).astype(np.float32) + 3
 
 
 def picks(count, logits=LOGITS, prompt=(), **options):
-    sampler = Sampler(Sampling(**options), prompt, len(logits))
+    sampler = Sampler(SamplingParams(**options), prompt, len(logits))
     return [sampler.pick(np.array(logits, np.float32)) for _ in range(count)]
 
 
@@ -42,7 +43,7 @@ def test_the_noise_of_a_seed_never_changes():
 
 
 def test_noise_seen_ahead_is_the_noise_that_is_used():
-    sampler = Sampler(Sampling(temperature=1, seed=2), [], 5)
+    sampler = Sampler(SamplingParams(temperature=1, seed=2), [], 5)
     foreseen = [int((LOGITS + noise).argmax()) for noise in sampler.noise_ahead(20)]
     assert [sampler.pick(LOGITS) for _ in range(20)] == foreseen == picks(20, temperature=1, seed=2)
 

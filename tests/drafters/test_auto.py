@@ -2,12 +2,11 @@ import random
 
 import numpy as np
 import pytest
-from support.fakes import VOCABULARY, FakeBackend, new_request, run_all
+from support.fakes import VOCABULARY, FakeBackend, new_engine, new_request, run_all
 
 from forerun import _native
+from forerun.config import SamplingParams
 from forerun.core.budget import FixedBudget
-from forerun.core.engine import Engine
-from forerun.core.sampling import Sampling
 from forerun.core.tree import Source
 from forerun.drafters.auto import TABLE_SLOTS, AutoDrafter, Use
 from forerun.drafters.table_file import SLOT
@@ -22,9 +21,11 @@ def calibrated(vocabulary, uses=Use.ALL):
 
 def answer_many(drafter, memory, nodes=4, temperature=0.0, count=60):
     """Short answers, which cannot copy much. Returns the later half."""
-    rng, engine = random.Random(0), Engine(FakeBackend(memory), drafter, FixedBudget(nodes), max_batch=1)
+    rng, engine = random.Random(0), new_engine(FakeBackend(memory), drafter, FixedBudget(nodes), max_batch=1)
     requests = [
-        new_request(rng.choices(range(VOCABULARY), k=3), Sampling(temperature=temperature, seed=seed), max_tokens=13)
+        new_request(
+            rng.choices(range(VOCABULARY), k=3), SamplingParams(temperature=temperature, seed=seed), max_tokens=13
+        )
         for seed in range(count)
     ]
     return run_all(engine, requests)[count // 2 :]

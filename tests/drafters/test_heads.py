@@ -3,16 +3,15 @@ import sys
 
 import numpy as np
 import pytest
-from support.fakes import run_all
+from support.fakes import new_engine, run_all
 from support.heads import DESIGNS, label, probabilities_of, random_student, save_student
 from support.models import load
 
 from forerun import LLM
+from forerun.config import SamplingParams
 from forerun.core.budget import FixedBudget
-from forerun.core.engine import Engine
-from forerun.core.prefixes import PrefixCache
 from forerun.core.request import Request
-from forerun.core.sampling import Sampling
+from forerun.core.sampling import Sampler
 from forerun.core.tree import Source
 from forerun.drafters.heads import HeadsDrafter
 from forerun.heads.design import Design
@@ -20,7 +19,10 @@ from forerun.heads.design import Design
 
 def request_for(backend, prompt, max_tokens=40):
     return Request(
-        prompt, Sampling(), vocab_size=backend.vocab_size, max_context=backend.max_context, max_tokens=max_tokens
+        prompt,
+        Sampler(SamplingParams(), prompt, backend.vocab_size),
+        max_context=backend.max_context,
+        max_tokens=max_tokens,
     )
 
 
@@ -55,13 +57,12 @@ def test_decoding_aligns_positions_as_training_does(tiny, tmp_path, architecture
     prompts = [np.random.default_rng(length).integers(0, 256, length).tolist() for length in (200, 1, 97)]
 
     def plainly(prompt):
-        return run_all(Engine(backend, None, FixedBudget(1)), [request_for(backend, prompt)])[0].tokens
+        return run_all(new_engine(backend, None, FixedBudget(1)), [request_for(backend, prompt)])[0].tokens
 
     later = [[*plainly(prompts[0]), 1, 2], [*prompts[2][:70], 3]]
     script = {tuple(prompt): plainly(prompt) for prompt in prompts + later}
     drafter = Watched(backend, heads, script)
-    engine = Engine(backend, drafter, FixedBudget(5))
-    engine.scheduler.prefixes = PrefixCache(1000)
+    engine = new_engine(backend, drafter, FixedBudget(5), prefix_tokens=1000)
     requests = [r for wave in (prompts, later) for r in run_all(engine, [request_for(backend, p) for p in wave])]
 
     assert [request.tokens for request in requests] == list(script.values())
@@ -91,8 +92,8 @@ def test_a_tree_holds_the_likeliest_paths_of_the_heads(tiny, tmp_path):
     for head in student.network.heads:
         head.norm.weight.data *= 8  # sure enough of themselves to make a deep tree
     drafter = HeadsDrafter(261, backend.load_heads(save_student(tmp_path / "h", model.checkpoint, student)), alone=True)
-    engine, requests = Engine(backend, drafter, FixedBudget(1)), [request_for(backend, [5, 6, n]) for n in range(4)]
-    engine.submit(*requests)
+    engine, requests = new_engine(backend, drafter, FixedBudget(1)), [request_for(backend, [5, 6, n]) for n in range(4)]
+    engine.scheduler.submit(*requests)
     engine.step()
     depths = set()
     for request, tree in zip(requests, drafter.propose(requests, 10, 0), strict=True):
@@ -111,8 +112,8 @@ def test_heads_that_rest_do_not_catch_up_on_everything(tiny, tmp_path):
     model = load(tiny, "q8", 1)
     backend, student = model.backend, random_student(model.checkpoint, Design("clover"))
     drafter = HeadsDrafter(261, backend.load_heads(save_student(tmp_path / "h", model.checkpoint, student)), alone=True)
-    engine, request = Engine(backend, drafter, FixedBudget(1)), request_for(backend, [1, 2, 3], 200)
-    engine.submit(request)
+    engine, request = new_engine(backend, drafter, FixedBudget(1)), request_for(backend, [1, 2, 3], 200)
+    engine.scheduler.submit(request)
     for _ in range(100):
         engine.step()
     assert len(drafter.propose([request], 4, 0)[0]) == 4

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from forerun.config import SamplingParams
+from forerun.core.engine import Engine
 from forerun.core.protocols import Backend, Drafter, TopK
 from forerun.core.request import Request
-from forerun.core.sampling import Sampling
+from forerun.core.sampling import Sampler
+from forerun.core.scheduler import Limits
 from forerun.core.tree import Source, Tree
 
 VOCABULARY = 12
@@ -23,6 +26,7 @@ class FakeCache:
 
 class FakeBackend(Backend):
     vocab_size, max_context = VOCABULARY, CONTEXT
+    token_bytes = 1000
 
     def __init__(self, memory=CONTEXT):
         """With a short `memory` the model repeats itself, and can be learned."""
@@ -95,12 +99,15 @@ class ScriptedDrafter(Drafter):
 
 
 def new_request(prompt, sampling=None, **options):
-    return Request(prompt, sampling or Sampling(), vocab_size=VOCABULARY, max_context=CONTEXT, **options)
+    return Request(prompt, Sampler(sampling or SamplingParams(), prompt, VOCABULARY), max_context=CONTEXT, **options)
+
+
+def new_engine(backend, drafter, budget, **limits):
+    return Engine(backend, drafter, budget, Limits(**limits))
 
 
 def run_all(engine, requests):
-    for request in requests:
-        engine.submit(request)
-    while engine.busy:
+    engine.scheduler.submit(*requests)
+    while engine.scheduler.busy:
         engine.step()
     return requests

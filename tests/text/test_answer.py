@@ -6,7 +6,8 @@ import tokenizers
 from support.models import byte_tokenizer
 
 from forerun import InputError
-from forerun.text.answer import AnswerText, stop_strings
+from forerun.config import GenerationConfig
+from forerun.text.answer import AnswerText
 
 
 def streamed(core, tokens, stops=(), follows=()):
@@ -75,4 +76,4 @@ def test_a_stray_byte_from_a_sentencepiece_model_is_one_bad_character():
 @pytest.mark.parametrize("stop", ["", [""], [1], 5, ["x"] * 257, "x" * 1025], ids=lambda stop: str(stop)[:9])
 def test_bad_stop_strings(stop):
     with pytest.raises(InputError, match="stop"):
-        stop_strings(stop)
+        GenerationConfig(stop=stop)

@@ -8,7 +8,7 @@ from support.models import load, logits_of
 
 from forerun import InputError
 from forerun.train.batches import shuffled
-from forerun.train.collect import collect, jobs_of
+from forerun.train.collect import collect, tasks_of
 from forerun.train.examples import Example
 from forerun.train.features import FeatureStore, Shard
 
@@ -24,7 +24,7 @@ def examples(count):
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_features_are_the_models_own_at_every_position(tiny, tmp_path, backend):
     model, store, given = load(tiny, threads=1, backend=backend), FeatureStore(tmp_path, {}), examples(40)
-    collect(model, islice(jobs_of(given, again=True), 45), store, "training", max_tokens=9)
+    collect(model, islice(tasks_of(given, again=True), 45), store, "training", max_tokens=9)
     passages = sorted(shuffled(store.shards("training"), 0), key=lambda passage: passage.number)
     assert [passage.number for passage in passages] == list(range(45))
     for passage, example in zip(passages, given + given[1:], strict=False):
@@ -40,7 +40,7 @@ def test_features_are_the_models_own_at_every_position(tiny, tmp_path, backend):
 
 def test_processes_share_the_jobs_and_skip_those_done():
     def numbers(**options):
-        return [job.number for job in islice(jobs_of(examples(5), **options), 4)]
+        return [job.number for job in islice(tasks_of(examples(5), **options), 4)]
 
     assert numbers(again=False, share=(1, 2)) == [1, 3]
     assert numbers(again=True, share=(0, 2), skipped={2}) == [0, 4, 6, 8]
@@ -48,9 +48,9 @@ def test_processes_share_the_jobs_and_skip_those_done():
 
 def test_collecting_ends_at_its_size_or_its_deadline(tiny, tmp_path):
     model, store = load(tiny, "q8", 1), FeatureStore(tmp_path, {})
-    collect(model, jobs_of(examples(3), again=True), store, "training", max_tokens=5, train_tokens=600)
+    collect(model, tasks_of(examples(3), again=True), store, "training", max_tokens=5, train_tokens=600)
     assert 600 <= sum(shard.train_tokens for shard in store.shards("training")) < 900
-    collect(model, jobs_of(examples(3), again=True), store, "held-out", max_tokens=200, deadline=monotonic())
+    collect(model, tasks_of(examples(3), again=True), store, "held-out", max_tokens=200, deadline=monotonic())
     assert 0 < sum(shard.train_tokens for shard in store.shards("held-out")) < 200
 
 

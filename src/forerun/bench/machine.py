@@ -31,7 +31,7 @@ def bandwidth(cpu: _native.Cpu, data: NDArray[np.uint8]) -> float:
     return len(data) / median(timings)
 
 
-def describe(backend: Backend) -> dict[str, Any]:
+def describe(backend: Backend[Any]) -> dict[str, Any]:
     about: dict[str, Any] = {"cpu": cpu_name(), "summary": backend.summary, "quant": "none"}
     if not isinstance(backend, NativeBackend):
         return about
@@ -44,7 +44,7 @@ def describe(backend: Backend) -> dict[str, Any]:
     }
 
 
-def step_seconds(backend: Backend, repeats: int = 7, context: int = CONTEXT) -> dict[int, float]:
+def step_seconds(backend: Backend[Any], repeats: int = 7, context: int = CONTEXT) -> dict[int, float]:
     """The median time of a pass by tree size, after a context. The sizes take turns."""
     cache, context = backend.open(), max(0, min(context, backend.max_context - 8))
     for start in range(0, context, PREFILL_ROWS):

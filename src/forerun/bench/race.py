@@ -3,19 +3,20 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import zip_longest
 from time import perf_counter
 from typing import Any
 
-from forerun.core.engine import Engine
+from forerun.chat.request import GenerationRequest, as_prompt
+from forerun.config import GenerationConfig
 from forerun.core.request import Request
-from forerun.drafters.catalog import new_engine, table_of
-from forerun.drafters.table_store import load_starter
-from forerun.heads.files import TrainedHeads
-from forerun.job import Job
+from forerun.drafters.table_store import TableName
 from forerun.prompts import TaskPrompt, distinct
+from forerun.runtime.build import Builder
+from forerun.runtime.job import JobMaker
 from forerun.runtime.model import Model
+from forerun.runtime.runner import Runner
 
 BASELINE = "none"
 
@@ -36,18 +37,15 @@ class Tally:
         return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
-@dataclass
-class Runner:
-    engine: Engine
-    tallies: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+class Contender:
+    """It starts as on a fresh machine: the user's stored table may have seen these prompts."""
 
-
-def new_runner(model: Model, drafter: str, tree_nodes: int | None, heads: TrainedHeads | None = None) -> Runner:
-    """Starts as on a fresh machine: the user's stored table may have seen these prompts."""
-    engine = new_engine(model.backend, drafter, tree_nodes, model.backend.load_heads(heads) if heads else None)
-    if table := table_of(engine.drafter):
-        load_starter(table, model.tokenizer.digest)
-    return Runner(engine)
+    def __init__(self, builder: Builder, model: Model, *, starter: bool = True, **options: Any) -> None:
+        self.runner = builder.build(
+            model.backend, TableName(None, model.tokenizer.digest if starter else ""), **options
+        )
+        self.runner.preload()
+        self.tallies: dict[str, Tally] = defaultdict(Tally)
 
 
 def batches(prompts: Sequence[TaskPrompt], per_task: int | None, size: int) -> list[list[TaskPrompt]]:
@@ -60,11 +58,11 @@ def batches(prompts: Sequence[TaskPrompt], per_task: int | None, size: int) -> l
     return [batch for turn in zip_longest(*cut) for batch in turn if batch]
 
 
-def _timed_step(engine: Engine, requests: Sequence[Request]) -> Tally:
+def _timed_step(runner: Runner, requests: Sequence[Request]) -> Tally:
     """A step that carries a prompt is not counted: its time would be the prompt's, and would hide any difference."""
     before = [copy(request.stats) for request in requests]
     start = perf_counter()
-    engine.step()
+    runner.step()
     tally = Tally(seconds=perf_counter() - start)
     for old, new in zip(before, (request.stats for request in requests), strict=True):
         if new.prefill_seconds > old.prefill_seconds:
@@ -77,24 +75,28 @@ def _timed_step(engine: Engine, requests: Sequence[Request]) -> Tally:
     return tally
 
 
-def race(model: Model, runners: dict[str, Runner], batch: Sequence[TaskPrompt], raw: bool, **options: Any) -> None:
-    """Adds one batch to each runner's tally. The first runner's tokens are the ones to equal.
+def race(
+    model: Model, contenders: dict[str, Contender], batch: Sequence[TaskPrompt], raw: bool, config: GenerationConfig
+) -> None:
+    """Adds one batch to each contender's tally. The first one's tokens are those to equal.
 
     Whoever is behind makes the next step, so that a change in the machine's speed hits all alike.
     """
-    requests = {
-        name: [Job(model, prompt.prompt(raw), prediction=prompt.prediction, **options).request for prompt in batch]
-        for name in runners
-    }
-    for name, runner in runners.items():
-        runner.engine.submit(*requests[name])
-    while busy := [name for name, runner in runners.items() if runner.engine.busy]:
+    prompts, predictions = [as_prompt(one.prompt(raw)) for one in batch], [one.prediction for one in batch]
+    requests = {}
+    for name, contender in contenders.items():
+        jobs = JobMaker(model).jobs(GenerationRequest(prompts=prompts, config=config, predictions=predictions))
+        requests[name] = [job.request for job in jobs]
+        contender.runner.submit(jobs, lambda events: None)
+    while busy := [name for name, contender in contenders.items() if contender.runner.busy]:
         name = min(busy, key=lambda name: sum(len(request.tokens) for request in requests[name]))
-        runners[name].tallies[batch[0].task] += _timed_step(runners[name].engine, requests[name])
-    for name, runner in runners.items():
+        contenders[name].tallies[batch[0].task] += _timed_step(contenders[name].runner, requests[name])
+    for name, contender in contenders.items():
         for request, first in zip(requests[name], next(iter(requests.values())), strict=True):
+            if request.error:
+                raise request.error
             stats = request.stats
-            runner.tallies[batch[0].task] += Tally(
+            contender.tallies[batch[0].task] += Tally(
                 prompts=1,
                 equal=request.tokens == first.tokens,
                 prompt_tokens=stats.prompt_tokens,

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from forerun.cli.terminal import note
 from forerun.errors import ForerunError, InputError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
@@ -22,17 +23,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _BROKEN_PIPE
     except (ForerunError, OSError, MemoryError) as error:
         cause = "out of memory" if isinstance(error, MemoryError) else " ".join(str(error).splitlines())
-        print(f"forerun: {cause}", file=sys.stderr)
+        note(f"forerun: {cause}")
         return 2 if isinstance(error, InputError) else 1
 
 
 def _run(arguments: Sequence[str] | None) -> int:
     from forerun.cli import answer, bench, info, serve, table, train  # here, where Ctrl-C is handled
-    from forerun.cli.options import Parser, note
+    from forerun.cli.options import Parser
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
-    parser = Parser(prog="forerun", description="The same tokens from a language model, sooner, with no draft model.")
+    parser = Parser(prog="forerun", description="Speculative decoding: the same tokens from a model, sooner.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in answer, serve, bench, table, train, info:
         module.add_commands(commands)

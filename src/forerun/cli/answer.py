@@ -6,23 +6,17 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from forerun.cli.options import (
-    Commands,
-    add_command,
-    add_drafter_options,
-    add_model_options,
-    add_sampling_options,
-    generation_options,
-    note,
-)
+from forerun.chat.events import Output
+from forerun.cli.options import Commands, add_command, add_flags, add_prompt_flags, add_sampling_flags
+from forerun.cli.terminal import note, visible
+from forerun.config import EngineConfig, GenerationConfig
+from forerun.core.tree import Source
 from forerun.errors import InputError
-from forerun.generation import Stream
-from forerun.job import Output
-from forerun.llm import LLM
+from forerun.llm import LLM, Stream
 from forerun.prompts import decode_text, read_text
 from forerun.text.tokenizer import MAX_CHARACTERS
 
-_COLOURS = {"model": "39", "recycled": "32", "copied": "36", "predicted": "35", "heads": "33"}
+_COLOURS = {source.name.lower(): colour for source, colour in zip(Source, (39, 32, 36, 35, 33, 34), strict=True)}
 
 
 def add_commands(commands: Commands) -> None:
@@ -30,16 +24,16 @@ def add_commands(commands: Commands) -> None:
     run_parser.add_argument("prompt", nargs="?", help="default: standard input")
     run_parser.add_argument("--prediction", type=Path, metavar="FILE", help="text that the answer will mostly repeat")
     for parser in run_parser, chat_parser:
-        add_model_options(parser, max_tokens=1024)
-        add_drafter_options(parser)
-        add_sampling_options(parser)
+        add_flags(parser, EngineConfig, but=["max_batch"])
+        add_prompt_flags(parser, max_tokens=1024)
+        add_sampling_flags(parser)
         parser.add_argument("--system", metavar="TEXT", help="the system message")
         parser.add_argument("--explain", action="store_true", help="colour each token by where it came from")
 
 
 def run(options: argparse.Namespace) -> None:
     """Answer one prompt."""
-    arguments, messages = generation_options(options), _opening(options)
+    arguments, messages = vars(GenerationConfig.among(vars(options))), _opening(options)
     text = _standard_input() if options.prompt in (None, "-") else options.prompt
     if not (text if options.raw else text.strip()):
         raise InputError("the prompt is empty")
@@ -51,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
 
 def chat(options: argparse.Namespace) -> None:
     """Hold a conversation. /clear starts a new one; /exit or Ctrl-D ends it."""
-    arguments, messages = generation_options(options), _opening(options)
+    arguments, messages = vars(GenerationConfig.among(vars(options))), _opening(options)
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -75,17 +69,7 @@ def chat(options: argparse.Namespace) -> None:
 
 
 def _load(options: argparse.Namespace) -> LLM:
-    return LLM(
-        options.model,
-        options.quant,
-        options.drafter,
-        options.tree_nodes,
-        options.threads,
-        heads=options.heads,
-        backend=options.backend,
-        device=options.device,
-        learn=options.learn,
-    )
+    return LLM(**vars(EngineConfig.among(vars(options))))
 
 
 def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
@@ -121,13 +105,14 @@ def _show(stream: Stream, explain: bool) -> Output:
     with contextlib.closing(stream):
         for piece in stream:
             sources[stream.source] += 1
-            print(_coloured(piece, stream.source) if explain else piece, end="", flush=True)
+            shown = visible(piece) if explain or sys.stdout.isatty() else piece
+            print(_coloured(shown, stream.source) if explain else shown, end="", flush=True)
     print(flush=True)
     output = stream.output
     assert output
     stats = output.stats
     if explain:
-        note("  ".join(_coloured(f"{source}: {sources[source]}", source) for source in _COLOURS))
+        print("  ".join(_coloured(f"{source}: {sources[source]}", source) for source in _COLOURS), file=sys.stderr)
     note(
         f"{len(output.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens/s, "
         f"{stats.tokens_per_step:.2f} tokens/step; "

@@ -6,26 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from forerun.bench import machine
-from forerun.bench.race import BASELINE, batches, new_runner, race
+from forerun.bench.race import BASELINE, Contender, batches, race
 from forerun.bench.report import OVERALL, rows_of, table_of
-from forerun.cli.options import (
-    Commands,
-    add_command,
-    add_model_options,
-    add_sampling_options,
-    generation_options,
-    load_model,
-    note,
-)
-from forerun.core.engine import MAX_BATCH
-from forerun.drafters.catalog import check_drafter
+from forerun.cli.options import Commands, add_command, add_flags, add_prompt_flags, add_sampling_flags
+from forerun.cli.terminal import note
+from forerun.config import EngineConfig, GenerationConfig, LoadConfig
 from forerun.errors import InputError, check_integer
 from forerun.heads.files import TrainedHeads
 from forerun.prompts import built_in, check_lengths, distinct, read_prompts
+from forerun.runtime.build import Builder
+from forerun.runtime.model import Model
 
 _MAX_TOKENS, _BUILT_IN_MAX_TOKENS = 128, 64
-
-_Entry = tuple[str, int | None, TrainedHeads | None]  # a drafter's name, its tree's size, and its heads
 
 
 def add_commands(commands: Commands) -> None:
@@ -46,8 +38,10 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--batch", type=int, default=1, metavar="N", help="answer N prompts of a task at once")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the speed-ups, and step costs by tree size")
-    add_model_options(parser, max_tokens=f"{_MAX_TOKENS}; {_BUILT_IN_MAX_TOKENS} for the built-in prompts")
-    add_sampling_options(parser)
+    add_flags(parser, LoadConfig)
+    add_flags(parser, EngineConfig, only=["tree_nodes"])
+    add_prompt_flags(parser, max_tokens=f"{_MAX_TOKENS}; {_BUILT_IN_MAX_TOKENS} for the built-in prompts")
+    add_sampling_flags(parser)
     parser.set_defaults(seed=0, max_tokens=None)
 
 
@@ -57,7 +51,7 @@ def bench(options: argparse.Namespace) -> int:
 
     if options.max_tokens is None:
         options.max_tokens = _MAX_TOKENS if options.prompts else _BUILT_IN_MAX_TOKENS
-    arguments, entries = generation_options(options), _entries(options)
+    config, builders = GenerationConfig.among(vars(options)), _builders(options)
     _check(options)
     timed = batches(read_prompts(options.prompts or built_in("bench")), options.per_task, options.batch)
     texts = {prompt.text for batch in timed for prompt in batch}
@@ -66,23 +60,24 @@ def bench(options: argparse.Namespace) -> int:
         if options.warm_up
         else []
     )
-    model = load_model(options)
+    model = Model(LoadConfig.among(vars(options)))
     check_lengths([*(prompt for batch in timed for prompt in batch), *others], model, options.raw)
 
     about = machine.describe(model.backend)  # which also brings the weights into memory
-    runners = {label: new_runner(model, *entry) for label, entry in entries.items()}
-    drafting = {label: runner for label, runner in runners.items() if label != BASELINE}
+    contenders = {label: Contender(builder, model) for label, builder in builders.items()}
+    drafting = {label: contender for label, contender in contenders.items() if label != BASELINE}
     for batch in tqdm(
         batches(others, None, options.batch), "Warming up", leave=False, disable=None if others else True
     ):
-        race(model, drafting, batch, options.raw, **arguments)
-    for runner in runners.values():
-        runner.tallies.clear()
+        race(model, drafting, batch, options.raw, config)
+    for contender in contenders.values():
+        contender.tallies.clear()
     for batch in tqdm(timed, "Timing", leave=False, disable=None):
-        race(model, runners, batch, options.raw, **arguments)
+        race(model, contenders, batch, options.raw, config)
 
-    rows = rows_of({label: runner.tallies for label, runner in runners.items()})
-    settings = {**arguments, "batch": options.batch, "warm_up_prompts": len(others), "raw": options.raw}
+    rows = rows_of({label: contender.tallies for label, contender in contenders.items()})
+    settings = {name: value for name, value in vars(config).items() if name in options} | {"stop": config.stop_strings}
+    settings |= {"batch": options.batch, "warm_up_prompts": len(others), "raw": options.raw}
     report = {
         "version": 1,
         "model": model.name,
@@ -106,12 +101,12 @@ def bench(options: argparse.Namespace) -> int:
     return 0 if report["all_equal"] else 1
 
 
-def _entries(options: argparse.Namespace) -> dict[str, _Entry]:
+def _builders(options: argparse.Namespace) -> dict[str, Builder]:
     """Each drafter by its label. Plain decoding always runs, and comes first."""
     heads = {trained.design.architecture: trained for trained in map(TrainedHeads, options.heads)}
     if len(heads) < len(options.heads):
         raise InputError("--heads: give one folder for each architecture")
-    entries: dict[str, _Entry] = {BASELINE: (BASELINE, None, None)}
+    builders = {BASELINE: Builder(EngineConfig(drafter=BASELINE))}
     default = ["auto", *(label for kind in heads for label in (kind, f"auto+{kind}"))]
     for label in default if options.drafters is None else "".join(options.drafters.lower().split()).split(","):
         name, colon, size = label.partition(":")
@@ -121,17 +116,17 @@ def _entries(options: argparse.Namespace) -> dict[str, _Entry]:
         if plus and kind not in heads:
             raise InputError(f"--drafters: {label!r} needs --heads of the architecture {kind!r}")
         nodes = int(size) if size else None if name == BASELINE else options.tree_nodes
-        entries[label] = name, nodes, heads.get(kind or name)
-        check_drafter(*entries[label])
+        trained = heads.get(kind or name)
+        builders[label] = Builder(EngineConfig(drafter=name, tree_nodes=nodes, heads=trained.name if trained else None))
     for kind, trained in heads.items():
-        if all(entry[2] is not trained for entry in entries.values()):
+        if all(builder.config.heads != trained.name for builder in builders.values()):
             raise InputError(f"no drafter uses the heads {trained.name}; add {kind} or auto+{kind} to --drafters")
-    return entries
+    return builders
 
 
 def _check(options: argparse.Namespace) -> None:
     """Whatever could fail after the race, and waste it."""
-    check_integer("--batch", options.batch, 1, MAX_BATCH)
+    check_integer("--batch", options.batch, 1, EngineConfig.max_batch)
     if options.per_task is not None:
         check_integer("--per-task", options.per_task, 1)
     inputs = [path.resolve() for path in (options.prompts, options.warm_up) if path]

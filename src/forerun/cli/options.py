@@ -1,32 +1,17 @@
 """The options that several commands share."""
 
 import argparse
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from forerun.config import BACKENDS, DEFAULT_MODEL, QUANTS, LoadConfig
-from forerun.core.sampling import Sampling
-from forerun.drafters.catalog import DRAFTERS
-from forerun.errors import InputError, check_integer
-from forerun.runtime.model import Model
-from forerun.text.answer import stop_strings
+from forerun.config import Config, SamplingParams
+from forerun.errors import InputError
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction["Parser"]
 else:
     Commands = Any
-
-_SAMPLING = {
-    "temperature": (float, "0 is greedy"),
-    "seed": (int, "one seed gives one text, with any drafter"),
-    "top_k": (int, "sample among the K likeliest tokens; 0 is all"),
-    "top_p": (float, "sample among the likeliest tokens that make up this share"),
-    "min_p": (float, "sample among tokens at least this likely, relative to the best"),
-    "repetition_penalty": (float, "divides the logits of tokens already in the text"),
-    "presence_penalty": (float, "subtracted from tokens already in the answer"),
-    "frequency_penalty": (float, "subtracted for each time a token is in the answer"),
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,10 +20,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def add_command(commands: Commands, name: str, command: Callable[[argparse.Namespace], int | None]) -> Parser:
@@ -53,53 +34,31 @@ def add_store_command(commands: Commands, name: str, command: Callable[[argparse
     parser.add_argument("--model", help="default: every model")
 
 
-def add_model_options(parser: Parser, max_tokens: int | str | None, *, trees: bool = True) -> None:
-    parser.add_argument(
-        "--model",
-        default=DEFAULT_MODEL,
-        help="a name on the hub, a folder, a GGUF file, or owner/name/file.gguf (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--backend",
-        default="auto",
-        type=str.lower,
-        choices=BACKENDS,
-        help="default: a GPU if there is one, else native",
-    )
-    parser.add_argument("--device", type=str.lower, help="cpu, or one of PyTorch's, such as cuda or cuda:1")
-    parser.add_argument(
-        "--quant", type=str.lower, choices=QUANTS, help="of the native back end (default: q8; none for GGUF)"
-    )
-    parser.add_argument("--threads", type=int, metavar="N", help="default: one for each usable core")
-    if trees:
-        parser.add_argument("--tree-nodes", type=int, metavar="N", help="fix the tree's size, root included")
-    if max_tokens is None:  # each request brings its own
-        return
+def add_flags(parser: Parser, config: type[Config], *, only: Collection[str] = (), but: Collection[str] = ()) -> None:
+    """A flag for each field that has a help text. `config.among(vars(options))` reads them back."""
+    for field in fields(config):
+        option, flag = field.metadata.get("option"), field.name.replace("_", "-")
+        if not (option and option.help) or field.name in but or (only and field.name not in only):
+            continue
+        if option.kind is bool:
+            flag, action = (f"no-{flag}", "store_false") if field.default else (flag, "store_true")
+            parser.add_argument(f"--{flag}", dest=field.name, action=action, help=option.help)
+        else:
+            parser.add_argument(
+                f"--{flag}",
+                type=str.lower if option.choices or field.name == "device" else option.kind,
+                default=field.default,
+                choices=option.choices,
+                metavar=None if option.kind is str else "N",
+                help=option.help + ("" if field.default is None else " (default: %(default)s)"),
+            )
+
+
+def add_prompt_flags(parser: Parser, max_tokens: int | str) -> None:
     parser.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help=f"default: {max_tokens}")
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
 
 
-def load_model(options: argparse.Namespace) -> Model:
-    return Model(LoadConfig.among(vars(options)))
-
-
-def add_drafter_options(parser: Parser) -> None:
-    parser.add_argument("--drafter", default="auto", type=str.lower, choices=DRAFTERS, help="default: %(default)s")
-    parser.add_argument("--heads", metavar="DIR", help="trained heads: a folder, or a name on the hub")
-    parser.add_argument("--no-learn", dest="learn", action="store_false", help="store nothing of this text")
-
-
-def add_sampling_options(parser: Parser) -> None:
-    defaults = Sampling()
-    for name, (kind, text) in _SAMPLING.items():
-        flag = "--" + name.replace("_", "-")
-        parser.add_argument(flag, type=kind, default=getattr(defaults, name), metavar="N", help=text)
+def add_sampling_flags(parser: Parser) -> None:
+    add_flags(parser, SamplingParams)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
-
-
-def generation_options(options: argparse.Namespace) -> dict[str, Any]:
-    """The arguments for `generate`, checked before any model is loaded."""
-    sampling = {name: getattr(options, name) for name in _SAMPLING}
-    Sampling(**sampling)
-    check_integer("max_tokens", options.max_tokens, 1)
-    return {**sampling, "max_tokens": options.max_tokens, "stop": stop_strings(options.stop)}

@@ -6,8 +6,9 @@ import shlex
 from pathlib import Path
 from time import monotonic
 
-from forerun.cli.options import Commands, add_command, add_model_options, note
-from forerun.config import HEAD_ARCHITECTURES
+from forerun.cli.options import Commands, add_command, add_flags, add_prompt_flags
+from forerun.cli.terminal import note
+from forerun.config import HEAD_ARCHITECTURES, LoadConfig
 from forerun.errors import InputError
 from forerun.heads.design import OPTIONAL_PARTS, Design
 from forerun.train.plan import MOST_TIMED_EPOCHS, USUAL_EPOCHS, USUAL_TOKENS, Plan
@@ -48,14 +49,15 @@ def add_commands(commands: Commands) -> None:
         action="store_true",
         help="start the Augmenting Block as the model's last layer, as the paper does",
     )
-    add_model_options(parser, max_tokens=256, trees=False)
+    add_flags(parser, LoadConfig)
+    add_prompt_flags(parser, max_tokens=256)
 
 
 def train(options: argparse.Namespace) -> None:
-    """Train heads that guess from the model's hidden state. Run it again to resume."""
+    """Train heads that draft from the model's hidden state. Run it again to resume."""
     started = monotonic()
     design = Design(options.arch, options.depth, tuple(sorted(set(options.without))))
-    plan = Plan(design=design, **{name: getattr(options, name) for name in Plan.__annotations__ if name != "design"})
+    plan = Plan.among(vars(options), design=design, load=LoadConfig.among(vars(options)))
     # PyTorch's threads take turns with the native core's, and must not spin while they wait.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
@@ -72,5 +74,5 @@ def train(options: argparse.Namespace) -> None:
         note(
             f"Measured on {accuracy.positions:,} held-out tokens, after {report['epochs']:.1f} epochs over "
             f"{report['tokens']:,} tokens in {report['seconds'] / 60:.1f} minutes. Use the heads with:\n  "
-            + shlex.join(["forerun", "run", "--model", plan.model, "--heads", str(plan.out)])
+            + shlex.join(["forerun", "run", "--model", options.model, "--heads", str(plan.out)])
         )

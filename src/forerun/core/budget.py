@@ -1,4 +1,4 @@
-"""How many guesses each step checks: as many as make tokens come fastest, which may be none."""
+"""How many draft tokens each step verifies: as many as make tokens come fastest, which may be none."""
 
 import math
 from collections import defaultdict
@@ -13,10 +13,10 @@ from forerun.core.request import Request
 from forerun.core.tree import Tree
 
 _MOST_NODES = 128  # in one request's tree
-_MOST_GUESSES = 256  # in one step
+_MOST_DRAFT_TOKENS = 256  # in one step
 _LEAD_TOKENS = 12  # a request this far ahead of another is e times less likely to end last
 _TIMINGS_AT_ONCE = 6
-_DEAREST_ROW = 0.5  # of a token's cost. Above it, better guesses cannot pay even for finding that out
+_MAX_ROW_SHARE = 0.5  # of a token's cost. Above it, better drafts cannot pay even for finding that out
 _SHORT_GAP = 4  # steps without refining, after which the next still costs about the usual
 
 
@@ -36,31 +36,31 @@ def token_values(requests: Sequence[Request], row_share: float) -> list[float]:
     cohorts = defaultdict(list)
     for request in requests:
         cohorts[request.cohort].append(request)
-    worths = {}
+    values = {}
     for cohort in cohorts.values():
         lengths = [request.stats.decoded_tokens for request in cohort]
         lags = [math.exp((min(lengths) - length) / _LEAD_TOKENS) for length in lengths]
         for request, lag in zip(cohort, lags, strict=True):
-            worths[request] = row_share + (1 - row_share) * math.sqrt(len(cohort)) * lag / sum(lags)
-    return [worths[request] for request in requests]
+            values[request] = row_share + (1 - row_share) * math.sqrt(len(cohort)) * lag / sum(lags)
+    return [values[request] for request in requests]
 
 
-def _prune(trees: Sequence[Tree], worths: Sequence[float], costs: Sequence[float]) -> tuple[list[Tree], float]:
+def _prune(trees: Sequence[Tree], values: Sequence[float], costs: Sequence[float]) -> tuple[list[Tree], float]:
     """The parts of the trees that make tokens come fastest, and their expected speed-up."""
-    guesses = sorted((-reach * worths[index], index) for index, tree in enumerate(trees) for reach in tree.reach[1:])
-    tokens = accumulate((-worth for worth, _ in guesses), initial=float(len(trees)))
+    drafts = sorted((-reach * values[index], index) for index, tree in enumerate(trees) for reach in tree.reach[1:])
+    tokens = accumulate((-value for value, _ in drafts), initial=float(len(trees)))
     rates = [expected / cost for expected, cost in zip(tokens, costs, strict=False)]
     taken = rates.index(max(rates))
     sizes = [1] * len(trees)
-    for _, index in guesses[:taken]:
+    for _, index in drafts[:taken]:
         sizes[index] += 1
     return [tree.best(size) for tree, size in zip(trees, sizes, strict=True)], rates[taken] / rates[0]
 
 
-def _prune_evenly(trees: Sequence[Tree], worths: Sequence[float], costs: Sequence[float]) -> tuple[list[Tree], float]:
+def _prune_evenly(trees: Sequence[Tree], values: Sequence[float], costs: Sequence[float]) -> tuple[list[Tree], float]:
     """As `_prune`, for a back end that pads every tree to the largest."""
     gains = [
-        sum(tree.reach[node] * worth for tree, worth in zip(trees, worths, strict=True) if node < len(tree))
+        sum(tree.reach[node] * value for tree, value in zip(trees, values, strict=True) if node < len(tree))
         for node in range(1, max(map(len, trees)))
     ]
     tokens = accumulate(gains, initial=float(len(trees)))
@@ -71,21 +71,21 @@ def _prune_evenly(trees: Sequence[Tree], worths: Sequence[float], costs: Sequenc
 
 @dataclass(slots=True)
 class Backoff:
-    """Work that is left out for some steps while it costs more than it gains, and then tried again."""
+    """Work that is skipped for some steps while it costs more than it gains, and then tried again."""
 
     memory: int  # steps
     tolerated_loss: float
-    longest_rest: int
+    max_skips: int
     gain: float = 0.0  # the recent speed-up less one, with the work's own time counted
-    rest: int = 0
+    to_skip: int = 0
 
-    def rests(self) -> bool:
-        resting, self.rest = self.rest > 0, max(0, self.rest - 1)
-        return resting
+    def skips(self) -> bool:
+        skipping, self.to_skip = self.to_skip > 0, max(0, self.to_skip - 1)
+        return skipping
 
     def record(self, speed_up: float) -> None:
         self.gain += (speed_up - 1 - self.gain) / self.memory
-        self.rest = min(int(-self.gain / self.tolerated_loss), self.longest_rest)
+        self.to_skip = min(int(-self.gain / self.tolerated_loss), self.max_skips)
 
 
 class FixedBudget:
@@ -102,18 +102,18 @@ class FixedBudget:
 
 
 class AdaptiveBudget:
-    """All requests' guesses compete by reach, up to where expected tokens per second peak."""
+    """All requests' drafts compete by reach, up to where expected tokens per second peak."""
 
     least_nodes = 1
 
-    def __init__(self, *, may_rest: bool = True, padded: bool = False) -> None:
+    def __init__(self, *, may_skip: bool = True, padded: bool = False) -> None:
         self._padded = padded
         self._costs = PassCosts()
         self._largest = 1  # the last step's largest tree
         self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
-        self._drafting = Backoff(memory=8, tolerated_loss=0.005, longest_rest=15 if may_rest else 0)
-        # Refining pays best at a light load, and where the rough trees are poor. Each kind of step has its own habit.
-        self._refining = defaultdict[tuple[int, int], Backoff](lambda: Backoff(32, 0.002, longest_rest=63, gain=0.05))
+        self._drafting = Backoff(memory=8, tolerated_loss=0.005, max_skips=15 if may_skip else 0)
+        # Refining pays best at a light load, and where the rough trees are poor. Each kind of step has its own backoff.
+        self._refining = defaultdict[tuple[int, int], Backoff](lambda: Backoff(32, 0.002, max_skips=63, gain=0.05))
         self._refinement: tuple[Backoff, float, float] | None = None  # the last step's, its expected gain, its seconds
         self._unrefined = 0  # steps in a row
         self._catching_up = False
@@ -123,31 +123,31 @@ class AdaptiveBudget:
         self._curve_for: tuple[int, int] | None = None
 
     def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
-        """The trees to check, or None if the drafter sits this step out."""
+        """The trees to verify, or None if the drafter skips this step."""
         self._unrefined += 1
         if beside_prompt:  # its rows have taken all that were cheap
             return drafter.propose(requests, 1, 0.0)
-        if self._drafting.rests():
+        if self._drafting.skips():
             return None
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
         if self._curve_for != (load := (count, int(context) // 64)):
-            self._curve, self._curve_for = self._costs.curve(count, context, _MOST_GUESSES), load
+            self._curve, self._curve_for = self._costs.curve(count, context, _MOST_DRAFT_TOKENS), load
         costs = self._curve
         cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, 17))
         row_share = min(count * cheapest_row / costs[0], 1.0)
-        worths = token_values(requests, row_share)
-        floor, prune = row_share / max(worths), _prune_evenly if self._padded else _prune
-        trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), worths, costs)
+        values = token_values(requests, row_share)
+        floor, prune = row_share / max(values), _prune_evenly if self._padded else _prune
+        trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), values, costs)
 
         self._refinement, self._catching_up = None, False
-        may_pay = drafter.refines and row_share < _DEAREST_ROW
-        habit = self._refining[count.bit_length(), min(int(4 * math.log(speed_up)), 4)] if may_pay else None
-        if habit and not habit.rests():
+        may_pay = drafter.refines and row_share < _MAX_ROW_SHARE
+        backoff = self._refining[count.bit_length(), min(int(4 * math.log(speed_up)), 4)] if may_pay else None
+        if backoff and not backoff.skips():
             start, rough = perf_counter(), speed_up
-            trees, speed_up = prune(_fitted(drafter.refine(requests, nodes, floor), requests), worths, costs)
-            self._refinement = habit, speed_up / rough, perf_counter() - start
+            trees, speed_up = prune(_fitted(drafter.refine(requests, nodes, floor), requests), values, costs)
+            self._refinement = backoff, speed_up / rough, perf_counter() - start
             self._catching_up, self._unrefined = self._unrefined > _SHORT_GAP, 0
 
         sizes = [len(tree) for tree in trees]
@@ -169,8 +169,8 @@ class AdaptiveBudget:
             return
         seconds = pass_seconds + drafting_seconds
         if self._refinement:
-            habit, gain, price = self._refinement
-            habit.record(gain * (1 - price / seconds))
+            backoff, gain, price = self._refinement
+            backoff.record(gain * (1 - price / seconds))
         self._drafting.record(speed_up * pass_seconds / seconds)
 
 

@@ -41,8 +41,8 @@ class PassCosts:
         self._unit = 0.0  # seconds; set by the first timing
         self._random = np.random.default_rng(0)
 
-    def curve(self, requests: int, context: float, guesses: int) -> list[float]:
-        """The relative cost of a pass with 0, 1, ..., `guesses` guesses. `context` is the requests' mean length.
+    def curve(self, requests: int, context: float, drafts: int) -> list[float]:
+        """The relative cost of a pass with 0, 1, ..., `drafts` draft tokens. `context` is the mean length.
 
         It is drawn from the curves that the timings leave plausible (Thompson sampling), so sizes in doubt get tried.
         """
@@ -51,7 +51,7 @@ class PassCosts:
             self._weights + shape_doubt @ self._random.standard_normal(len(self._weights) - 1), _LEAST_WEIGHT
         )
         weights[-2:] *= context / 1000
-        costs = _TERMS[requests : requests + guesses + 1] @ weights + requests * weights[-2]
+        costs = _TERMS[requests : requests + drafts + 1] @ weights + requests * weights[-2]
         return costs.tolist()  # type: ignore[no-any-return]
 
     def record(self, requests: int, context: float, rows: int, seconds: float) -> None:

@@ -1,164 +1,150 @@
 """The one decode loop: admit, draft, forward, verify, commit, observe."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.core.budget import Budget
-from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, Logits, TopK
+from forerun.core.protocols import Backend, Drafter, Feed, Logits, TopK
 from forerun.core.request import Request
-from forerun.core.scheduler import Scheduler, Slot
+from forerun.core.scheduler import Limits, Scheduler, Slot
 from forerun.core.tree import Source, Tree
 from forerun.core.verify import verify
 
-MAX_BATCH = 32
+
+class _Work(NamedTuple):
+    """One request's part in a pass: a tree to verify or, without one, a chunk of its prompt."""
+
+    slot: Slot
+    feed: Feed[Any]
+    tree: Tree | None
+
+
+@contextmanager
+def _blamed(*slots: Slot) -> Iterator[None]:
+    """After an error, tokens and caches may disagree, so these requests end. The others go on."""
+    try:
+        yield
+    except BaseException as error:
+        for slot in slots:
+            slot.request.fail(error)
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
 
 
 class Engine:
     """Not thread-safe. With no drafter it decodes plainly."""
 
-    def __init__(self, backend: Backend, drafter: Drafter | None, budget: Budget, max_batch: int = MAX_BATCH) -> None:
-        self.backend = backend
-        self.drafter = drafter
-        self.budget = budget
-        self.scheduler = Scheduler(
-            backend, drafter, min(max_batch, (MAX_ROWS - backend.prefill_rows) // budget.least_nodes)
-        )
-        self.on_end: Callable[[Request, Any], None] | None = None  # gets each request that has ended, and its cache
-        self.isolates = False  # whether an error goes to its request's `error`, and the others go on, or is raised
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.scheduler.slots or self.scheduler.waiting)
-
-    def submit(self, *requests: Request) -> None:
-        """Requests that are submitted together are steered to end together."""
-        for request in requests:
-            request.cohort = requests[0].cohort
-        self.scheduler.waiting.extend(requests)
-
-    def sweep(self) -> None:
-        """Lets go of the requests that have ended."""
-        scheduler = self.scheduler
-        for slot in [slot for slot in scheduler.slots if slot.request.finish_reason]:
-            scheduler.release(slot, keep=not slot.request.error)
-            if self.on_end and not slot.request.error:
-                self.on_end(slot.request, slot.cache)
-        scheduler.waiting = deque(request for request in scheduler.waiting if not request.finish_reason)
+    def __init__(self, backend: Backend[Any], drafter: Drafter | None, budget: Budget, limits: Limits) -> None:
+        self.backend, self.drafter, self.budget = backend, drafter, budget
+        self.scheduler = Scheduler(backend, drafter, limits)
 
     def step(self) -> list[Request]:
         """Makes one pass, and returns the requests that took part in it."""
-        self.scheduler.admit()
-        slots = list(self.scheduler.slots)
+        scheduler = self.scheduler
+        scheduler.admit()
+        slots = [slot for slot in scheduler.slots if slot.request.ready()]
         try:
-            return self._attempt(slots) if slots else []
+            with _blamed(*slots):
+                if slots:
+                    self._advance(slots)
         finally:
-            self.sweep()
-
-    def _attempt(self, slots: list[Slot]) -> list[Request]:
-        with self._blamed(*slots):
-            return self._advance(slots)
+            scheduler.release_ended()
         return [slot.request for slot in slots]
 
-    @contextmanager
-    def _blamed(self, *slots: Slot) -> Iterator[None]:
-        """After an error, tokens and caches may disagree, so none of these requests can go on."""
-        try:
-            yield
-        except BaseException as error:
-            for slot in slots:
-                slot.request.error, slot.request.finish_reason = error, "cancelled"
-            if not (self.isolates and isinstance(error, Exception)):
-                raise
-
-    def _advance(self, running: list[Slot]) -> list[Request]:
+    def _advance(self, slots: list[Slot]) -> None:
         start = perf_counter()
-        slots = [slot for slot in running if slot.decoding]
-        requests = [slot.request for slot in slots]
-        chunks = [(slot, self._chunk(slot, count)) for slot, count in self.scheduler.chunks(running)]
+        decoding = [slot for slot in slots if slot.decoding]
+        requests = [slot.request for slot in decoding]
+        paced = self.scheduler.paces(slots)
+        chunks = [self._chunk(slot, count) for slot, count in self.scheduler.chunks(slots, paced)]
         drafted = None
-        if self.drafter and slots:
-            drafted = self.budget.draft(self.drafter, requests, bool(chunks))
+        if self.drafter and requests:
+            drafted = self.budget.draft(self.drafter, requests, bool(chunks) and not paced)
         trees = drafted or [Tree.root(request.tokens[-1]) for request in requests]
-        feeds = [
-            Feed(slot.cache, tree.tokens, tree.parents, len(tree), slot.request.sampler)
-            for slot, tree in zip(slots, trees, strict=True)
+        works = [
+            _Work(slot, Feed(slot.cache, tree.tokens, tree.parents, len(tree), slot.request.sampler), tree)
+            for slot, tree in zip(decoding, trees, strict=True)
         ]
-
-        before_pass = perf_counter()
-        try:
-            logits = self.backend.forward(feeds + [feed for _, feed in chunks])
-        except Exception:
-            if not self.isolates or len(running) == 1:
-                raise
-            # The caches are as they were, so each can try alone, which shows whose fault it was.
-            return [request for slot in running for request in self._attempt([slot])]
-        pass_seconds = perf_counter() - before_pass
-
-        row, paths = 0, []
-        for slot, tree in zip(slots, trees, strict=True):
-            paths.append([0])
-            with self._blamed(slot):
-                paths[-1] = verify(tree, logits[row : row + len(tree)], slot.request)
-                self.backend.commit(slot.cache, paths[-1])
-            row += len(tree)
-        if self.drafter and self.drafter.reads_states:
-            self._pass_on_states([*zip(slots, feeds, strict=True), *chunks], paths)
-        if drafted:
-            before_observing = perf_counter()
-            self._observe(requests, trees, paths, logits[:row])
-            if not chunks:
-                self.budget.record(pass_seconds, before_pass - start + perf_counter() - before_observing)
-        for slot, feed in chunks:
-            with self._blamed(slot):
-                self._take_chunk(slot, feed, logits[row : row + feed.n_logits])
-            row += feed.n_logits
+        drafting_seconds = perf_counter() - start
+        pass_seconds, observing_seconds = self._run([*works, *chunks], observes=bool(drafted))
+        if drafted and not chunks and pass_seconds:
+            self.budget.record(pass_seconds, drafting_seconds + observing_seconds)
 
         seconds = perf_counter() - start
-        for request, tree, path in zip(requests, trees, paths, strict=True):
-            stats = request.stats
-            stats.steps += 1
-            stats.decoded_tokens += len(path)
-            stats.drafted_tokens += len(tree) - 1
-            request.drafted_predictions += tree.sources.count(Source.PREDICTED)
-            stats.decode_seconds += seconds
-            stats.model_seconds += pass_seconds
-        for slot, _ in chunks:
-            slot.request.stats.prefill_seconds += seconds
-            requests.append(slot.request)
-        return requests
+        if paced or not chunks:
+            self.scheduler.pacer.record(sum(len(chunk.feed.tokens) for chunk in chunks), seconds)
+        for request, tree in zip(requests, trees, strict=True):
+            request.count_step(tree, seconds, pass_seconds)
+        for chunk in chunks:
+            chunk.slot.request.count_prefill(seconds)
 
-    def _chunk(self, slot: Slot, count: int) -> Feed:
+    def _chunk(self, slot: Slot, count: int) -> _Work:
         request, end = slot.request, slot.prefilled + count
         picks = end == len(request.tokens)
-        scored = count if self.drafter and self.drafter.reads_prompts else int(picks)
-        return Feed.chain(slot.cache, request.tokens[slot.prefilled : end], scored, request.sampler if picks else None)
+        n_logits = count if self.drafter and self.drafter.reads_prompts else int(picks)
+        tokens = request.tokens[slot.prefilled : end]
+        return _Work(slot, Feed.chain(slot.cache, tokens, n_logits, request.sampler if picks else None), None)
 
-    def _take_chunk(self, slot: Slot, feed: Feed, logits: Logits) -> None:
-        self.backend.commit(slot.cache, list(range(len(feed.tokens))))
-        slot.prefilled += len(feed.tokens)
+    def _run(self, works: Sequence[_Work], *, observes: bool) -> tuple[float, float]:
+        """The seconds of the pass, and of the drafter's learning from it. Both are 0 if the pass failed."""
+        start = perf_counter()
+        try:
+            logits = self.backend.forward([work.feed for work in works])
+        except Exception:
+            if len(works) == 1:
+                raise
+            # The caches are as they were, so each can try alone, which shows whose fault it was.
+            for work in works:
+                with _blamed(work.slot):
+                    self._run([work], observes=observes)
+            return 0, 0
+        pass_seconds = perf_counter() - start
+
+        paths, row = [], 0
+        for slot, feed, tree in works:
+            paths.append(list(range(len(feed.tokens))))
+            with _blamed(slot):
+                if tree:
+                    paths[-1] = verify(tree, logits[row : row + feed.n_logits], slot.request)
+                self.backend.commit(slot.cache, paths[-1])
+            row += feed.n_logits
+        if self.drafter and self.drafter.reads_states:
+            self._observe_states(self.drafter, works, paths)
+        start = perf_counter()
+        if self.drafter and observes:
+            self._observe_trees(self.drafter, works, paths, logits)
+        observing_seconds, row = perf_counter() - start, 0
+        for slot, feed, tree in works:
+            if not (tree or slot.request.error):
+                with _blamed(slot):
+                    self._take_chunk(slot, feed, logits[row : row + feed.n_logits])
+            row += feed.n_logits
+        return pass_seconds, observing_seconds
+
+    def _take_chunk(self, slot: Slot, feed: Feed[Any], logits: Logits) -> None:
+        self.scheduler.advance_prefill(slot, len(feed.tokens))
         if self.drafter and feed.n_logits:
             self.drafter.observe_prompt(slot.request, slot.prefilled, self.backend.top_k(logits, self.drafter.top_k))
         if feed.sampler:
             slot.request.advance(logits[-1])
             slot.request.sources.append(Source.MODEL)
 
-    def _pass_on_states(self, fed: list[tuple[Slot, Feed]], paths: list[list[int]]) -> None:
-        """The trees come first in `fed`, each with its path. A prompt's chunk is kept whole."""
-        assert self.drafter
+    def _observe_states(self, drafter: Drafter, works: Sequence[_Work], paths: list[list[int]]) -> None:
         states, row = self.backend.states(), 0
-        for index, (slot, feed) in enumerate(fed):
-            rows = states[row : row + len(feed.tokens)]
-            self.drafter.observe_states(slot.request, rows[paths[index]] if index < len(paths) else rows)
-            row += len(rows)
+        for (slot, feed, _), path in zip(works, paths, strict=True):
+            if not slot.request.error:
+                with _blamed(slot):
+                    drafter.observe_states(slot.request, states[row : row + len(feed.tokens)][path])
+            row += len(feed.tokens)
 
-    def _observe(self, requests: list[Request], trees: list[Tree], paths: list[list[int]], logits: Logits) -> None:
-        assert self.drafter
-        top, row = self.backend.top_k(logits, self.drafter.top_k), 0
-        for request, tree, path in zip(requests, trees, paths, strict=True):
-            rows = slice(row, row + len(tree))
-            if not request.error:
-                self.drafter.observe(request, tree, path, TopK(top.tokens[rows], top.probabilities[rows]))
+    def _observe_trees(self, drafter: Drafter, works: Sequence[_Work], paths: list[list[int]], logits: Logits) -> None:
+        """The trees come first in a pass."""
+        top, row = self.backend.top_k(logits[: sum(len(work.tree or ()) for work in works)], drafter.top_k), 0
+        for (slot, feed, tree), path in zip(works, paths, strict=True):
+            rows = slice(row, row + feed.n_logits)
+            if tree and not slot.request.error:
+                with _blamed(slot):
+                    drafter.observe(slot.request, tree, path, TopK(top.tokens[rows], top.probabilities[rows]))
             row = rows.stop

@@ -66,6 +66,8 @@ class Backend(Protocol[CacheT]):
     token_bytes: int  # of a cache
     prefill_rows: int = PREFILL_ROWS  # prompt tokens in one pass
     pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
+    shares_pages: bool = True  # whether a fork shares its source's full pages, or copies them
+    samples_on_device: bool = False  # whether `forward` makes the picks of stateless samplers
 
     @property
     def summary(self) -> str:
@@ -80,7 +82,7 @@ class Backend(Protocol[CacheT]):
         """A cache of the first `length` tokens of another, which is left as it is."""
 
     def forward(self, feeds: Sequence[Feed[CacheT]]) -> Logits:
-        """Logits for the scored nodes, feed after feed, valid until the next pass.
+        """Logits for each feed's last `n_logits` nodes, feed after feed, valid until the next pass.
 
         A node sees its cache, its ancestors and itself, at the cache's length plus its depth.
         """
@@ -105,17 +107,17 @@ class Heads(Protocol[CacheT]):
     def fork(self, cache: CacheT, length: int) -> CacheT: ...
 
     def start(self, runs: Sequence[Feed[CacheT]], states: Floats) -> TopK:
-        """Adds the model's states to the caches, and gives the first head's guesses after each scored one.
+        """Adds the model's states to the caches, and gives the first head's candidates wherever logits are wanted.
 
         Each run is a chain with a state for each token: the state that the token *followed*.
         """
 
     def descend(self, parents: list[int], tokens: list[int]) -> TopK:
-        """The next head's guesses after each token. A parent is a row of the last level's guesses."""
+        """The next head's candidates after each token. A parent is a row of the last level's."""
 
 
 class Drafter(ABC):
-    """Only guesses: nothing that it returns can change an answer.
+    """Only proposes: nothing that it returns can change an answer.
 
     A request may grow by steps that its drafter neither proposed for nor observed.
     """
@@ -127,23 +129,23 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
-        """For each request, a tree of at most `nodes` nodes. Guesses with a reach under `floor` are of no use."""
+        """For each request, a tree of at most `nodes` nodes. Nodes with a reach under `floor` are of no use."""
 
     def refine(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
         """Better trees than `propose` gives, at a price in time that may not be worth paying."""
         return self.propose(requests, nodes, floor)
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
-        """`tree` was checked, and the request has gained a token for each node of `path`."""
+        """`tree` was verified, and the request has gained a token for each node of `path`."""
 
     def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
         """`top` belongs to the prompt's positions just before `end`."""
 
     def observe_states(self, request: Request, states: Floats) -> None:
-        """The hidden states at the request's next positions. None is left out, whatever steps the drafter sat out."""
+        """The hidden states at the request's next positions. None is left out, whatever steps the drafter skipped."""
 
     def forget(self, request: Request) -> None:
-        """The request has ended, or has been set aside and will start again from an empty cache."""
+        """The request has ended, or has been preempted and will start again from an empty cache."""
 
     def snapshot(self, request: Request) -> Any:
         """What goes with the request's cache, for `resume`."""

@@ -1,11 +1,12 @@
 """One prompt on its way to an answer."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from forerun.core.sampling import Floats, Logprobs, Sampler, Sampling, logprobs_of
-from forerun.errors import InputError, check_integer
+from forerun.core.sampling import Floats, Logprobs, Sampler, logprobs_of
+from forerun.core.tree import Source, Tree
+from forerun.errors import ContextError, InputError
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -36,47 +37,43 @@ def check_prompt(prompt: Sequence[int], max_context: int) -> None:
     if not prompt:
         raise InputError("the prompt is empty")
     if len(prompt) >= max_context:
-        raise InputError(
-            f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context of {max_context}"
-        )
+        raise ContextError("prompt", str(len(prompt)), max_context)
 
 
 class Request:
     def __init__(
         self,
         prompt: Sequence[int],
-        sampling: Sampling | Sampler,
+        sampler: Sampler,
         *,
-        vocab_size: int,
         max_context: int,
         max_tokens: int | None = None,
         stop_ids: Collection[int] = (),
         stops_at: Callable[[int], bool] | None = None,
         prediction: Sequence[int] = (),
+        tenant: Hashable = None,
+        cohort: Hashable = None,
+        drafts: bool = True,
+        takes_cache: Callable[[Any], object] | None = None,
     ) -> None:
-        """`stops_at` sees every new token but a stop id, and may end the answer there."""
+        """`stops_at` sees every new token but a stop id, and may end the answer there.
+
+        Only requests of one `tenant` share caches and a drafter. Those of one `cohort` have a caller that waits for
+        all of them, so they are steered to end together. `takes_cache` gets the KV cache of a finished answer.
+        """
         check_prompt(prompt, max_context)
-        if max_tokens is not None:
-            check_integer("max_tokens", max_tokens, 1)
-        for name, ids in ("a token of the prompt", prompt), ("a token of the prediction", prediction):
-            for extreme in min, max:
-                check_integer(name, extreme(ids, default=0), 0, vocab_size - 1)
         self.tokens = list(prompt)  # the prompt, then the answer
         self.prompt_length = len(prompt)
-        self.prediction = list(prediction)
-        self.sampler = sampling if isinstance(sampling, Sampler) else Sampler(sampling, prompt, vocab_size)
-        self.cohort = object()  # shared by requests whose caller waits for all of them
-        self.owner: Hashable = None  # requests reuse each other's caches only if they have the same
-        self.drafts = True  # False keeps it from a server's drafters
-        self.drafted_predictions = 0  # guesses that came from `prediction`
+        self.sampler, self.prediction, self.tenant, self.drafts = sampler, prediction, tenant, drafts
+        self.cohort = object() if cohort is None else cohort
+        self.drafted_predictions = 0  # draft tokens that came from `prediction`
         self.error: BaseException | None = None  # that ended it
-        self.sources: list[int] = []
+        self.sources: list[int] = []  # of the answer's tokens
         self.logprobs: list[Logprobs] = []
         self.finish_reason: FinishReason | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
         self._end = max_context if max_tokens is None else min(max_context, len(prompt) + max_tokens)
-        self._stop_ids = stop_ids
-        self._stops_at = stops_at
+        self._stop_ids, self._stops_at, self._takes_cache = stop_ids, stops_at, takes_cache
 
     @property
     def answer(self) -> list[int]:
@@ -87,9 +84,9 @@ class Request:
         """How many more tokens the answer may take."""
         return self._end - len(self.tokens)
 
-    def cancel(self) -> None:
-        """Ends the request, unless it has ended. The engine's next sweep frees its cache."""
-        self.finish_reason = self.finish_reason or "cancelled"
+    def ready(self) -> bool:
+        """Whether its next token can be picked now. A slow grammar makes its own request wait, and no other."""
+        return not self.sampler.constraint or self.sampler.constraint.ready()
 
     def advance(self, logits: Floats | int) -> int:
         """Decides the next token, from the logits that follow the last one."""
@@ -104,7 +101,30 @@ class Request:
             self.finish_reason = "length"
         return token
 
+    def cancel(self) -> None:
+        self.finish_reason = self.finish_reason or "cancelled"
 
-def promised_tokens(requests: Iterable[Request]) -> int:
-    """How many tokens their caches will hold if every answer takes all its room."""
-    return sum(len(request.tokens) + request.room for request in requests)
+    def fail(self, error: BaseException) -> None:
+        self.error, self.finish_reason = self.error or error, "cancelled"
+
+    def release(self, cache: Any) -> None:
+        """It leaves the batch, for good or because it is preempted."""
+        self.sampler.drop_noise()
+        if self._takes_cache and self.finish_reason in ("stop", "length"):
+            self._takes_cache(cache)
+
+    def count_cached(self, tokens: int) -> None:
+        if not self.sources:
+            self.stats.cached_tokens = tokens
+
+    def count_prefill(self, seconds: float) -> None:
+        self.stats.prefill_seconds += seconds
+
+    def count_step(self, tree: Tree, seconds: float, model_seconds: float) -> None:
+        stats = self.stats
+        stats.steps += 1
+        stats.decoded_tokens = len(self.sources) - 1
+        stats.drafted_tokens += len(tree) - 1
+        stats.decode_seconds += seconds
+        stats.model_seconds += model_seconds
+        self.drafted_predictions += tree.sources.count(Source.PREDICTED)

@@ -3,51 +3,20 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.config import SamplingParams
 from forerun.core.tree import Tree
-from forerun.errors import InputError, ModelError, check_integer, check_number
+from forerun.errors import ModelError, check_integer
 
 Floats = NDArray[np.float32]
 
-MAX_LOGPROBS = 20
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Sampling:
-    temperature: float = 0.0
-    seed: int | None = None
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-
-    def __post_init__(self) -> None:
-        check_number("temperature", self.temperature, 0, 100)
-        check_integer("top_k", self.top_k, 0)
-        check_number("top_p", self.top_p, 0, 1, above_low=True)
-        check_number("min_p", self.min_p, 0, 1)
-        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        check_number("presence_penalty", self.presence_penalty, -2, 2)
-        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        if self.seed is not None:
-            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if self.logprobs is not None:
-            check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        if not isinstance(self.logit_bias, Mapping | None):
-            raise InputError("logit_bias must map token ids to numbers")
-        for bias in (self.logit_bias or {}).values():
-            check_number("a logit_bias value", bias, -100, 100)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,32 +47,41 @@ def gumbel_noise(seed: int, position: int, vocab_size: int) -> Floats:
 
 
 class Constraint(Protocol):
-    """What one answer may say next. That depends on its tokens so far, and on nothing that was guessed."""
+    """What one answer may say next. That depends on its tokens so far, and on nothing that was drafted."""
+
+    def ready(self) -> bool:
+        """Whether `allowed` would answer at once. It may wait a moment for that."""
 
     def allowed(self) -> NDArray[np.bool_]: ...
 
     def accept(self, token: int) -> None: ...
 
     def steer(self, tree: Tree, nodes: int) -> Tree:
-        """The tree less the guesses that are forbidden, and with those that are forced."""
+        """The tree less the draft tokens that are forbidden, and with those that are forced."""
 
 
 class Sampler:
     """Picks one answer's tokens, in order."""
 
     def __init__(
-        self, options: Sampling, prompt: Sequence[int], vocab_size: int, constraint: Constraint | None = None
+        self,
+        options: SamplingParams,
+        prompt: Sequence[int],
+        vocab_size: int,
+        constraint: Constraint | None = None,
+        *,
+        seed_offset: int = 0,
+        on_device: bool = False,
     ) -> None:
+        """`on_device` says that the back end makes the picks that need no history, with noise of its own."""
         bias = options.logit_bias or {}
-        for token in bias:
-            check_integer("a logit_bias token", token, 0, vocab_size - 1)
+        check_integer("a logit_bias token", max(bias, default=0), 0, vocab_size - 1)
         self.options = options
         self.constraint = constraint
         self.greedy = options.temperature < GREEDY_BELOW
         self.prompt_length = len(prompt)
-        self.foreseeable = not self.greedy  # whether `noise_ahead` is the noise that will be used
         self._vocab_size = vocab_size
-        self.seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
+        self.seed = secrets.randbits(64) if options.seed is None else (int(options.seed) + seed_offset) % 2**64
         self._position = 0
         self._noise: list[Floats] = []  # for this position and the next ones
         self._biased = np.array(list(bias), np.intp)
@@ -113,12 +91,17 @@ class Sampler:
         # Whether a pick needs nothing but a row and its position, so that a device can make all of a tree's at once.
         needs = bias or None, constraint, self._seen, self._counts, options.logprobs
         self.stateless = all(need is None for need in needs)
+        # Whether `noise_ahead` is the noise that will be used.
+        self.noise_is_known = not self.greedy and not (on_device and self.stateless)
 
     def noise_ahead(self, positions: int) -> list[Floats]:
-        """The noise that the next picks will add to their scores, so that a drafter can guess the sample."""
+        """The noise that the next picks will add to their scores, so that a drafter can draft the sample."""
         while len(self._noise) < positions:
             self._noise.append(gumbel_noise(self.seed, self._position + len(self._noise), self._vocab_size))
         return self._noise[:positions]
+
+    def drop_noise(self) -> None:
+        self._noise = []
 
     def pick(self, logits: Floats | int) -> int:
         if isinstance(logits, int):

@@ -1,108 +1,208 @@
-"""Which requests take part in a pass, with which caches, and within how much memory."""
+"""Continuous batching: which requests take part in a pass, with which caches, and within how much memory."""
 
 import math
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice
 from typing import Any
 
-from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache
+import numpy as np
+
+from forerun.core.pacing import PrefillPacer
+from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache, pages_for
 from forerun.core.protocols import Backend, Drafter
 from forerun.core.request import Request
 
 _HEADROOM = 128  # tokens that a request should be able to grow by, or admitting it is wasted work
+_TIME_SLICE = 256  # tokens that a tenant's only request may make before it yields to a tenant with none
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_batch: int = 32
+    cache_tokens: float = math.inf  # of running requests and kept prefixes together
+    prefix_tokens: float = 0  # of kept prefixes alone
+    paces_prompts: bool = False  # whether a prompt must leave other callers' answers a share of their speed
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
     request: Request
     cache: Any
-    known: int  # tokens to prefill: the prompt or, for a request that was set aside, all but its last token
+    known: int  # tokens to prefill: the prompt or, for a request that was preempted, all but its last token
     prefilled: int = 0
     started: bool = False
+    pages: list[int] = field(default_factory=list)  # caches that share a page have the same number for it
 
     @property
     def decoding(self) -> bool:
         return self.prefilled == self.known
 
-    @property
-    def cached(self) -> list[int]:
-        return self.request.tokens[: -1 if self.decoding else self.prefilled]
-
-
-def _held(request: Request) -> int:
-    return len(request.tokens) + PAGE_TOKENS
-
 
 class Scheduler:
-    """When memory runs short, the newest request is set aside. Its cache is later computed again, to the same bits."""
+    """Tenants share the batch evenly. A preempted request's cache may be computed again, to the same bits."""
 
-    def __init__(self, backend: Backend, drafter: Drafter | None, max_batch: int) -> None:
-        self.waiting: deque[Request] = deque()
+    def __init__(self, backend: Backend[Any], drafter: Drafter | None, limits: Limits) -> None:
+        self.limits = limits
         self.slots: list[Slot] = []  # oldest first
-        self.prefixes = PrefixCache(0)
-        self.cache_tokens = math.inf  # of running requests and kept prefixes together
-        self.rows_beside_answers = backend.prefill_rows  # prompt tokens in a pass that answers are waiting for
-        self._backend, self._drafter, self._max_batch = backend, drafter, max_batch
+        self.pacer = PrefillPacer(backend.prefill_rows)
+        self.running_tokens = self.kept_tokens = 0  # in whole pages, each counted once
+        self._backend, self._drafter = backend, drafter
+        self._queues: dict[Hashable, deque[Request]] = {}  # by tenant, the longest unserved first
+        self._prefixes = PrefixCache(limits.prefix_tokens)
+        self._page_numbers = count()
+        self._changed = False  # whether anything has happened that could admit or preempt a request
 
     @property
-    def held_tokens(self) -> int:
-        return sum(_held(slot.request) for slot in self.slots)
+    def waiting(self) -> int:
+        return sum(map(len, list(self._queues.values())))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.slots or self._queues)
+
+    def submit(self, *requests: Request) -> None:
+        for request in requests:
+            if not request.finish_reason:
+                self._queues.setdefault(request.tenant, deque()).append(request)
+        self._changed = True
+
+    def sweep(self) -> None:
+        """Lets go of the requests that were cancelled, whether they were running or waiting."""
+        waiting = [request for queue in self._queues.values() for request in queue]
+        self._queues = {}
+        self.submit(*waiting)
+        self.release_ended()
+
+    def release_ended(self) -> None:
+        ended = [slot for slot in self.slots if slot.request.finish_reason]
+        for slot in ended:
+            self._release(slot, keep=not slot.request.error)
+        if ended:
+            self._account()
 
     def admit(self) -> None:
-        while len(self.slots) > 1 and self.held_tokens > self.cache_tokens:
-            self.waiting.appendleft(self.slots[-1].request)
-            self.release(self.slots[-1], keep=False)
-        while self.waiting and len(self.slots) < self._max_batch:
-            request = self.waiting[0]
-            if self.slots and self.held_tokens + _held(request) + min(request.room, _HEADROOM) > self.cache_tokens:
+        for slot in self.slots:
+            self._grow(slot)
+        if not self._changed:
+            return
+        while len(self.slots) > 1 and len(self._running_pages()) * PAGE_TOKENS > self.limits.cache_tokens:
+            self._preempt(self._newest_of_busiest(), keep=False)
+        while self._queues:
+            running = Counter(slot.request.tenant for slot in self.slots)
+            tenant = min(self._queues, key=running.__getitem__)
+            if self._try_to_admit(tenant):
+                continue
+            victim = self._newest_of_busiest()
+            lead, made = running[victim.request.tenant] - running[tenant], len(victim.request.tokens) - victim.known
+            if lead < 2 and (running[tenant] or made < max(_TIME_SLICE, victim.known // 4)):
                 break
-            self.waiting.popleft()
-            if not request.finish_reason:
-                slot = Slot(request, self._backend.open(), max(request.prompt_length, len(request.tokens) - 1))
-                self.slots.append(slot)
-                self._reuse(slot)
-        self.prefixes.trim(self.cache_tokens - self.held_tokens)
+            self._preempt(victim, keep=True)
+        self._account()
+        self._changed = False
 
-    def release(self, slot: Slot, *, keep: bool) -> None:
-        self.slots.remove(slot)
-        if keep and slot.prefilled and self.prefixes.capacity:
-            self.prefixes.keep(self._as_prefix(slot))
-        if self._drafter:
-            self._drafter.forget(slot.request)
+    def paces(self, slots: list[Slot]) -> bool:
+        """Whether a prompt in this pass would hold up another caller's answer."""
+        decoding = {slot.request.cohort for slot in slots if slot.decoding}
+        prefilling = {slot.request.cohort for slot in slots if not slot.decoding}
+        return self.limits.paces_prompts and bool(decoding and prefilling) and len(decoding | prefilling) > 1
 
-    def chunks(self, slots: list[Slot]) -> Iterator[tuple[Slot, int]]:
+    def chunks(self, slots: list[Slot], paced: bool) -> Iterator[tuple[Slot, int]]:
         """How many more tokens of which prompts to compute. The nearest to its end goes first."""
         pending = [slot for slot in slots if not slot.decoding]
-        if not pending:
-            return
-        spare = self._backend.prefill_rows if len(pending) == len(slots) else self.rows_beside_answers
-        oldest, reserved = pending[0], spare // 4  # so that short prompts cannot starve a long one
+        spare = self.pacer.rows if paced else self._backend.prefill_rows
+        reserved = spare // 4  # for the oldest, so that short prompts cannot starve a long one
         for slot in sorted(pending, key=lambda slot: slot.known - slot.prefilled):
-            reserved = 0 if slot is oldest else reserved
+            reserved = 0 if slot is pending[0] else reserved
             if spare > reserved:
-                if not slot.started:
-                    self._reuse(slot)
+                if not slot.started:  # another request may have computed the same tokens meanwhile
+                    self._resume(slot, *self._find(slot.request, slot.known))
                     slot.started = True
-                count = min(spare - reserved, slot.known - slot.prefilled)
-                spare -= count
-                yield slot, count
+                rows = min(spare - reserved, slot.known - slot.prefilled)
+                spare -= rows
+                yield slot, rows
+
+    def advance_prefill(self, slot: Slot, tokens: int) -> None:
+        slot.prefilled += tokens
+        self._changed |= slot.decoding  # waiting requests may now share its pages
+
+    def _try_to_admit(self, tenant: Hashable) -> bool:
+        if len(self.slots) >= self.limits.max_batch:
+            return False
+        request = self._queues[tenant][0]
+        known = max(request.prompt_length, len(request.tokens) - 1)
+        prefix, length = self._find(request, known)
+        shared = self._shared_pages(prefix, length)
+        own = pages_for(len(request.tokens) + min(request.room, _HEADROOM)) - len(shared)
+        if self.slots and (len(self._running_pages().union(shared)) + own) * PAGE_TOKENS > self.limits.cache_tokens:
+            return False
+        queue = self._queues.pop(tenant)
+        queue.popleft()
+        if queue:
+            self._queues[tenant] = queue
+        self.slots.append(slot := Slot(request, self._backend.open(), known))
+        self._resume(slot, prefix, length)
+        return True
+
+    def _newest_of_busiest(self) -> Slot:
+        """Among tenants with one request each, it is the one that has made the most tokens since it was admitted."""
+        running = Counter(slot.request.tenant for slot in self.slots)
+        if max(running.values()) == 1:
+            return max(self.slots, key=lambda slot: len(slot.request.tokens) - slot.known)
+        return max(reversed(self.slots), key=lambda slot: running[slot.request.tenant])
+
+    def _preempt(self, slot: Slot, *, keep: bool) -> None:
+        self._release(slot, keep=keep)
+        queue = self._queues.pop(slot.request.tenant, deque())
+        queue.appendleft(slot.request)
+        self._queues[slot.request.tenant] = queue
+
+    def _release(self, slot: Slot, *, keep: bool) -> None:
+        self.slots.remove(slot)
+        self._changed = True
+        if keep and slot.prefilled and self._prefixes.capacity:
+            self._prefixes.keep(self._as_prefix(slot))
+        if self._drafter:
+            self._drafter.forget(slot.request)
+        slot.request.release(slot.cache)
+
+    def _grow(self, slot: Slot) -> None:
+        if (missing := pages_for(len(slot.request.tokens)) - len(slot.pages)) > 0:
+            slot.pages += islice(self._page_numbers, missing)
+            self._changed = True
+
+    def _running_pages(self) -> set[int]:
+        return {page for slot in self.slots for page in slot.pages}
+
+    def _account(self) -> None:
+        running = self._running_pages()
+        self.running_tokens = len(running) * PAGE_TOKENS
+        self.kept_tokens = self._prefixes.trim(running, self.limits.cache_tokens - self.running_tokens)
 
     def _as_prefix(self, slot: Slot) -> Prefix:
-        return Prefix.of(
-            slot.request.owner, slot.cached, slot.cache, self._drafter and self._drafter.snapshot(slot.request)
-        )
-
-    def _reuse(self, slot: Slot) -> None:
-        """Starts from the cache, kept or in use, that shares the most with the request."""
         request = slot.request
-        if not self.prefixes.capacity:
-            return
-        running = [self._as_prefix(other) for other in self.slots if other.prefilled and other is not slot]
-        prefix, length = self.prefixes.find(request.owner, request.tokens[: slot.known], running)
+        tokens = np.array(request.tokens[: -1 if slot.decoding else slot.prefilled], np.int32)
+        self._grow(slot)
+        snapshot = self._drafter and self._drafter.snapshot(request)
+        return Prefix(request.tenant, tokens, slot.cache, slot.pages[: pages_for(len(tokens))], snapshot)
+
+    def _find(self, request: Request, known: int) -> tuple[Prefix | None, int]:
+        """The cache, kept or in use, that shares the most with the request."""
+        if not self._prefixes.capacity:
+            return None, 0
+        others = [slot for slot in self.slots if slot.prefilled and slot.request.tenant == request.tenant]
+        running = [self._as_prefix(slot) for slot in others if slot.request is not request]
+        return self._prefixes.find(request.tenant, request.tokens[:known], running)
+
+    def _shared_pages(self, prefix: Prefix | None, length: int) -> list[int]:
+        return prefix.pages[: length // PAGE_TOKENS] if prefix and self._backend.shares_pages else []
+
+    def _resume(self, slot: Slot, prefix: Prefix | None, length: int) -> None:
         if prefix and length >= slot.prefilled + LEAST_TOKENS:
             slot.cache, slot.prefilled = self._backend.fork(prefix.cache, length), length
+            slot.pages = self._shared_pages(prefix, length)
             if self._drafter:
-                self._drafter.resume(request, prefix.snapshot, length)
-            if not request.answer:
-                request.stats.cached_tokens = length
+                self._drafter.resume(slot.request, prefix.snapshot, length)
+            slot.request.count_cached(length)
+        self._grow(slot)

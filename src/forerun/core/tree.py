@@ -1,11 +1,11 @@
-"""The tree of tokens that one pass checks."""
+"""The tree of tokens that one pass verifies."""
 
 from dataclasses import dataclass
 from enum import IntEnum
 
 
 class Source(IntEnum):
-    """Who guessed a token. MODEL means that nobody did."""
+    """Who drafted a token. MODEL means that nobody did."""
 
     MODEL = 0
     RECYCLED = 1

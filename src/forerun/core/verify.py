@@ -1,4 +1,4 @@
-"""Keeping the guesses that the model would have made anyway."""
+"""Accepting the draft tokens that the model would have chosen anyway."""
 
 from forerun.core.protocols import Logits
 from forerun.core.request import Request
@@ -14,6 +14,6 @@ def verify(tree: Tree, logits: Logits, request: Request) -> list[int]:
     while True:
         child = tree.child(path[-1], request.advance(logits[path[-1]]))
         request.sources.append(Source.MODEL if child is None else tree.sources[child])
-        if child is None or request.finish_reason:
+        if child is None or request.finish_reason or not request.ready():
             return path
         path.append(child)

@@ -1,1 +1,1 @@
-"""Ways to guess the next tokens."""
+"""Ways to draft the next tokens."""

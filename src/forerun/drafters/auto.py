@@ -31,10 +31,13 @@ class Use(enum.IntFlag):
 class AutoDrafter(Drafter):
     top_k = _native.RANKS
 
-    def __init__(self, vocab_size: int, uses: Use = Use.ALL) -> None:
-        self.has_table = bool(uses & (Use.ORDER_1 | Use.LONGER_ORDERS | Use.SKIP))
+    def __init__(
+        self, vocab_size: int, uses: Use = Use.ALL, *, table: bool = True, reads_prompts: bool = False
+    ) -> None:
+        """Logits at every position of a prompt slow its pass by more than they later save, unless it is warming."""
+        self.has_table = table and bool(uses & (Use.ORDER_1 | Use.LONGER_ORDERS | Use.SKIP))
         self.core = _native.Drafter(vocab_size, TABLE_SLOTS if self.has_table else _UNUSED_SLOTS, uses)
-        self.reads_prompts = False  # scoring every position slows the prompt's pass by more than it later saves
+        self.reads_prompts = reads_prompts
         self._drafts: dict[Request, _native.Draft] = {}
 
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
@@ -51,7 +54,8 @@ class AutoDrafter(Drafter):
 
     def _begin(self, request: Request) -> _native.Draft:
         draft = self._draft(request)
-        draft.begin(request.sampler.noise_ahead(min(_NOISE_DEPTH, request.room)) if request.sampler.foreseeable else [])
+        sampler = request.sampler
+        draft.begin(sampler.noise_ahead(min(_NOISE_DEPTH, request.room)) if sampler.noise_is_known else [])
         return draft
 
     def _draft(self, request: Request) -> _native.Draft:
@@ -60,7 +64,7 @@ class AutoDrafter(Drafter):
         if draft is None:
             temperature = request.sampler.options.temperature
             draft = self._drafts[request] = _native.Draft(
-                self.core, request.prediction, request.prompt_length, temperature
+                self.core, list(request.prediction), request.prompt_length, temperature
             )
         if draft.length < len(request.tokens):
             draft.extend(request.tokens[draft.length :])

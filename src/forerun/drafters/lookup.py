@@ -34,7 +34,7 @@ class _Index:
 class LookupDrafter(Drafter):
     def __init__(self) -> None:
         self._indexes: dict[Request, _Index] = {}
-        self._guesses: dict[Request, tuple[int, int]] = {}  # the last first guess, and its match's length
+        self._proposed: dict[Request, tuple[int, int]] = {}  # the last first draft token, and its match's length
         self._hit_rates = [0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8]  # by the match's length; they follow what is seen
 
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
@@ -45,7 +45,7 @@ class LookupDrafter(Drafter):
         tree = Tree.root(tokens[-1])
         end, length = self._indexes.setdefault(request, _Index()).match(tokens)
         if length:
-            self._guesses[request] = tokens[end], length
+            self._proposed[request] = tokens[end], length
             for depth in range(nodes - 1):
                 reach = tree.reach[-1] * self._hit_rates[min(length + depth, _LONGEST_RATED)]
                 if reach < floor:
@@ -55,15 +55,15 @@ class LookupDrafter(Drafter):
         return tree
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
-        if request not in self._guesses:
+        if request not in self._proposed:
             return
-        first, length = self._guesses.pop(request)
-        for depth, (guess, token) in enumerate(
+        first, length = self._proposed.pop(request)
+        for depth, (drafted, token) in enumerate(
             zip([first, *tree.tokens[2:]], request.tokens[-len(path) :], strict=False)
         ):
             rated = min(length + depth, _LONGEST_RATED)
-            self._hit_rates[rated] += ((guess == token) - self._hit_rates[rated]) / 32
+            self._hit_rates[rated] += ((drafted == token) - self._hit_rates[rated]) / 32
 
     def forget(self, request: Request) -> None:
         self._indexes.pop(request, None)
-        self._guesses.pop(request, None)
+        self._proposed.pop(request, None)

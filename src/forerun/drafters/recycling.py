@@ -28,7 +28,7 @@ def _template() -> list[tuple[int, ...]]:
 
 
 TEMPLATE = _template()
-_EDGES = [(TEMPLATE.index(path[:-1]), path[-1]) for path in TEMPLATE[1:]]  # each guess's parent and rank
+_EDGES = [(TEMPLATE.index(path[:-1]), path[-1]) for path in TEMPLATE[1:]]  # each node's parent and rank
 
 
 class RecyclingDrafter(Drafter):
@@ -36,7 +36,7 @@ class RecyclingDrafter(Drafter):
 
     def __init__(self, vocab_size: int) -> None:
         self.matrix = np.zeros((vocab_size, self.top_k), np.int32)
-        # These only tell the budget what a node is worth; the guesses are the paper's.
+        # These only tell the budget what a node is worth; the drafts are the paper's.
         self._written = np.zeros(vocab_size, bool)
         self.rank_hits = [50 * rate for rate in RANK_RATES]
         self.trials = 50.0
@@ -60,7 +60,9 @@ class RecyclingDrafter(Drafter):
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
         if self._written[tree.tokens[0]]:
             row, token = self.matrix[tree.tokens[0]].tolist(), request.tokens[-len(path)]
-            self.rank_hits = [0.995 * hits + (guess == token) for hits, guess in zip(self.rank_hits, row, strict=True)]
+            self.rank_hits = [
+                0.995 * hits + (drafted == token) for hits, drafted in zip(self.rank_hits, row, strict=True)
+            ]
             self.trials = 0.995 * self.trials + 1
         # Where a token stands at several nodes, an accepted one wins, and else the likeliest.
         winners = {tree.tokens[node]: node for node in [*reversed(range(len(tree))), *path]}

@@ -1,10 +1,14 @@
 """What the `auto` drafter starts from, and how it remembers. No failure here ever ends a run."""
 
 import warnings
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from time import monotonic
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native, storage
 from forerun.drafters.table_file import SLOT, DamagedTableError, NewerTableError, TableFile
@@ -13,66 +17,82 @@ STARTER = Path(__file__).with_name("starter") / "smollm2.npz"
 STARTER_TOKENIZER = "6dae5ca0dff9573b"
 
 _LOCK_SECONDS = 5
-_SAVING_SHARE = 0.01  # of the time, at most
+_SLOTS_AT_ONCE = 16_384  # the engine's thread may use the table between two such slices, and waits for no more
+
+
+class TableName(NamedTuple):
+    model_label: str | None  # None for a table that is neither read from the disk nor stored
+    tokenizer: str  # its digest
 
 
 def stored_tables(model_label: str = "*") -> list[Path]:
     return storage.written(storage.home() / "tables", f"{model_label}.*.npz")
 
 
-def snapshot(core: _native.Drafter) -> TableFile:
-    slots = core.slots
-    return TableFile(slots.compress(slots.view(SLOT)["key"][:, 0] != 0, axis=0), core.weights, core.tokens_seen)
+def snapshot(core: _native.Drafter, warmed: Collection[int] = ()) -> TableFile:
+    parts = (np.frombuffer(part.tobytes(), SLOT) for part in _slices(core.slots))
+    used = np.concatenate([part[part["key"] != 0] for part in parts]).view(np.uint8).reshape(-1, SLOT.itemsize)
+    return TableFile(used, core.weights.copy(), core.tokens_seen, set(warmed))
 
 
 def load_starter(core: _native.Drafter, tokenizer: str) -> None:
     """The shipped calibrator suits any model; the shipped table only its own tokenizer."""
+    _adopt(core, TableFile.read(STARTER) if tokenizer == STARTER_TOKENIZER else _starter_calibrator())
+
+
+@cache
+def _starter_calibrator() -> TableFile:
     starter = TableFile.read(STARTER)
-    core.weights[:], core.tokens_seen = starter.weights, starter.tokens_seen
-    if tokenizer == STARTER_TOKENIZER:
-        core.adopt(starter.slots)
+    return replace(starter, slots=starter.slots[:0].copy())
+
+
+def _slices(slots: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+    return np.split(slots, range(_SLOTS_AT_ONCE, len(slots), _SLOTS_AT_ONCE))
+
+
+def _adopt(core: _native.Drafter, table: TableFile) -> None:
+    """Takes in the table's slots, and its calibrator if that has learned more."""
+    for part in _slices(table.slots):
+        core.adopt(part)
+    if table.tokens_seen > core.tokens_seen:
+        core.weights[:], core.tokens_seen = table.weights, table.tokens_seen
 
 
 class TableStore:
-    def __init__(self, core: _native.Drafter, model_label: str, tokenizer: str, owner: str | None = None) -> None:
-        """`owner` stands for one of a server's API keys."""
-        suffix = f".key-{owner[:16]}" if owner else ""
-        self.path = storage.home() / "tables" / f"{model_label}.{tokenizer}{suffix}.npz"
+    def __init__(self, core: _native.Drafter, name: TableName, tenant: str | None = None) -> None:
+        """`tenant` stands for one of a server's API keys."""
+        suffix = f".key-{tenant[:16]}" if tenant else ""
+        self.path = storage.home() / "tables" / f"{name.model_label}.{name.tokenizer}{suffix}.npz"
         self.warmed: set[int] = set()
         self._core = core
         self._stamp: tuple[int, int] | None = None  # of the file as this process last saw it
         self._writable = True
-        self._next_save = 0.0
         try:
             self._merge()
         except OSError as error:
             warnings.warn(f"the draft table was not read: {error}", stacklevel=2)
         if not core.tokens_seen:
-            load_starter(core, tokenizer)
+            load_starter(core, name.tokenizer)
         self._saved = core.tokens_seen, len(self.warmed)
 
-    def save_if_due(self) -> None:
-        if monotonic() >= self._next_save:
-            self.save()
+    @property
+    def unsaved(self) -> bool:
+        return self._writable and self._saved != (self._core.tokens_seen, len(self.warmed))
 
     def save(self) -> None:
         """Stores what has been learned, together with what other processes have stored meanwhile."""
-        if not self._writable or self._saved == (self._core.tokens_seen, len(self.warmed)):
+        if not self.unsaved:
             return
-        start = monotonic()
         try:
             with storage.locked(self.path, _LOCK_SECONDS):
                 self._merge()
                 if self._writable:
-                    table = snapshot(self._core)
-                    table.warmed = self.warmed
+                    saving = self._core.tokens_seen, len(self.warmed)
                     with storage.replacing(self.path, durable=False) as file:
-                        table.write(file)
-                    self._stamp = self._current_stamp()
-                    self._saved = self._core.tokens_seen, len(self.warmed)
+                        snapshot(self._core, self.warmed).write(file)
+                    self._stamp, self._saved = self._current_stamp(), saving
         except OSError as error:
             warnings.warn(f"the draft table was not saved: {error}", stacklevel=2)
-        self._next_save = start + (monotonic() - start) / _SAVING_SHARE
 
     def _current_stamp(self) -> tuple[int, int] | None:
         try:
@@ -82,7 +102,7 @@ class TableStore:
         return stat.st_ino, stat.st_mtime_ns
 
     def _merge(self) -> None:
-        """Takes in the stored table if it has changed, and its calibrator if that has learned more."""
+        """Takes in the stored table if it has changed."""
         stamp, core = self._current_stamp(), self._core
         if stamp in (self._stamp, None):
             return
@@ -96,8 +116,6 @@ class TableStore:
         except DamagedTableError as error:
             warnings.warn(f"{error}; a new table takes its place", stacklevel=2)
         else:
-            core.adopt(table.slots)
+            _adopt(core, table)
             self.warmed |= table.warmed
-            if table.tokens_seen > core.tokens_seen:
-                core.weights[:], core.tokens_seen = table.weights, table.tokens_seen
         self._stamp = stamp

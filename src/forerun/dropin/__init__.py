@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TypeVar
 
-from forerun.drafters.catalog import check_drafter
+from forerun.config import EngineConfig
 from forerun.errors import InputError
-from forerun.heads.files import TrainedHeads
+from forerun.runtime.build import Builder
 
 _Model = TypeVar("_Model")
 
@@ -23,10 +23,9 @@ def accelerate(
         raise InputError(f"accelerate takes a transformers model that can generate, not a {type(model).__name__}")
     from forerun.dropin.generate import Generate
 
-    trained = None if heads is None else TrainedHeads(heads)
-    check_drafter(drafter, tree_nodes, trained)
-    generate = Generate(restore(model), drafter, tree_nodes, trained, learn)
-    if trained:
+    builder = Builder(EngineConfig(drafter=drafter, tree_nodes=tree_nodes, heads=heads, learn=learn))
+    generate = Generate(restore(model), builder)
+    if builder.heads:
         generate.prepare()  # heads for another model are refused now
     vars(model)["generate"] = generate
     return model

@@ -1,6 +1,7 @@
 """One call of `generate`, from where transformers has prepared it: its rows as requests, and its result."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from transformers.generation import logits_process as processors
 from transformers.generation import stopping_criteria as criteria
 
 from forerun.backends.pytorch.base import TorchBackend
-from forerun.core.engine import Engine
+from forerun.config import SamplingParams
 from forerun.core.request import Request
-from forerun.core.sampling import Floats, Sampler, Sampling
+from forerun.core.sampling import Floats, Sampler
 from forerun.errors import UnsupportedError
+from forerun.runtime.job import Job
+from forerun.runtime.runner import Runner
 
 _WARPERS = ("Temperature", "TopK", "TopP", "TopH", "MinP", "Typical", "Epsilon", "Eta")
 # These treat each row by itself and remember nothing, so the rows of a batch may run ahead of each other.
@@ -49,11 +52,12 @@ def _for_row(processor: Any, index: int) -> Any:
 class _Row(Sampler):
     """Picks one row's tokens with the caller's processors, and asks the caller's criteria, as transformers does."""
 
-    def __init__(self, call: "Call", index: int, ids: Tensor, prompt: list[int]) -> None:
+    def __init__(self, call: "GenerateCall", index: int, ids: Tensor, prompt: list[int]) -> None:
         config = call.config
-        super().__init__(Sampling(temperature=min(config.temperature or 1, 2) if config.do_sample else 0), prompt, 0)
+        temperature = min(config.temperature or 1, 2) if config.do_sample else 0
+        super().__init__(SamplingParams(temperature=temperature), prompt, call.vocab_size)
         self.stateless = not (config.do_sample or call.processors or call.keeps_scores or call.keeps_logits)
-        self.foreseeable = False
+        self.noise_is_known = False
         self.scores: tuple[Tensor, ...] = ()
         self.logits: tuple[Tensor, ...] = ()
         self._call, self._ids = call, ids[None]
@@ -80,10 +84,10 @@ class _Row(Sampler):
         return stops or token in call.end_ids
 
 
-class Call:
+class GenerateCall:
     def __init__(
         self,
-        backend: TorchBackend,
+        backend: TorchBackend[Any],
         ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
@@ -101,7 +105,10 @@ class Call:
         )
         self.keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
         self.keeps_logits = bool(config.return_dict_in_generate and config.output_logits)
-        self._cache = inputs.get("cache")
+        self.vocab_size, self._cache = backend.vocab_size, inputs.get("cache")
+        self._fills_cache = self._cache is not None and (
+            config.return_dict_in_generate or getattr(self._cache, "_is_user_defined", False)
+        )
         self._check(stopping_criteria, inputs)
         # The two usual criteria are the engine's own, which spares a GPU a wait at every token.
         usual = (criteria.EosTokenCriteria, criteria.MaxLengthCriteria)
@@ -113,19 +120,22 @@ class Call:
         self._streamed = 0
         self._rows: list[_Row] = []
         self._requests: list[Request] = []
-        self._caches: dict[Request, Any] = {}
+        self._caches: dict[int, Any] = {}
         for index, (row, padding) in enumerate(zip(ids, self._paddings(inputs), strict=True)):
             prompt, room = row[padding:].tolist(), max(1, length - len(row))
             if len(prompt) + room > backend.max_context:
                 raise UnsupportedError(f"the text may grow past the model's context of {backend.max_context} tokens")
+            if not 0 <= min(prompt) <= max(prompt) < backend.vocab_size:
+                raise UnsupportedError("a token is outside the model's vocabulary")
             self._rows.append(_Row(self, index, row, prompt))
             request = Request(
                 prompt,
                 self._rows[-1],
-                vocab_size=backend.vocab_size,
                 max_context=backend.max_context,
                 max_tokens=room,
                 stops_at=self._rows[-1].stops_at,
+                cohort=id(self),
+                takes_cache=partial(self._caches.__setitem__, index) if self._fills_cache else None,
             )
             self._requests.append(request)
 
@@ -153,26 +163,15 @@ class Call:
             raise UnsupportedError("it was given position_ids of its own")
         return (~real).sum(1).tolist()
 
-    def run(self, engine: Engine) -> Any:
-        fills_cache = self._cache is not None and (
-            self.config.return_dict_in_generate or getattr(self._cache, "_is_user_defined", False)
-        )
-        engine.on_end = self._caches.__setitem__ if fills_cache else None
-        engine.submit(*self._requests)
-        try:
-            while engine.busy:
-                engine.step()
-        finally:
-            for request in self._requests:
-                request.cancel()
-            engine.on_end = None
-            engine.sweep()
+    def run(self, runner: Runner) -> Any:
+        for _ in runner.events(list(map(Job, self._requests))):
+            pass
         self.stream()
         if self._streamer:
             self._streamer.end()
         columns = [self._column(index) for index in range(max(len(request.answer) for request in self._requests))]
         sequences = torch.cat([self._ids, self._ids.new_tensor(columns).T], 1)
-        if fills_cache:
+        if self._fills_cache:
             self._fill_cache(sequences.shape[1] - 1)
         if not self.config.return_dict_in_generate:
             return sequences
@@ -198,7 +197,7 @@ class Call:
     def _fill_cache(self, length: int) -> None:
         """Puts the keys and values where transformers would have, so that the caller can go on from them."""
         assert self._cache is not None
-        rows = [self._backend.keys_and_values(self._caches.pop(request)) for request in self._requests]
+        rows = [self._backend.keys_and_values(self._caches.pop(index)) for index in range(len(self._rows))]
         paddings = [self._ids.shape[1] - request.prompt_length for request in self._requests]
         for layer, pairs in enumerate(zip(*rows, strict=True)):
             keys, values = (

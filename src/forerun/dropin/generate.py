@@ -16,27 +16,26 @@ from transformers.generation import GenerationMode
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.paths import backend_for
 from forerun.checkpoint.files import ModelFiles
-from forerun.core.engine import Engine
-from forerun.drafters.catalog import new_engine, table_of
-from forerun.drafters.table_store import TableStore, load_starter
-from forerun.dropin.call import Call
+from forerun.drafters.table_store import TableName
+from forerun.dropin.call import GenerateCall
 from forerun.errors import ForerunError, UnsupportedError
-from forerun.heads.files import TrainedHeads
+from forerun.runtime.build import Builder
+from forerun.runtime.runner import Runner
 from forerun.text.tokenizer import Tokenizer
 
 
 class Generate:
-    def __init__(
-        self, model: Any, drafter: str, tree_nodes: int | None, heads: TrainedHeads | None, learn: bool
-    ) -> None:
+    """The caller's thread steps the runner: its processors, and PyTorch's modes such as autocast, belong to it."""
+
+    def __init__(self, model: Any, builder: Builder) -> None:
         self._model, self._original = model, model.generate
         update_wrapper(self, self._original, updated=())
         self.replaced: Callable[..., Any] | None = vars(model).get("generate")
-        self._drafter, self._tree_nodes, self._heads, self._learn = drafter, tree_nodes, heads, learn
-        self.engine: Engine | None = None
+        self._builder = builder
+        self._runner: Runner | None = None
+        self._close_runner: Callable[[], object] | None = None
         self._built_for: object = None
         self._obstacle = ""  # why the model as it is cannot be served
-        self._store: TableStore | None = None
         self._busy = threading.Lock()
         self._warned: set[str] = set()
 
@@ -64,7 +63,6 @@ class Generate:
         if self._built_for == self._signature():
             return
         self.close()
-        self.engine = self._store = None
         training = [module for module in model.modules() if module.training]
         try:
             model.eval()
@@ -73,37 +71,31 @@ class Generate:
         except UnsupportedError as error:
             self._obstacle = str(error)
         else:
-            heads = backend.load_heads(self._heads) if self._heads else None
-            self.engine = new_engine(backend, self._drafter, self._tree_nodes, heads)
-            self._open_table(self.engine)
+            self._runner = self._builder.build(backend, self._table_name())
+            self._runner.preload()
+            self._close_runner = weakref.finalize(self, self._runner.close)
         finally:
             for module in training:
                 module.training = True
         self._built_for = self._signature()
 
     def close(self) -> None:
-        if self._store:
-            self._store.save()
+        """Stores the table, and frees it and the engine."""
+        if self._close_runner:
+            self._close_runner()
+        self._runner = self._built_for = None
 
     def _signature(self) -> object:
         weights = list(self._model.parameters())
         return self._model.config._attn_implementation, len(weights), [(w.data_ptr(), w.dtype) for w in weights[:4]]
 
-    def _open_table(self, engine: Engine) -> None:
-        if not (table := table_of(engine.drafter)):
-            return
-        files, digest = None, ""
+    def _table_name(self) -> TableName:
         with contextlib.suppress(ForerunError, OSError):  # a model that was made in memory has no tokenizer to go by
             files = ModelFiles(self._model.name_or_path)
-            digest = Tokenizer(files).digest
+            name = TableName(files.label, Tokenizer(files).digest)
             files.remember()
-        if not (files and digest):
-            load_starter(table, digest)
-            return
-        store = TableStore(table, files.label, digest)
-        if self._learn:
-            self._store = store
-            weakref.finalize(self, store.save)
+            return name
+        return TableName(None, "")
 
     def _rerouted(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
         """The call's arguments by name, changed so that transformers prepares it and `_decode` runs it."""
@@ -127,7 +119,7 @@ class Generate:
         if model.training and any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules()):
             raise UnsupportedError("it is in training mode, with dropout")
         self.prepare()
-        if not self.engine:
+        if not self._runner:
             raise UnsupportedError(self._obstacle)
 
         # transformers hands a custom decoder neither the streamer nor the tokenizer that stop strings need.
@@ -148,19 +140,17 @@ class Generate:
         generation_config: Any,
         **inputs: Any,
     ) -> Any:
-        assert self.engine
-        assert isinstance(self.engine.backend, TorchBackend)
+        runner = self._runner
+        assert runner
+        assert isinstance(runner.engine.backend, TorchBackend)
         prepared = input_ids, logits_processor, stopping_criteria, generation_config
         try:
-            call = Call(self.engine.backend, *prepared, streamer, inputs)
+            call = GenerateCall(runner.engine.backend, *prepared, streamer, inputs)
         except UnsupportedError as error:
             self._warn(str(error))
             return model._sample(*prepared, streamer=streamer, **inputs)
         with torch.inference_mode(False), torch.no_grad():  # what the engine keeps must outlast the caller's mode
-            result = call.run(self.engine)
-        if self._store:
-            self._store.save_if_due()
-        return result
+            return call.run(runner)
 
     def _warn(self, reason: str) -> None:
         if reason not in self._warned:

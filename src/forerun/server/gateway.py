@@ -1,10 +1,10 @@
 """A cluster's replicas as one service: a conversation keeps to its replica, and an answer outlives it."""
 
 import asyncio
-import hashlib
 import json
 from collections import Counter
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from prometheus_client import Metric
@@ -12,32 +12,18 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from forerun.server.call import Call, Event
-from forerun.server.fields import ChatBody
-from forerun.server.refusal import ApiError, queue_is_full
+from forerun.server.call import Call, Chunk
+from forerun.server.errors import ApiError, queue_is_full
+from forerun.server.isolation import SMALL_BODY_BYTES, Workers
+from forerun.server.prepare import conversation_of
 
 _ATTEMPTS = 4
 _CONTROL_SECONDS = 5
-_OPENING = 256  # characters or tokens of a raw prompt that stand for its conversation
-
-
-def conversation_of(call: Call) -> str:
-    """The same for every turn: it is taken from the messages up to the user's first."""
-    body = call.body
-    opening: object
-    if body.prompt_cache_key:
-        opening = body.prompt_cache_key
-    elif isinstance(body, ChatBody):
-        first = next((at for at, message in enumerate(body.messages) if message.role == "user"), 0)
-        opening = [message.content for message in body.messages[: first + 1]]
-    else:
-        opening = body.prompt[0][:_OPENING]
-    return hashlib.sha256(json.dumps([call.owner, opening]).encode()).hexdigest()
 
 
 class Gateway:
     def __init__(self, replicas: DeploymentHandle[Any], max_queue: int) -> None:
-        self._replicas, self._max_queue = replicas, max_queue
+        self._replicas, self._max_queue, self._workers = replicas, max_queue, Workers()
 
     async def describe(self) -> dict[str, Any]:
         return dict(next(iter(await self._ask_all("describe"))))
@@ -50,24 +36,27 @@ class Gateway:
                 family.samples += [one._replace(labels=one.labels | {"replica": replica}) for one in metric.samples]
         return list(merged.values())
 
-    async def answer(self, call: Call) -> AsyncGenerator[list[Event], None]:
+    async def answer(self, call: Call) -> AsyncGenerator[list[Chunk] | bytes, None]:
         """If a replica dies, another gives the same answer, and what the client already has is left out."""
-        handle = self._replicas.options(method_name="answer", stream=True, session_id=conversation_of(call))
-        sent: dict[tuple[int | None, int], int] = {}  # a choice and a place in it -> that event's hash
+        handle = self._replicas.options(method_name="answer", stream=True, session_id=await self._conversation(call))
+        sent: dict[tuple[int | None, int], int] = {}  # a choice and a place in it -> that chunk's hash
         for _ in range(_ATTEMPTS):
             response: Any = handle.remote(call)
             places = Counter[int | None]()
             try:
-                async for events in response:
-                    if isinstance(events, ApiError):
-                        raise events
+                async for chunks in response:
+                    if isinstance(chunks, ApiError):
+                        raise chunks
+                    if isinstance(chunks, bytes):
+                        yield chunks
+                        return
                     fresh = []
-                    for event in events:
-                        places[event.choice] += 1
-                        place, mark = (event.choice, places[event.choice]), hash(json.dumps(event.data["choices"]))
+                    for chunk in chunks:
+                        places[chunk.choice] += 1
+                        place, mark = (chunk.choice, places[chunk.choice]), hash(json.dumps(chunk.data["choices"]))
                         if place not in sent:
                             sent[place] = mark
-                            fresh.append(event)
+                            fresh.append(chunk)
                         elif sent[place] != mark:
                             raise ApiError(503, "the replica was lost, and the next one's answer differs")
                     yield fresh
@@ -81,6 +70,12 @@ class Gateway:
             finally:
                 response.cancel()
         raise ApiError(503, f"{_ATTEMPTS} replicas in a row were lost")
+
+    async def _conversation(self, call: Call) -> str:
+        if len(call.body) <= SMALL_BODY_BYTES:
+            return conversation_of(call)
+        async with self._workers.reserved(call.tenant):
+            return await self._workers.run(partial(conversation_of, call))
 
     async def _ask_all(self, method: str) -> list[Any]:
         try:

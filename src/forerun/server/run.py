@@ -1,5 +1,6 @@
 """One server process, from its socket to its last save."""
 
+import asyncio
 import ipaddress
 import logging
 import signal
@@ -9,11 +10,42 @@ from collections.abc import Collection
 from contextlib import closing
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from forerun.config import ServerConfig
 from forerun.errors import ForerunError, check_integer
 from forerun.server.app import create_app
 from forerun.server.service import Service
-from forerun.server.settings import DRAIN_SECONDS, Settings
+
+_HEADER_SECONDS = 10
+
+
+class _Connection(H11Protocol):
+    """uvicorn by itself waits for ever for a request that has begun to arrive."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_headers()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._expect_headers()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._timer:
+            self._timer.cancel()
+
+    def _expect_headers(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(_HEADER_SECONDS, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -26,22 +58,24 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(settings: Settings, host: str, port: int, owners: Collection[str]) -> None:
+def run(config: ServerConfig, host: str, port: int, tenants: Collection[str]) -> None:
     log = logging.getLogger("forerun")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     # The port is taken first, so that a clash shows before a long download.
-    with _listen(host, port) as listener, closing(Service(settings)) as service:
+    with _listen(host, port) as listener, closing(Service(config)) as service:
         address, port = listener.getsockname()[:2]
-        if not (owners or ipaddress.ip_address(address).is_loopback):
+        if not (tenants or ipaddress.ip_address(address).is_loopback):
             warnings.warn(
                 f"anyone who reaches {address} can use the model, and probe what it has learned; see --api-key",
                 stacklevel=1,
             )
-        config = uvicorn.Config(
-            create_app(service, owners), log_level="warning", access_log=False, timeout_graceful_shutdown=DRAIN_SECONDS
+        app, drain = create_app(service, tenants), config.drain_seconds
+        server = uvicorn.Server(
+            uvicorn.Config(
+                app, http=_Connection, log_level="warning", access_log=False, timeout_graceful_shutdown=drain
+            )
         )
-        server = uvicorn.Server(config)
         # uvicorn raises the signal again once it has drained, which by default would end the process unsaved.
         signal.signal(signal.SIGTERM, server.handle_exit)
         log.info("serving on http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)

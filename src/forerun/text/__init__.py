@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, the chat template, and answers as they stream."""
+"""Between text and tokens: the tokenizer, its special tokens, and answers as they stream."""

@@ -4,20 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
-
-MAX_STOPS = 256
-MAX_STOP_CHARACTERS = 1024
-
-
-def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
-    stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
-    if not isinstance(stops, Sequence) or not all(isinstance(text, str) and text for text in stops):
-        raise InputError("stop must be a string or a list of strings, none of them empty")
-    if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_CHARACTERS for text in stops):
-        raise InputError(f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters")
-    return tuple(stops)
 
 
 class AnswerText:

@@ -1,8 +1,7 @@
-"""A model's tokenizer and chat template."""
+"""A model's tokenizer, and what its files say about chat."""
 
 import hashlib
 import json
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +10,7 @@ import tokenizers
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.settings import Settings
 from forerun.errors import InputError, ModelError
-from forerun.text.template import ChatTemplate, Message
-
-Prompt = str | Sequence[Message]
+from forerun.text.special import SpecialTokens, with_aliases
 
 MAX_CHARACTERS = 4_000_000  # in one text; tokenizing more would take long only to overflow the context
 
@@ -30,7 +27,8 @@ class Tokenizer:
 
         vocabulary = GgufVocabulary(header)
         self.core, self.end_ids = vocabulary.core, vocabulary.end_ids
-        self.template = ChatTemplate(header.text("tokenizer.chat_template", ""), vocabulary.special)
+        self.chat_template: str | None = header.text("tokenizer.chat_template", "")
+        self.named_tokens = vocabulary.special
 
     def _read_json(self, files: ModelFiles) -> None:
         path = files.require("tokenizer.json")
@@ -45,7 +43,7 @@ class Tokenizer:
         settings = files.read_json("tokenizer_config.json", required=False)
         texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
         special = {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
-        self.template = ChatTemplate(_template_source(files, settings), special)
+        self.chat_template, self.named_tokens = _template_source(files, settings), special
         end = self.core.token_to_id(special["eos_token"]) if "eos_token" in special else None
         self.end_ids = set() if end is None else {end}
 
@@ -55,17 +53,16 @@ class Tokenizer:
         tokens = list(map(self.core.id_to_token, range(self.core.get_vocab_size())))
         return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
 
-    def special_ids(self, texts: Sequence[str]) -> list[int]:
-        """The special tokens among these texts. They never show in an answer's text."""
-        added = self.core.get_added_tokens_decoder() if texts else {}
-        return [number for number, token in added.items() if token.special and token.content in texts]
+    @cached_property
+    def special(self) -> SpecialTokens:
+        return SpecialTokens.of(self.core)
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            return self.encode(prompt, add_special_tokens=True)
-        return self.encode(self.template.render(prompt))
+    @cached_property
+    def aliased(self) -> tokenizers.Tokenizer:
+        """The same tokenizer, except that only its alias makes a special token."""
+        return tokenizers.Tokenizer.from_str(with_aliases(self.core.to_str(), self.special))
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False, aliased: bool = False) -> list[int]:
         if len(text) > MAX_CHARACTERS:
             raise InputError(f"the text has {len(text)} characters; the limit is {MAX_CHARACTERS}")
         try:
@@ -73,7 +70,8 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
         # Unlike `encode`, this lets other threads run meanwhile.
-        ids: list[int] = self.core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        core = self.aliased if aliased else self.core
+        ids: list[int] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
 

@@ -1,21 +1,23 @@
-"""Computing features: the model answers the examples in batches, and a drafter that never guesses takes notes."""
+"""Computing features: the model answers the examples in batches, and a drafter that drafts nothing records them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
 from time import monotonic
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.budget import FixedBudget
-from forerun.core.engine import MAX_BATCH, Engine
-from forerun.core.prefixes import PrefixCache, shared_length
+from forerun.config import EngineConfig, SamplingParams
+from forerun.core.prefixes import shared_length
 from forerun.core.protocols import MAX_TOP_K, Drafter, TopK
-from forerun.core.request import Request, promised_tokens
-from forerun.core.sampling import Floats, Sampling
+from forerun.core.request import Request
+from forerun.core.sampling import Floats, Sampler
 from forerun.core.tree import Tree
+from forerun.runtime.build import Builder
+from forerun.runtime.job import Job
 from forerun.runtime.model import Model
 from forerun.train.examples import Example
 from forerun.train.features import FeatureStore, Passage
@@ -29,16 +31,16 @@ _LATER_TEMPERATURE = 0.8
 
 
 @dataclass(frozen=True)
-class Job:
+class Task:
     number: int
     example: Example
     temperature: float
     first: int  # the first position worth learning from
 
 
-def jobs_of(
+def tasks_of(
     examples: Sequence[Example], *, again: bool, skipped: Container[int] = (), share: tuple[int, int] = (0, 1)
-) -> Iterator[Job]:
+) -> Iterator[Task]:
     """Every example once and then, if `again`, further sampled answers to the prompts, without end.
 
     `share` is this process's index, and the number of processes.
@@ -54,14 +56,14 @@ def jobs_of(
         if number < len(examples):
             example = examples[number]
             temperature = _FIRST_TEMPERATURES[example.digest % len(_FIRST_TEMPERATURES)]
-            yield Job(number, example, temperature, min(opening, example.answer_start))
+            yield Task(number, example, temperature, min(opening, example.answer_start))
         else:
             example = prompts[(number - len(examples)) % len(prompts)]
-            yield Job(number, example, _LATER_TEMPERATURE, len(example.tokens) - 1)
+            yield Task(number, example, _LATER_TEMPERATURE, len(example.tokens) - 1)
 
 
 @dataclass
-class _Notes:
+class _Features:
     states: list[NDArray[np.float16]] = field(default_factory=list)
     tops: list[TopK] = field(default_factory=list)
 
@@ -75,39 +77,47 @@ class _Recorder(Drafter):
     reads_prompts = reads_states = True
 
     def __init__(self) -> None:
-        self.notes: dict[Request, _Notes] = {}
+        self.features: dict[Request, _Features] = defaultdict(_Features)
         self.scale = 1.0
 
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
         return [Tree.root(request.tokens[-1]) for request in requests]
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
-        self.notes[request].tops.append(top)
+        self.features[request].tops.append(top)
 
     def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
-        self.notes[request].tops.append(top)
+        self.features[request].tops.append(top)
 
     def observe_states(self, request: Request, states: Floats) -> None:
         sizes = np.sqrt(np.square(states).mean(axis=1, keepdims=True) + 1e-12)
         self.scale += (float(sizes[-1, 0]) - self.scale) / (1 if self.scale == 1 else 64)
-        self.notes[request].states.append((states / sizes).astype(np.float16))
+        self.features[request].states.append((states / sizes).astype(np.float16))
 
-    def snapshot(self, request: Request) -> _Notes:
-        return self.notes[request]
+    def forget(self, request: Request) -> None:
+        if not request.finish_reason:  # it was preempted, and all its positions will come again
+            self.features.pop(request, None)
 
-    def resume(self, request: Request, snapshot: _Notes, length: int) -> None:
+    def is_whole(self, request: Request) -> bool:
+        """Whether it has begun its answer, and has features for all of that."""
+        return bool(request.answer) and sum(map(len, self.features[request].states)) == len(request.tokens) - 1
+
+    def snapshot(self, request: Request) -> _Features:
+        return self.features[request]
+
+    def resume(self, request: Request, snapshot: _Features, length: int) -> None:
         states, top = snapshot.joined(length)
-        self.notes[request] = _Notes([states], [top])
+        self.features[request] = _Features([states], [top])
 
-    def passage(self, request: Request, job: Job) -> Passage:
-        states, top = self.notes.pop(request).joined()
+    def passage(self, request: Request, task: Task) -> Passage:
+        states, top = self.features.pop(request).joined()
         tokens, probabilities = np.array(request.tokens[1:], np.int32), top.probabilities.astype(np.float16)
-        return Passage(job.number, job.first, job.example.answer_start, tokens, states, top.tokens, probabilities)
+        return Passage(task.number, task.first, task.example.answer_start, tokens, states, top.tokens, probabilities)
 
 
 def collect(
     model: Model,
-    jobs: Iterator[Job],
+    tasks: Iterator[Task],
     store: FeatureStore,
     part: str,
     *,
@@ -116,47 +126,44 @@ def collect(
     deadline: float = math.inf,
     on_progress: Callable[[int], object] = lambda train_tokens: None,
 ) -> None:
-    """Adds to the store until the jobs end, `train_tokens` positions are added, or the `monotonic` deadline is past.
+    """Adds to the store until the tasks end, `train_tokens` positions are added, or the `monotonic` deadline is past.
 
     Answers that are under way at the deadline are kept as far as they have come; it waits for the first of them.
     """
     backend, recorder = model.backend, _Recorder()
-    engine = Engine(backend, recorder, FixedBudget(1))
-    engine.scheduler.prefixes = PrefixCache(_KEPT_TOKENS)
-    running: dict[Request, Job] = {}
+    runner = Builder(EngineConfig(tree_nodes=1)).build(
+        backend, model.table_name, prefix_gb=_KEPT_TOKENS * backend.token_bytes / 1e9, new_drafter=lambda _: recorder
+    )
+    runner.preload()
+    running: dict[Request, Task] = {}
     passages: list[Passage] = []
     added, stored_at = 0, monotonic()
 
-    def start(job: Job) -> None:
+    def job_for(task: Task) -> Job:
+        prompt = task.example.tokens.tolist()
+        options = SamplingParams(temperature=task.temperature, seed=task.example.digest + task.number)
         request = Request(
-            job.example.tokens.tolist(),
-            Sampling(temperature=job.temperature, seed=job.example.digest + job.number),
-            vocab_size=backend.vocab_size,
+            prompt,
+            Sampler(options, prompt, backend.vocab_size, on_device=backend.samples_on_device),
             max_context=backend.max_context,
-            max_tokens=1 if job.example.finished else max_tokens,
+            max_tokens=1 if task.example.finished else max_tokens,
             stop_ids=model.end_ids,
         )
-        running[request], recorder.notes[request] = job, _Notes()
-        engine.submit(request)
+        running[request] = task
+        return Job(request)
 
-    while True:
-        while (
-            added < train_tokens
-            and len(running) < MAX_BATCH
-            and promised_tokens(running) < _CACHED_TOKENS
-            and (job := next(jobs, None))
-        ):
-            start(job)
-        ended = [request for request in engine.step() if request.finish_reason]
-        begun = [request for request in running if request.answer] if monotonic() > deadline else []
-        for request in begun or ended:
+    wanted = takewhile(lambda _: added < train_tokens, tasks)
+    for ended in runner.keep_full(map(job_for, wanted), _CACHED_TOKENS):
+        begun = list(filter(recorder.is_whole, running)) if monotonic() > deadline else []
+        for request in begun or [job.request for job in ended]:
             passages.append(recorder.passage(request, running.pop(request)))
             added += passages[-1].train_tokens
             on_progress(passages[-1].train_tokens)
-        over = bool(begun) or not (running or (ended and added < train_tokens))
+        if begun:
+            break
         due = sum(len(p.tokens) for p in passages) >= _SHARD_TOKENS or monotonic() - stored_at > _SHARD_SECONDS
-        if passages and (over or due):
+        if passages and due:
             store.add(part, passages, recorder.scale)
             passages, stored_at = [], monotonic()
-        if over:
-            return
+    if passages:
+        store.add(part, passages, recorder.scale)

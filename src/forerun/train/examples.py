@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.chat.request import ChatRequest, Message, as_prompt
 from forerun.core.request import check_prompt
 from forerun.errors import InputError
 from forerun.prompts import fields_of, read_records, task_prompt
 from forerun.runtime.model import Model
-from forerun.text.template import Message
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -42,23 +42,22 @@ def read_examples(path: Path, model: Model, raw: bool) -> list[Example]:
 
 
 def _example(model: Model, raw: bool, fields: dict[str, Any], line: int) -> Example:
-    tokenizer = model.tokenizer
     turns = fields.get("messages", fields.get("conversations"))
     if turns is None:
         if not fields.keys() & {"prompt", "turns"}:
             raise ValueError('expected an object with a "prompt" string, or a "messages" or "conversations" list')
-        tokens = tokenizer.encode_prompt(task_prompt(fields, line).prompt(raw))
+        tokens = model.encode(as_prompt(task_prompt(fields, line).prompt(raw)))
         answer_start = len(tokens)
     elif raw:
         raise ValueError("a conversation needs the chat template, which --raw leaves out")
     else:
         messages = _messages(turns)
         roles = [message["role"] for message in messages]
-        tokens = tokenizer.encode(tokenizer.template.render(messages, finished=roles[-1] == "assistant"))
+        tokens = model.encode(ChatRequest(messages, finished=roles[-1] == "assistant"))
         answer_start = len(tokens)
         if roles[-1] == "assistant":
             question = messages[: roles.index("assistant")]
-            answer_start = min(len(tokenizer.encode_prompt(question)), len(tokens) - 1) if question else 0
+            answer_start = min(len(model.encode(ChatRequest(question))), len(tokens) - 1) if question else 0
     check_prompt(tokens, model.backend.max_context)
     return Example(np.array(tokens, np.int32), answer_start)
 

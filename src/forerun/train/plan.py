@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from forerun.config import Config, LoadConfig
 from forerun.errors import InputError, check_integer, check_number
 from forerun.heads.design import Design
 
@@ -12,10 +13,8 @@ MOST_TIMED_EPOCHS = 8  # after these, heads mostly learn their data by heart
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    model: str
-    backend: str
-    quant: str | None
+class Plan(Config):
+    load: LoadConfig
     design: Design
     prompts: Path
     raw: bool
@@ -29,8 +28,6 @@ class Plan:
     learning_rate: float
     batch_tokens: int
     copy_layer: bool
-    device: str | None
-    threads: int | None
 
     def __post_init__(self) -> None:
         for name in "max_tokens", "tokens", "vocabulary", "batch_tokens":
@@ -39,7 +36,7 @@ class Plan:
         for name, most in ("minutes", 1e6), ("epochs", 1000), ("learning_rate", 1):
             if (value := getattr(self, name)) is not None:
                 check_number("--" + name.replace("_", "-"), value, 0, most, above_low=True)
-        if self.device not in (None, "cpu", "cuda"):
+        if self.load.device not in (None, "cpu", "cuda"):
             raise InputError("training runs on the --device cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
         if self.copy_layer and not self.design.block_layers:
             raise InputError("--copy-layer starts an Augmenting Block, and these heads have none")

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import accumulate
 from typing import Any
 
@@ -19,11 +19,10 @@ from tqdm import tqdm
 from forerun import _native, storage
 from forerun.backends.choice import needs_native
 from forerun.backends.native.cpu import instruction_set, thread_count
-from forerun.config import LoadConfig
 from forerun.errors import InputError
 from forerun.heads.files import CONFIG, write_heads
 from forerun.runtime.model import Model
-from forerun.train.collect import collect, jobs_of
+from forerun.train.collect import collect, tasks_of
 from forerun.train.examples import Example, read_examples
 from forerun.train.features import FeatureStore, Shard
 from forerun.train.fit import Trainer, new_accelerator
@@ -44,14 +43,14 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
     work = plan.out / WORK
     if plan.features and plan.features.resolve().is_relative_to(work.resolve()):
         raise InputError(f"--features cannot be kept in {work}, which is deleted at the end")
-    accelerator = new_accelerator(plan.device)
+    accelerator = new_accelerator(plan.load.device)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    threads = thread_count(plan.threads) if plan.threads is not None else max(1, thread_count(None) // neighbours)
+    threads = plan.load.threads or max(1, thread_count(None) // neighbours)
     torch.set_num_threads(threads)
     with accelerator.main_process_first():
-        on_cpu = needs_native(LoadConfig.among(vars(plan)))
+        on_cpu = needs_native(plan.load)
         device, main = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu"), accelerator.is_main_process
-        model = Model(LoadConfig.among(vars(plan), threads=threads, progress=main, device=device))
+        model = Model(replace(plan.load, threads=threads, progress=main, device=device))
     examples = read_examples(plan.prompts, model, plan.raw)
     with ExitStack() as stack:
         if accelerator.is_main_process:
@@ -81,10 +80,10 @@ class _Run:
         self._plan, self._model, self._accelerator = plan, model, accelerator
         digest = hashlib.sha256(repr([example.digest for example in examples]).encode()).hexdigest()[:16]
         origin = {"model": model.checkpoint.fingerprint, "prompts": digest, "max_tokens": plan.max_tokens}
-        free = ("out", "backend", "device", "threads", "design", "features")  # or recorded in another form
+        free = ("out", "load", "design", "features")  # or recorded in another form
         settings = {name: value for name, value in vars(plan).items() if name not in free}
         settings |= {**origin, **asdict(plan.design), "features": plan.features and str(plan.features.resolve())}
-        settings["processes"] = accelerator.num_processes
+        settings |= {"quant": plan.load.quant, "processes": accelerator.num_processes}
         self._journal = Journal(plan.out / WORK / "journal.json", settings, plan.minutes, started)
         self._store = FeatureStore(plan.features or plan.out / WORK / "features", origin)
         held_out = min(_HELD_OUT_EXAMPLES, math.ceil(len(examples) / 10))
@@ -155,7 +154,7 @@ class _Run:
         shards, processes = self._store.shards(part), accelerator.num_processes
         accelerator.wait_for_everyone()  # so that all have seen the same shards
         done = {number for shard in shards for number in shard.numbers}
-        jobs = jobs_of(self._examples[part], again=again, skipped=done, share=(accelerator.process_index, processes))
+        tasks = tasks_of(self._examples[part], again=again, skipped=done, share=(accelerator.process_index, processes))
         with tqdm(
             desc=f"Computing {part} features",
             total=None if tokens == math.inf else tokens,
@@ -173,7 +172,7 @@ class _Run:
             if not (shards and journal.is_past(time_share)):
                 collect(
                     self._model,
-                    jobs,
+                    tasks,
                     self._store,
                     part,
                     max_tokens=self._plan.max_tokens,

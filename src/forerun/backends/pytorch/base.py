@@ -45,6 +45,7 @@ def _cached_numbers(config: Any) -> int:
 class TorchBackend(Backend[TorchCacheT]):
     name = "torch"
     prefill_rows = 512
+    samples_on_device = True
 
     def __init__(self, model: Any) -> None:
         """`model` is a causal language model of transformers."""

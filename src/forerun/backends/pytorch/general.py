@@ -58,12 +58,13 @@ def _windows_of(config: Any) -> dict[str, int | None]:
     known = {"full_attention": None, "sliding_attention": window}
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
     if unknown := sorted({*kinds, *getattr(config, "attention_layers", ())} - {*known, "global"}):
-        raise UnsupportedError(f"recurrent or chunked layers, such as its {unknown[0]} ones, cannot check a tree")
+        raise UnsupportedError(f"recurrent or chunked layers, such as its {unknown[0]} ones, cannot verify a tree")
     return {kind: known[kind] for kind in kinds}
 
 
 class GeneralBackend(TorchBackend[GrowingCache]):
     pads_trees = True
+    shares_pages = False
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

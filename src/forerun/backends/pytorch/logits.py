@@ -65,7 +65,6 @@ class DeviceLogits:
         for feed in feeds:
             sampler = feed.sampler if feed.sampler and feed.sampler.stateless else None
             if sampler and not sampler.greedy:
-                sampler.foreseeable = False
                 first = feed.cache.length + 1 - sampler.prompt_length
                 depths = feed.depths()[len(feed.tokens) - feed.n_logits :]
                 sampled += [(row, sampler, first + depth) for row, depth in enumerate(depths, len(decided))]

@@ -1,6 +1,10 @@
 """Errors in OpenAI's shape."""
 
+import logging
+import traceback
 from typing import Any
+
+from forerun.errors import ForerunError, InputError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -18,3 +22,15 @@ class ApiError(Exception):
 
 def queue_is_full(limit: int) -> ApiError:
     return ApiError(429, f"the queue is at its limit of {limit}; try again later", code="queue_full")
+
+
+def failure(error: BaseException) -> ApiError:
+    """Logs where an unforeseen error arose, but not its message, which could quote a prompt."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ForerunError):
+        return ApiError(400 if isinstance(error, InputError) else 500, str(error))
+    place = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logging.getLogger("forerun").error("%s\n%s", type(error).__name__, place)
+    cause = "is out of memory" if isinstance(error, MemoryError) else "failed; see its log"
+    return ApiError(500, f"the server {cause}")

@@ -1,22 +1,26 @@
 import pytest
-from support.models import byte_tokenizer, edit_json, write_model
+from support.models import byte_tokenizer, edit_json, load, write_model
 
 from forerun import InputError, ModelError
-from forerun.checkpoint.files import ModelFiles
-from forerun.text.template import ChatTemplate
-from forerun.text.tokenizer import MAX_CHARACTERS, Tokenizer
+from forerun.chat.request import ChatRequest, as_prompt
+from forerun.chat.template import ChatTemplate
+from forerun.text.tokenizer import MAX_CHARACTERS
 
 HI = [{"role": "user", "content": "hi"}]
 
 
+def rendered_by(model, messages):
+    return load(model).renderer.prompt(ChatRequest(messages)).text
+
+
 def test_users_text_is_never_a_template(tiny):
-    rendered = Tokenizer(ModelFiles(tiny)).template.render([{"role": "user", "content": "{{ 6 * 7 }}"}])
+    rendered = rendered_by(tiny, [{"role": "user", "content": "{{ 6 * 7 }}"}])
     assert rendered == "<s>user: {{ 6 * 7 }}</s><s>assistant: "
 
 
-def test_content_may_be_a_list_of_text_parts():
+def test_content_may_be_a_list_of_text_parts(tiny):
     parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
-    assert ChatTemplate("{{ messages[0].content }}", {}).render([{"role": "user", "content": parts}]) == "hi"
+    assert rendered_by(tiny, [{"role": "user", "content": parts}]) == rendered_by(tiny, HI)
 
 
 @pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.clear() }}", "{% if %}", "{{ 1 / 0 }}"])
@@ -44,19 +48,19 @@ def test_a_template_may_refuse_messages():
 def test_where_templates_are_found(tmp_path):
     folder = write_model(tmp_path / "model")
     edit_json(folder / "tokenizer_config.json", chat_template=[{"name": "default", "template": "named"}])
-    assert Tokenizer(ModelFiles(folder)).template.render(HI) == "named"
+    assert rendered_by(folder, HI) == "named"
     (folder / "tokenizer_config.json").unlink()
     with pytest.raises(InputError, match="--raw"):
-        Tokenizer(ModelFiles(folder)).encode_prompt(HI)
+        rendered_by(folder, HI)
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfown\r\nfile")
-    assert Tokenizer(ModelFiles(folder)).template.render(HI) == "own\nfile"
+    assert rendered_by(folder, HI) == "own\nfile"
 
 
 def test_a_saved_truncation_never_cuts_a_prompt(tmp_path):
     folder, core = write_model(tmp_path / "model"), byte_tokenizer()
     core.enable_truncation(4)
     core.save(str(folder / "tokenizer.json"))
-    assert len(Tokenizer(ModelFiles(folder)).encode_prompt("x" * 50)) == 50
+    assert len(load(folder).encode("x" * 50)) == 50
 
 
 @pytest.mark.parametrize(
@@ -75,4 +79,4 @@ def test_a_saved_truncation_never_cuts_a_prompt(tmp_path):
 )
 def test_bad_prompts(tiny, prompt, cause):
     with pytest.raises(InputError, match=cause):
-        Tokenizer(ModelFiles(tiny)).encode_prompt(prompt)
+        load(tiny).encode(as_prompt(prompt))

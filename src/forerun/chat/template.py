@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -11,9 +11,8 @@ import jinja2.ext
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from forerun.chat.request import Message
 from forerun.errors import InputError, ModelError
-
-Message = Mapping[str, Any]
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -38,6 +37,14 @@ def _plain(message: object) -> dict[str, Any]:
     return {**message, "content": content}
 
 
+def plain_messages(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, Sequence):
+        raise InputError(f"a prompt must be a string or a list of messages, not {type(messages).__name__}")
+    if not messages:
+        raise InputError("the conversation has no messages")
+    return [_plain(message) for message in messages]
+
+
 class _Generation(jinja2.ext.Extension):
     """The tag with which some templates mark the assistant's words for training. It changes no text."""
 
@@ -48,35 +55,31 @@ class _Generation(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+@lru_cache(4)
+def _compiled(source: str) -> jinja2.Template:
+    # The settings and helpers that templates on the hub are written for.
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    return sandbox.from_string(source)
+
+
 class ChatTemplate:
-    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
         self.source = source if source and source.strip() else None
-        self._special_tokens = special_tokens
+        self._named_tokens = named_tokens
 
     def render(self, messages: Sequence[Message], *, finished: bool = False, variables: Mapping[str, Any] = {}) -> str:
         """The conversation so far and, unless it is finished, what leads up to the assistant's next answer."""
-        if not isinstance(messages, Sequence):
-            raise InputError(f"a prompt must be a string or a list of messages, not {type(messages).__name__}")
-        if not messages:
-            raise InputError("the conversation has no messages")
-        plain = [_plain(message) for message in messages]
-        try:
-            return self._template.render(
-                {**variables, **self._special_tokens, "messages": plain, "add_generation_prompt": not finished}
-            )
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
-            if isinstance(error, InputError):
-                raise
-            raise ModelError(f"the model's chat template failed: {error}") from None
-
-    @cached_property
-    def _template(self) -> jinja2.Template:
         if self.source is None:
             raise InputError("this model has no chat template; give it a raw string (--raw)")
-        # The settings and helpers that templates on the hub are written for.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        return sandbox.from_string(self.source)
+        try:
+            return _compiled(self.source).render(
+                {**variables, **self._named_tokens, "messages": messages, "add_generation_prompt": not finished}
+            )
+        except InputError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ModelError(f"the model's chat template failed: {error}") from None

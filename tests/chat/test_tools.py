@@ -6,18 +6,21 @@ import random
 import pytest
 from support.models import byte_tokenizer, load, write_model
 
+from forerun.chat import tools
+from forerun.chat.grammar import Grammar
+from forerun.chat.template import ChatTemplate
 from forerun.core.tree import Source, Tree
-from forerun.server import tools
-from forerun.server.fields import ChatBody
-from forerun.server.grammar import Grammar, Vocabulary
-from forerun.text.template import ChatTemplate
+from forerun.server.call import Call
+from forerun.server.protocols.openai_request import parse_chat
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}}
 
 
 def body_of(messages=({"role": "user", "content": "hi"},), **fields):
-    return ChatBody.parse(json.dumps({"messages": messages, "tools": [TOOL]} | fields).encode())
+    return parse_chat(
+        Call(parse_chat, json.dumps({"messages": messages, "tools": [TOOL]} | fields).encode(), None)
+    ).request
 
 
 @pytest.fixture(params=[[], ["<think>"], ["<think>", "<tool_call>", "</tool_call>"]], ids=len)
@@ -30,8 +33,7 @@ def model(request, tmp_path):
 
 
 def allows(model, body, text):
-    vocabulary = Vocabulary(model)
-    matcher = vocabulary.compile(tools.grammar(body, vocabulary.tags))
+    matcher = model.vocabulary.compile(model.renderer.render(body).grammar)
     return matcher.consume_tokens([*model.tokenizer.encode(text), 257])
 
 
@@ -48,7 +50,7 @@ def test_the_grammar_allows_text_and_only_sound_calls(model):
 
 
 def test_steering_drops_forbidden_guesses_and_adds_forced_tokens(model):
-    vocabulary = Vocabulary(model)
+    vocabulary = model.vocabulary
     grammar = Grammar(vocabulary, vocabulary.compile('start: "ab" ("cx" | "dy") /[0-9]/'))
     a, b, c, d, x, y, z, one = model.tokenizer.encode("abcdxyz1")
     grammar.accept(a)
@@ -65,11 +67,16 @@ def test_steering_drops_forbidden_guesses_and_adds_forced_tokens(model):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_calls_are_read_the_same_however_the_text_is_cut(seed):
-    text, rng, reader = f"a <tool b\n{CALL}\n{CALL}\n<tool_call>\n{{", random.Random(seed), tools.CallReader()
+    text, rng, reader = f"a <tool b\n{CALL}\n{CALL}\n<tool_call>\n{{", random.Random(seed), tools.ToolCallParser()
     cuts = [0, *sorted(rng.sample(range(len(text)), 15 * seed)), len(text)]
     found = [reader.feed(text[start:end]) for start, end in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
     assert "".join(content for content, _ in found) + reader.finish() == "a <tool b\n<tool_call>\n{"
     assert [(call.name, call.arguments) for _, calls in found for call in calls] == [("f", '{"a": "</tool_call>"}')] * 2
+
+
+def rendered(source, body):
+    chat = tools.for_template(body.prompts[0], source)
+    return ChatTemplate(source, {}).render(chat.messages, variables=chat.variables)
 
 
 def test_a_template_that_knows_the_form_is_given_the_tools_and_any_other_is_taught():
@@ -80,9 +87,9 @@ def test_a_template_that_knows_the_form_is_given_the_tools_and_any_other_is_taug
     }
     body = body_of([called, *({"role": "tool", "content": result} for result in "12")], chat_template_kwargs={"x": 7})
     knowing = "{{ tools[0].function.name }}<tool_call>{{ messages[0].tool_calls[0].function.arguments.a }}{{ x }}"
-    assert tools.render(ChatTemplate(knowing, {}), body) == "f<tool_call>b7"
-    system, assistant, results = tools.render(
-        ChatTemplate("{% for m in messages %}|{{ m.role }}:{{ m.content }}{% endfor %}", {}), body
+    assert rendered(knowing, body) == "f<tool_call>b7"
+    system, assistant, results = rendered(
+        "{% for m in messages %}|{{ m.role }}:{{ m.content }}{% endfor %}", body
     ).split("|")[1:]
     assert json.dumps(TOOL["function"]) in system
     assert assistant == "assistant:" + CALL.replace('"</tool_call>"', '"b"')

@@ -1,30 +1,24 @@
-"""The requests' fields. Any other is refused, and so is a value that asks for what is not implemented."""
+"""OpenAI's requests. A field that is not here is refused, and so is a value that asks for what is not implemented."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self, TypeVar
+from dataclasses import fields
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
-from forerun.core.sampling import MAX_LOGPROBS
-from forerun.server.refusal import ApiError
+from forerun.chat import request as chat
+from forerun.config import MAX_LOGPROBS, GenerationConfig
+from forerun.server.call import Call, Parsed
+from forerun.server.errors import ApiError
+from forerun.server.protocols.openai_reply import ChatReply, CompletionReply, ReplyOptions
 
-MAX_BODY_BYTES = 8 * 2**20
 MAX_CHOICES = 128  # prompts times n
-MAX_SCHEMA_DEPTH = 64
+MAX_MESSAGES = 50_000
 MAX_TOOLS = 128
 
 _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]
-
-
-def _shallow(schema: dict[str, Any]) -> dict[str, Any]:
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        inner = (value for node in level for value in (node.values() if isinstance(node, dict) else node))
-        level = [value for value in inner if isinstance(value, dict | list)]
-    if level:
-        raise ValueError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    return schema
 
 
 def _joined(content: object) -> object:
@@ -44,7 +38,7 @@ def _listed(prompt: object) -> object:
     return [prompt] if is_one else prompt
 
 
-Schema = Annotated[dict[str, Any], AfterValidator(_shallow)]
+Schema = dict[str, Any]
 Text = Annotated[str, BeforeValidator(_joined)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
@@ -64,23 +58,23 @@ class _Echoed(_Fields):
     model_config = ConfigDict(extra="ignore")
 
 
-class Called(_Echoed):
+class _CalledFunction(_Echoed):
     name: str
     arguments: str
 
 
-class ToolCall(_Echoed):
+class _EarlierCall(_Echoed):
     id: str = ""
     type: Literal["function"] = "function"
-    function: Called
+    function: _CalledFunction
 
 
-class Message(_Echoed):
+class _Message(_Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: _List[ToolCall] = []
+    tool_calls: _List[_EarlierCall] = []
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -91,6 +85,10 @@ class Message(_Echoed):
             raise ValueError("a message needs a content")
         return self
 
+    def plain(self) -> chat.Message:
+        plain = self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
+        return plain | {"role": "system" if self.role == "developer" else self.role}
+
 
 class Function(_Fields):
     name: Name
@@ -99,7 +97,7 @@ class Function(_Fields):
     strict: bool = False
 
 
-class Tool(_Fields):
+class _OfferedTool(_Fields):
     type: Literal["function"]
     function: Function
 
@@ -139,28 +137,24 @@ class StreamOptions(_Fields):
     include_obfuscation: bool = True
 
 
-class _Body(_Fields):
-    """The engine checks the ranges of its own options."""
+# The engine's options, under their own names and with their own checks. _Body overrides those that differ here.
+if TYPE_CHECKING:
+    _Options = _Fields
+else:
+    _options = {one.name: (one.type, one.default) for one in fields(GenerationConfig) if one.metadata}
+    _Options = create_model("Options", __base__=_Fields, **_options)
 
-    max_tokens: int | None = None
+
+class _Body(_Options):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stop: Any = None
     stop_token_ids: _List[int] = []
-    ignore_eos: bool = False
     temperature: float = 1.0
-    seed: int | None = None
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
     response_format: ResponseFormat = ResponseFormat()
     prediction: Prediction | None = None
-    draft: bool = True
     # These change no answer.
     model: str | None = None
     user: str | None = None
@@ -183,18 +177,31 @@ class _Body(_Fields):
             raise ApiError(400, f"the field {param} is not supported", param, "unsupported_parameter")
         raise ApiError(400, f"{param or 'the request'}: {error['msg'].removeprefix('Value error, ')}", param)
 
-    @property
-    def choices(self) -> int:
-        return self.n
+    def parsed(self, call: Call, prompts: list[chat.Prompt], logprobs: int | None, reply: Any) -> Parsed:
+        given = vars(self)
+        config = GenerationConfig.among(
+            given,
+            seed=call.spare_seed if given["seed"] is None else given["seed"],
+            top_p=given["top_p"] or 1e-9,  # OpenAI takes 0 for the likeliest token alone
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            logprobs=logprobs,
+        )
+        predictions = [self.prediction.content] * len(prompts) if self.prediction else []
+        request = chat.GenerationRequest(
+            prompts=prompts, config=config, n=self.n, schema=self.response_format.definition, predictions=predictions
+        )
+        options = ReplyOptions(n=self.n, logprobs=logprobs is not None, **vars(self.stream_options))
+        return Parsed(request, self.stream, partial(reply, options), self.prompt_cache_key)
 
 
 class ChatBody(_Body):
-    messages: _List[Message] = Field(min_length=1)
+    messages: _List[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: _List[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: _List[_OfferedTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | _OfferedTool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     modalities: list[Literal["text"]] = ["text"]
@@ -204,8 +211,6 @@ class ChatBody(_Body):
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name")
-        if self.tool_choice not in ("none", "auto") and not self.functions:
-            raise ValueError("tool_choice asks for a function that is not among the tools")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         if self.max_completion_tokens:
@@ -213,18 +218,6 @@ class ChatBody(_Body):
                 raise ValueError("max_tokens and max_completion_tokens disagree")
             self.max_tokens = self.max_completion_tokens
         return self
-
-    @property
-    def functions(self) -> list[Function]:
-        """Those that the answer may call."""
-        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
-        if isinstance(self.tool_choice, Tool):
-            return [function for function in functions if function.name == self.tool_choice.function.name]
-        return functions
-
-    @property
-    def top_logprobs_count(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
 
 
 class CompletionBody(_Body):
@@ -237,19 +230,27 @@ class CompletionBody(_Body):
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:
-        if self.choices > MAX_CHOICES:
-            raise ValueError(f"the prompts times n are {self.choices}; the limit is {MAX_CHOICES}")
+        if (choices := self.n * len(self.prompt)) > MAX_CHOICES:
+            raise ValueError(f"the prompts times n are {choices}; the limit is {MAX_CHOICES}")
         if self.echo and self.logprobs is not None:
             raise ValueError("echo with logprobs is not supported: a prompt's own tokens are not scored")
         return self
 
-    @property
-    def choices(self) -> int:
-        return self.n * len(self.prompt)
 
-    @property
-    def top_logprobs_count(self) -> int | None:
-        return self.logprobs
+def parse_chat(call: Call) -> Parsed:
+    body = ChatBody.parse(call.body)
+    offered = [
+        chat.Tool(function.name, function.parameters, function.strict, function.model_dump(exclude_unset=True))
+        for function in (tool.function for tool in body.tools if body.tool_choice != "none")
+    ]
+    only = body.tool_choice.function.name if isinstance(body.tool_choice, _OfferedTool) else None
+    tools = chat.ToolUse(offered, only, body.tool_choice not in ("none", "auto"), body.parallel_tool_calls)
+    if tools.required and not tools.callable:
+        raise ApiError(400, "tool_choice asks for a function that is not among the tools", "tool_choice")
+    prompt = chat.ChatRequest([message.plain() for message in body.messages], tools, body.chat_template_kwargs)
+    return body.parsed(call, [prompt], body.top_logprobs if body.logprobs else None, ChatReply)
 
 
-Body = ChatBody | CompletionBody
+def parse_completion(call: Call) -> Parsed:
+    body = CompletionBody.parse(call.body)
+    return body.parsed(call, list(body.prompt), body.logprobs, partial(CompletionReply, echo=body.echo))

@@ -1,0 +1,1 @@
+"""Conversations, schemas and tool calls, in no protocol's wire format."""

@@ -1,0 +1,166 @@
+"""Holding answers to a grammar with llguidance, while speculation goes on."""
+
+import heapq
+import threading
+from collections import defaultdict
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
+from itertools import count
+from time import monotonic, thread_time
+from typing import TYPE_CHECKING
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from forerun.core.tree import Source, Tree
+from forerun.errors import InputError
+
+if TYPE_CHECKING:
+    from forerun.text.tokenizer import Tokenizer
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_PATIENCE = 0.01  # seconds that the engine waits for a grammar before it goes on without that request
+_NO_END = "look for a $ref that always leads back to itself, such as a required property of the type that holds it"
+_CAUSES = {
+    "NoExtension": f"no JSON value satisfies it; {_NO_END}",
+    "ff_tokens": f"it forces a text that is endless, or too long; {_NO_END}",
+    "Current row has": "it leaves too many choices open at once; require more of its properties, or have fewer",
+}
+
+Mask = NDArray[np.bool_]
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        cause = matcher.get_error().splitlines()[0].split("failed to compile JSON schema: ")[-1]
+        cause = next((plain for sign, plain in _CAUSES.items() if sign in cause), cause)
+        raise InputError(f"the schema cannot be enforced: {cause[:300]}")
+
+
+def _compile(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # a grammar that allows no text at all shows only here
+    _check(matcher)
+    return matcher
+
+
+def try_grammar(lark: str) -> None:
+    """Compiles it for single bytes, and follows the text that it forces."""
+    matcher = _compile(LLTokenizer("byte"), lark)
+    matcher.consume_tokens(matcher.compute_ff_tokens())
+    matcher.compute_bitmask()
+    _check(matcher)
+
+
+class Vocabulary:
+    """A model's tokens as llguidance sees them: with aliases, so that no text that it forces becomes a special one."""
+
+    def __init__(self, tokenizer: "Tokenizer", size: int, end_ids: Collection[int]) -> None:
+        self.size, self.ends = size, sorted(token for token in end_ids if 0 <= token < size)
+        self.slow_lane = threading.Lock()  # slow grammars take turns, and leave the other cores to the model
+        self._names = {number: token.encode() for token, number in tokenizer.special.ids.items()}
+        aliased = tokenizer.aliased
+        try:
+            self._core = LLTokenizer(aliased.to_str(), max(size, aliased.get_vocab_size()), self.ends or None)
+        except ValueError as error:
+            raise InputError(f"schemas, tools and logprobs are not supported with this tokenizer: {error}") from None
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._names.get(token) or self._core.decode_bytes([token])
+
+    def compile(self, lark: str) -> LLMatcher:
+        if not self.ends:
+            raise InputError("schemas and tools need a model with an end token")
+        return _compile(self._core, lark)
+
+
+class Grammar:
+    """One answer's Constraint. It works on a thread of its own, since one mask can take as long as many passes.
+
+    Draft tokens are tried on a second matcher, so they cannot touch the answer.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, start: LLMatcher) -> None:
+        self._vocabulary = vocabulary
+        self._answer, self._drafts = start.deep_copy(), start.deep_copy()
+        self._behind: list[int] = []  # tokens that the second matcher has yet to see
+        self._thread = ThreadPoolExecutor(1, "grammar")
+        self._mask: Future[Mask] | None = None
+        self._deadline, self._slow = 0.0, False
+
+    def ready(self) -> bool:
+        mask = self._mask or self._begin([])
+        return mask.done() or bool(wait([mask], self._deadline - monotonic()).done)
+
+    def allowed(self) -> Mask:
+        return (self._mask or self._begin([])).result()
+
+    def accept(self, token: int) -> None:
+        if token not in self._vocabulary.ends:
+            self._begin([token])
+
+    def steer(self, tree: Tree, nodes: int) -> Tree:
+        if nodes > 1 and not self._slow:
+            steering = self._thread.submit(self._steer, tree, nodes, self.allowed())
+            if wait([steering], _PATIENCE).done:
+                return steering.result()
+        return tree.best(1)
+
+    def _begin(self, tokens: list[int]) -> Future[Mask]:
+        self._deadline = monotonic() + (0 if self._slow else _PATIENCE)
+        self._mask = self._thread.submit(self._advance, tokens)
+        return self._mask
+
+    def _advance(self, tokens: list[int]) -> Mask:
+        with self._vocabulary.slow_lane if self._slow else nullcontext():
+            start = thread_time()
+            self._answer.consume_tokens(tokens)
+            self._behind += tokens
+            mask = self._mask_of(self._answer)
+            self._slow = thread_time() - start > _PATIENCE / 2
+        _check(self._answer)
+        return mask
+
+    def _mask_of(self, matcher: LLMatcher) -> Mask:
+        # Unlike llguidance's other questions, this one lets other threads run meanwhile.
+        return np.frombuffer(matcher.compute_logit_bias(), np.uint8, self._vocabulary.size).astype(np.bool_)
+
+    def _steer(self, tree: Tree, nodes: int, mask: Mask) -> Tree:
+        deadline = thread_time() + _PATIENCE / 2
+        self._drafts.consume_tokens(self._behind)
+        self._behind.clear()
+        children: dict[int | None, list[int]] = defaultdict(list)
+        for node in range(1, len(tree)):
+            children[tree.parents[node]].append(node)
+        steered, order = Tree.root(tree.tokens[0]), count()
+        frontier: list[tuple[float, int, list[int], int, int | None, Source]] = []
+        path: list[int] = []
+        old: int | None = 0
+        while len(steered) < nodes and thread_time() < deadline:
+            if path:
+                self._drafts.consume_tokens(path)
+                mask = self._mask_of(self._drafts)
+                self._drafts.rollback(len(path))
+            for token, chance, child, source in self._candidates(mask, tree, children[old]):
+                reach = steered.reach[-1] * chance
+                heapq.heappush(frontier, (-reach, next(order), [*path, token], len(steered) - 1, child, source))
+            if not frontier:
+                break
+            reach, _, path, parent, old, source = heapq.heappop(frontier)
+            steered.add(path[-1], parent, -reach, source)
+        return steered
+
+    def _candidates(self, mask: Mask, tree: Tree, children: list[int]) -> list[tuple[int, float, int | None, Source]]:
+        """What may follow a node: each token with its chance, and its node in `tree` if it has one."""
+        ends = self._vocabulary.ends
+        if np.count_nonzero(mask) == 1 and (forced := int(mask.argmax())) not in ends:
+            return [
+                (forced, 1.0, next((node for node in children if tree.tokens[node] == forced), None), Source.FORCED)
+            ]
+        return [
+            (token, tree.reach[node] / (tree.reach[tree.parents[node]] or 1), node, Source(tree.sources[node]))
+            for node in children
+            if mask[token := tree.tokens[node]] and token not in ends
+        ]

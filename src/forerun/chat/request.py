@@ -1,0 +1,70 @@
+"""What a caller asks for, whether it is Python, the terminal or an HTTP protocol."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from forerun.config import GenerationConfig
+
+Message = Mapping[str, Any]  # in transformers' form; a tool call's arguments may be JSON text
+Schema = Mapping[str, Any]
+
+
+class Tool(NamedTuple):
+    name: str
+    parameters: Schema | None
+    strict: bool  # whether a keyword that cannot be enforced is refused, or left to the model
+    definition: Mapping[str, Any]  # as the chat template shows it to the model
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    offered: Sequence[Tool] = ()  # that the model is told of
+    only: str | None = None  # the one that it may call
+    required: bool = False
+    parallel: bool = True
+
+    @property
+    def callable(self) -> list[Tool]:
+        return [tool for tool in self.offered if self.only in (None, tool.name)]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: Sequence[Message]
+    tools: ToolUse | None = None  # without it, earlier calls and their results go to the template as they are
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    finished: bool = False  # no answer follows
+
+
+Prompt = str | list[int] | ChatRequest  # a raw one is continued as it is
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    """It has `n` choices for each prompt. Choice i of a prompt uses the seed plus i."""
+
+    prompts: Sequence[Prompt]
+    config: GenerationConfig
+    n: int = 1
+    schema: Schema | None = None
+    predictions: Sequence[str | None] = ()  # one for each prompt, or none
+
+    @property
+    def tools(self) -> ToolUse | None:
+        """If the answer may call any."""
+        chat = self.prompts[0] if self.prompts else None
+        return chat.tools if isinstance(chat, ChatRequest) and chat.tools and chat.tools.callable else None
+
+    @property
+    def constrained(self) -> bool:
+        return self.schema is not None or bool(self.tools)
+
+
+def as_prompt(prompt: str | Sequence[Message]) -> Prompt:
+    return prompt if isinstance(prompt, str) else ChatRequest(prompt)

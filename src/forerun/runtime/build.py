@@ -1,0 +1,97 @@
+"""The one place where an engine is put together."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from forerun.config import HEAD_ARCHITECTURES, EngineConfig
+from forerun.core.budget import AdaptiveBudget, Budget, FixedBudget
+from forerun.core.engine import Engine
+from forerun.core.prefixes import PAGE_TOKENS
+from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Heads
+from forerun.core.scheduler import Limits
+from forerun.drafters.auto import AutoDrafter
+from forerun.drafters.heads import HeadsDrafter
+from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.recycling import TEMPLATE, RecyclingDrafter
+from forerun.drafters.table_store import TableName, TableStore, load_starter
+from forerun.errors import InputError, check_integer
+from forerun.heads.files import TrainedHeads
+from forerun.runtime.runner import Runner
+from forerun.runtime.tenants import Loaded, TenantDrafters
+from forerun.runtime.threaded import ThreadedRunner
+
+
+def default_cache_gb() -> float:
+    return min(4.0, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 4e9)
+
+
+class Builder:
+    """It checks its config when it is made, which can be before a model is downloaded."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, name = config, config.drafter
+        self.heads = heads = None if config.heads is None else TrainedHeads(config.heads)
+        if config.tree_nodes and name == "recycling":
+            check_integer("tree_nodes", config.tree_nodes, 1, len(TEMPLATE))
+        if name == "none" and (config.tree_nodes or 1) > 1:
+            warnings.warn("tree_nodes has no effect with the drafter 'none'", stacklevel=3)
+        if heads is None and name in HEAD_ARCHITECTURES:
+            raise InputError(f"the drafter {name!r} needs heads (--heads); `forerun train --arch {name}` makes them")
+        if heads and name not in ("auto", kind := heads.design.architecture):
+            raise InputError(f"the heads {heads.name} are for the drafters {kind!r} and 'auto', not {name!r}")
+
+    def build(
+        self,
+        backend: Backend[Any],
+        table: TableName,
+        *,
+        threaded: bool = False,
+        prefix_gb: float = 0,
+        new_drafter: Callable[[bool], Drafter] | None = None,
+    ) -> Runner:
+        """A `threaded` runner steps by itself, for any number of callers. Any other is stepped by its one caller.
+
+        `prefix_gb` of the cache may hold prefixes. `new_drafter` replaces the config's drafter with one that is there
+        to learn, and so is never skipped. It is told whether there is room for a table.
+        """
+        config = self.config
+        cache_tokens = int(1e9 * (config.cache_gb or default_cache_gb())) // backend.token_bytes
+        if config.cache_gb and cache_tokens < 2 * PAGE_TOKENS:
+            raise InputError(f"--cache-gb holds only {cache_tokens} tokens of this model; it needs {2 * PAGE_TOKENS}")
+        # The default bounds a batch, and leaves a request that runs alone the model's whole context.
+        max_context = min(backend.max_context, cache_tokens - PAGE_TOKENS) if config.cache_gb else backend.max_context
+        heads = backend.load_heads(self.heads) if self.heads else None
+
+        def load(tenant: str | None, with_table: bool) -> Loaded:
+            drafter = new_drafter(with_table) if new_drafter else self._drafter(backend.vocab_size, heads, with_table)
+            if not isinstance(drafter, AutoDrafter) or (heads and config.drafter != "auto"):
+                return Loaded(drafter, None)
+            if not (drafter.has_table and table.model_label):
+                load_starter(drafter.core, table.tokenizer if drafter.has_table else "")
+                return Loaded(drafter, None)
+            store = TableStore(drafter.core, table, tenant)
+            return Loaded(drafter, store if config.learn else None)
+
+        drafters = TenantDrafters(load) if new_drafter or config.drafter != "none" else None
+        budget: Budget = AdaptiveBudget(may_skip=not new_drafter, padded=backend.pads_trees)
+        if drafters and config.tree_nodes:
+            budget = FixedBudget(config.tree_nodes)
+        limits = Limits(
+            max_batch=min(config.max_batch, (MAX_ROWS - backend.prefill_rows) // budget.least_nodes),
+            cache_tokens=cache_tokens,
+            prefix_tokens=1e9 * prefix_gb / backend.token_bytes,
+            paces_prompts=threaded,
+        )
+        return (ThreadedRunner if threaded else Runner)(
+            Engine(backend, drafters, budget, limits), drafters, max_context
+        )
+
+    def _drafter(self, vocab_size: int, heads: Heads[Any] | None, with_table: bool) -> Drafter:
+        name = self.config.drafter
+        if heads:
+            return HeadsDrafter(vocab_size, heads, alone=name != "auto", table=with_table)
+        if name == "auto":
+            return AutoDrafter(vocab_size, table=with_table)
+        return RecyclingDrafter(vocab_size) if name == "recycling" else LookupDrafter()

@@ -1,0 +1,38 @@
+"""API keys. Past this module, a key is known only as its tenant."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from forerun.errors import InputError
+from forerun.server.errors import ApiError
+
+KEYS_VARIABLE = "FORERUN_API_KEYS"
+_LOCAL_PAGE = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+
+
+def tenant_of(key: str) -> str:
+    return hashlib.sha256(b"forerun key " + key.encode(errors="replace")).hexdigest()
+
+
+def tenants_of(keys: Iterable[str]) -> frozenset[str]:
+    """For these keys, and those in the environment. An empty one is refused: it would leave the server open."""
+    listed = os.environ.get(KEYS_VARIABLE)
+    every = [key.strip() for key in (*keys, *(() if listed is None else listed.split(",")))]
+    if not all(key and key.isascii() and key.isprintable() for key in every):
+        raise InputError(f"an API key, given or in {KEYS_VARIABLE}, is empty or is not printable ASCII")
+    return frozenset(map(tenant_of, every))
+
+
+def authenticate(headers: Mapping[str, str], tenants: Collection[str]) -> str | None:
+    """Whose request it is. With no keys, all are one user's."""
+    if not tenants:
+        # Any web page can make a browser post to loopback.
+        if (origin := headers.get("origin")) and not _LOCAL_PAGE.fullmatch(origin):
+            raise ApiError(403, "a server without --api-key takes no requests from other sites' pages")
+        return None
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or (tenant := tenant_of(key.strip())) not in tenants:
+        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+    return tenant

@@ -1,0 +1,75 @@
+"""Worker processes for requests that are large or have a grammar.
+
+In the server's own process, reading one would hold the interpreter's lock while every stream waits, and a schema
+that overflows the compiler's stack would end them all. A worker can be stopped, and can die, alone.
+"""
+
+import asyncio
+import os
+import resource
+import signal
+import threading
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from anyio import BrokenWorkerProcess, to_process
+
+from forerun.server.errors import ApiError
+
+SMALL_BODY_BYTES = 16_384  # is read in less time than a pass takes
+WORKERS = 2
+STACK_BYTES = 4 << 20
+_CPU_SECONDS, _MEMORY_BYTES = 5, 2 << 30
+_GRACE_SECONDS = 0.5  # for abandoned work to end by itself, which is cheaper than a new worker
+
+_Result = TypeVar("_Result")
+
+
+class Workers:
+    def __init__(self) -> None:
+        os.environ["PYTHONSAFEPATH"] = "1"  # or a worker would import from the current folder, which may be a model's
+        self._free = asyncio.Semaphore(WORKERS)
+        self._tenants = defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+    @asynccontextmanager
+    async def reserved(self, tenant: str | None) -> AsyncIterator[None]:
+        """One key cannot take every worker."""
+        async with self._tenants[tenant] if tenant else nullcontext(), self._free:
+            yield
+
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Reserve a worker first."""
+        task = asyncio.ensure_future(to_process.run_sync(_within_limits, work, cancellable=True))
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # or asyncio would log its message
+        try:
+            return await asyncio.shield(task)
+        except BrokenWorkerProcess:
+            limits = f"{_CPU_SECONDS} seconds, {_MEMORY_BYTES >> 30} GiB of memory or {STACK_BYTES >> 20} MiB of stack"
+            raise ApiError(400, f"the request or its schema is too complex: it passed the limit of {limits}") from None
+        finally:
+            if not task.done():
+                asyncio.get_running_loop().call_later(_GRACE_SECONDS, task.cancel)
+                await asyncio.wait([task])
+
+
+@cache
+def _confine() -> None:
+    os.nice(5)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches it too, while the server drains
+    threading.stack_size(STACK_BYTES)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold the request's text
+    with suppress(OSError, ValueError):  # only Linux says how large the process is
+        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + _MEMORY_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def _within_limits(work: Callable[[], _Result]) -> _Result:
+    _confine()
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # its signal ends the process
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()

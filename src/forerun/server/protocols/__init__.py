@@ -1,0 +1,1 @@
+"""Each protocol is two translations: its JSON to a request, and events to its JSON."""

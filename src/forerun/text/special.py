@@ -1,0 +1,76 @@
+"""Special tokens, and keeping text from turning into them.
+
+A tokenizer reads `<|im_end|>` as that token wherever it stands. So there is a second tokenizer in which each such
+token has a secret alias for a name: there `<|im_end|>` is ordinary text, and only the alias makes the token.
+"""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    import tokenizers
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    ids: Mapping[str, int]  # of the control tokens and the tags
+    control: frozenset[str]  # never shown in an answer, unlike a tag such as <think>
+    normalized: bool  # whether other spellings, such as full-width letters, also make them
+    secret: str
+
+    @classmethod
+    def of(cls, tokenizer: "tokenizers.Tokenizer") -> Self:
+        added = {
+            number: token
+            for number, token in tokenizer.get_added_tokens_decoder().items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+        return cls(
+            {token.content: number for number, token in added.items()},
+            frozenset(token.content for token in added.values() if token.special),
+            bool(tokenizer.normalizer) and any(token.normalized for token in added.values()),
+            str(secrets.randbits(96)),
+        )
+
+    def alias(self, token: str) -> str:
+        return f"<{self.secret}:{self.ids[token]}>"
+
+
+def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
+    def renamed(token: str) -> str:
+        return special.alias(token) if token in special.ids else token
+
+    settings = json.loads(tokenizer_json)
+    model = settings["model"]
+    for token in settings["added_tokens"]:
+        token["content"] = renamed(token["content"])
+    # The model's own vocabulary may hold them too, and its merges may build them.
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {renamed(token): number for token, number in model["vocab"].items()}
+    else:
+        model["vocab"] = [(renamed(token), score) for token, score in model["vocab"]]
+    if model.get("unk_token"):
+        model["unk_token"] = renamed(model["unk_token"])
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if special.ids.keys().isdisjoint((*pair, "".join(pair)))]
+    return json.dumps(settings)
+
+
+@lru_cache(8)
+def pattern_of(tokens: frozenset[str]) -> str:
+    """A regular expression for the longest of them. It is a trie, since some models have thousands."""
+    return _trie(sorted(tokens)) if tokens else "(?!)"
+
+
+def _trie(texts: Collection[str]) -> str:
+    shared = os.path.commonprefix(list(texts))  # noqa: RUF071 (these are no paths)
+    rests = [text[len(shared) :] for text in texts]
+    branches = [_trie(list(group)) for first, group in groupby(rests, lambda rest: rest[:1]) if first]
+    return re.escape(shared) + (f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else "")
