@@ -12,7 +12,7 @@ import numpy as np
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.bench.machine import CONTEXT, cpu_name, step_seconds
-from forerun.checkpoint.model import Checkpoint
+from forerun.models.checkpoint import Checkpoint
 
 HIDDEN, INNER, KEYS, LAYERS, VOCABULARY = 4096, 14336, 1024, 32, 128256  # Llama 3 8B's
 LAYER = {

@@ -11,8 +11,8 @@ from support.heads import random_student, save_student
 from support.models import REAL_MODEL
 
 import forerun
-from forerun.checkpoint.model import Checkpoint
 from forerun.heads.design import Design
+from forerun.models.checkpoint import Checkpoint
 
 LOOP = "red green blue " * 8 + "red"
 TEXTS = ["abcabcabcabcabcabc", "x", "a longer one than the others are"]

@@ -13,10 +13,10 @@ from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import LLAMA3_ROPE, chain, edit_json, load, logits_of
 
 from forerun import _native
-from forerun.checkpoint.families import FAMILIES
-from forerun.checkpoint.json_config import parse_config
 from forerun.checkpoint.tensors import FLOATS, QUANTISED
 from forerun.core.protocols import Feed
+from forerun.models.json_config import parse_config
+from forerun.models.registry import BY_MODEL_TYPE
 
 TOKENS = random.Random(0).choices(range(261), k=150)
 LONGROPE = {
@@ -91,7 +91,7 @@ def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
     np.testing.assert_allclose(found, reference(model), atol=3e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(BY_MODEL_TYPE.keys() - {"gemma3"}))  # which nests gemma3_text
 def test_what_a_config_leaves_out_is_as_in_transformers(family):
     sizes = {"vocab_size": 99, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 30}
     sizes |= {"num_attention_heads": 64, "use_sliding_window": True}

@@ -6,9 +6,9 @@ from support.heads import random_student, save_student
 from forerun.backends.native.backend import NativeBackend
 from forerun.bench import race
 from forerun.bench.report import rows_of
-from forerun.checkpoint.model import Checkpoint
 from forerun.drafters.table_store import stored_tables
 from forerun.heads.design import Design
+from forerun.models.checkpoint import Checkpoint
 from forerun.prompts import TaskPrompt
 
 

@@ -12,9 +12,9 @@ from support.heads import random_student, save_student
 from support.models import load, logits_of
 
 from forerun import LLM, InputError, ModelError
-from forerun.checkpoint.model import Checkpoint
 from forerun.config import DRAFTERS, HEAD_ARCHITECTURES
 from forerun.heads.design import Design
+from forerun.models.checkpoint import Checkpoint
 
 
 @pytest.fixture

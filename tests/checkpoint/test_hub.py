@@ -10,8 +10,8 @@ from support.gguf_models import write_gguf
 from support.heads import random_student, save_student
 from support.models import forerun, write_model
 
-from forerun.checkpoint.model import Checkpoint
 from forerun.heads.design import Design
+from forerun.models.checkpoint import Checkpoint
 
 
 @pytest.fixture

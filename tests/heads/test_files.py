@@ -7,8 +7,8 @@ from support.heads import random_student, save_student
 from support.models import edit_json, write_model
 
 from forerun import LLM, InputError, ModelError
-from forerun.checkpoint.model import Checkpoint
 from forerun.heads.design import Design
+from forerun.models.checkpoint import Checkpoint
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from support.heads import random_student, save_student
 from support.servers import serving, user
 
 from forerun import LLM
-from forerun.checkpoint.model import Checkpoint
 from forerun.heads.design import Design
+from forerun.models.checkpoint import Checkpoint
 
 WORDS = ["▁", "a", "▁a"]
 PIECES = {

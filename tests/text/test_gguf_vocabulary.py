@@ -10,7 +10,7 @@ from gguf import TokenType
 from support.models import REAL_MODEL
 
 from forerun.checkpoint.files import ModelFiles
-from forerun.checkpoint.settings import Settings
+from forerun.checkpoint.metadata import Metadata
 from forerun.prompts import built_in, read_prompts
 from forerun.text.gguf_vocabulary import GgufVocabulary
 from forerun.text.tokenizer import Tokenizer
@@ -20,8 +20,9 @@ PIECES = [*"aet   \n\t\r019.,'é中😀", "the", "'LL", "ing", "e\u0301"]
 TEXTS = PROSE + ["".join(random.Random(seed).choices(PIECES, k=1 + seed % 30)) for seed in range(300)]
 
 
-def vocabulary(**lists):
-    return GgufVocabulary(Settings({f"tokenizer.ggml.{key}": value for key, value in lists.items()}, ""))
+def vocabulary(architecture=None, **lists):
+    header = {f"tokenizer.ggml.{key}": value for key, value in lists.items()}
+    return GgufVocabulary(Metadata(header | {"general.architecture": architecture}, ""))
 
 
 def test_byte_level_bpe_equals_the_real_tokenizer():
@@ -84,3 +85,16 @@ def test_sentence_piece_equals_its_library(spaced):
         ids = original.encode(text, add_bos=True)
         assert made.core.encode(text).ids == ids
         assert made.core.decode(ids) == text
+
+
+@pytest.mark.parametrize(("architecture", "ids"), [("llama", [1, 3, 4, 2, 3]), ("phi3", [1, 3, 4, 2])])
+def test_a_family_decides_which_tags_swallow_the_space_after_them(architecture, ids):
+    made = vocabulary(
+        architecture,
+        model="llama",
+        tokens=["<unk>", "<s>", "<|end|>", "▁", "a"],
+        scores=[0] * 5,
+        token_type=[TokenType.UNKNOWN] + [TokenType.CONTROL] * 2 + [TokenType.NORMAL] * 2,
+        add_space_prefix=False,
+    )
+    assert made.core.encode("<s> a<|end|> ").ids == ids

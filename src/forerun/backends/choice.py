@@ -8,10 +8,10 @@ from typing import Any
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.checkpoint.files import is_gguf
-from forerun.checkpoint.model import Checkpoint
 from forerun.config import LoadConfig
 from forerun.core.protocols import Backend
 from forerun.errors import InputError, ModelError, UnsupportedError
+from forerun.models.checkpoint import Checkpoint
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and Windows's for Linux
 

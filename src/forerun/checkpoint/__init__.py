@@ -1,1 +1,1 @@
-"""From a name or a folder to one description of a model."""
+"""From a name or a path to bytes, and from bytes to metadata and tensors."""

@@ -14,7 +14,7 @@ import numpy as np
 from gguf import GGUFValueType, ReaderField
 from numpy.typing import DTypeLike, NDArray
 
-from forerun.checkpoint.settings import Settings
+from forerun.checkpoint.metadata import Metadata
 from forerun.checkpoint.tensors import Tensor, Tensors
 from forerun.errors import ModelError
 
@@ -138,7 +138,7 @@ class GgufFile:
         by_name: dict[str, Tensor] = {}
         for number, path in enumerate(paths):
             header = _read_header(path)
-            settings = Settings(header.values, f"{path.name}: ")
+            settings = Metadata(header.values, f"{path.name}: ")
             # llama.cpp writes a count of 0 into a file that it has merged.
             if (settings.get("split.no", 0), settings.get("split.count") or 1) != (number, len(paths)):
                 raise ModelError(

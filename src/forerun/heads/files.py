@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 from forerun import storage
-from forerun.checkpoint.config import ModelConfig
 from forerun.checkpoint.files import ModelFiles
-from forerun.checkpoint.model import Checkpoint
 from forerun.checkpoint.safetensors_file import read_safetensors
 from forerun.errors import InputError, ModelError
 from forerun.heads.design import Design
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.config import ModelConfig
 
 VERSION = 1
 CONFIG, WEIGHTS = "heads.json", "heads.safetensors"

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from forerun.checkpoint.config import ModelConfig
 from forerun.heads.design import Design, decoder_groups
+from forerun.models.config import ModelConfig
 
 # (layer, queries, keys, values) -> what the queries attend to. Each is [row, head, head_dim].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]

@@ -8,9 +8,9 @@ from forerun.backends.choice import check_backend, load_backend
 from forerun.chat.render import ChatText, RenderedPrompt, Renderer
 from forerun.chat.request import Prompt
 from forerun.chat.template import ChatTemplate
-from forerun.checkpoint.model import Checkpoint
 from forerun.config import LoadConfig
 from forerun.drafters.table_store import TableName
+from forerun.models.checkpoint import Checkpoint
 from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

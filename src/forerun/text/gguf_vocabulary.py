@@ -7,12 +7,14 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from forerun.checkpoint.settings import Settings
+from forerun.checkpoint.metadata import Metadata
 from forerun.errors import ModelError
+from forerun.models.family import PLAIN, Family
+from forerun.models.registry import BY_GGUF_ARCHITECTURE
 
 MAX_TOKEN_CHARACTERS, MAX_ADDED_CHARACTERS = 1024, 1_000_000  # of one token, and of all that are matched whole
 _MAX_MERGES = 4_000_000
-_KEY = "tokenizer.ggml."
+_BYTE_LEVEL, _SENTENCE_PIECE = "gpt2", "llama"  # GGUF's names for the two kinds of tokenizer
 # Files often name only one end token, and a chat's turn ends with another.
 _END_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
 _END_TEXTS |= {"<end_of_turn>", "<eos>"}
@@ -30,7 +32,7 @@ def _cased_words(ending: str = "") -> str:
     return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
 
 
-class _Splitting(NamedTuple):
+class _PreTokenizer(NamedTuple):
     """How a text is cut before BPE. A file holds only a name for that."""
 
     pattern: str | None = None  # None for GPT-2's
@@ -40,21 +42,22 @@ class _Splitting(NamedTuple):
     bos: bool = False  # if the file does not say
 
 
-_SPLITTINGS = {
-    "gpt-2": _Splitting(),
-    "smollm": _Splitting(lone_digits=True),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting(_pattern(_WORDS, 3), whole_words=True, bos=True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), _Splitting(_pattern(_WORDS, 3))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_pattern(_WORDS, 1), composed=True)),
-    "tekken": _Splitting(_pattern(_cased_words(), 1, "/"), whole_words=True, bos=True),
-    "gpt-4o": _Splitting(_pattern(_cased_words(f"{_SHORT_FORMS}?"), 3, "/")),
+_PRE_TOKENIZERS = {
+    "gpt-2": _PreTokenizer(),
+    "smollm": _PreTokenizer(lone_digits=True),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), _PreTokenizer(_pattern(_WORDS, 3), whole_words=True, bos=True)
+    ),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), _PreTokenizer(_pattern(_WORDS, 3))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer(_pattern(_WORDS, 1), composed=True)),
+    "tekken": _PreTokenizer(_pattern(_cased_words(), 1, "/"), whole_words=True, bos=True),
+    "gpt-4o": _PreTokenizer(_pattern(_cased_words(f"{_SHORT_FORMS}?"), 3, "/")),
 }
 
 
 class GgufVocabulary:
-    def __init__(self, header: Settings) -> None:
-        own = {key.removeprefix(_KEY): value for key, value in header.values.items() if key.startswith(_KEY)}
-        self._settings = settings = Settings(own, header.where + _KEY)
+    def __init__(self, header: Metadata) -> None:
+        self._settings = settings = header.under("tokenizer.ggml.")
         self._tokens: list[str] = settings.items("tokens", str)
         if not 0 < max(map(len, self._tokens), default=0) <= MAX_TOKEN_CHARACTERS:
             settings.refuse("tokens", f"tokens of at most {MAX_TOKEN_CHARACTERS} characters")
@@ -71,10 +74,11 @@ class GgufVocabulary:
         self.end_ids = {token for token in ends if token is not None}
 
         model = settings.text("model")
-        if model not in ("gpt2", "llama"):
+        if model not in (_BYTE_LEVEL, _SENTENCE_PIECE):
             settings.refuse("model", "gpt2 (byte-level BPE) or llama (SentencePiece)")
-        self.core, bos = self._byte_level() if model == "gpt2" else (self._sentence_piece(), True)
-        self._add_whole_tokens(strips=model == "llama" and header.get("general.architecture") == "phi3")
+        self.core, bos = self._byte_level() if model == _BYTE_LEVEL else (self._sentence_piece(), True)
+        family = BY_GGUF_ARCHITECTURE.get(header.text("general.architecture", ""), PLAIN)
+        self._add_whole_tokens(family if model == _SENTENCE_PIECE else PLAIN)
         wanted = {"bos": settings.get("add_bos_token", bos), "eos": settings.get("add_eos_token")}
         around = [(name, named[name]) for name in wanted if wanted[name] and named[name] is not None]
         pieces = [piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in dict(around)]
@@ -94,19 +98,19 @@ class GgufVocabulary:
         return tokenizers.Tokenizer(models.BPE(self._ids, merges, **options))
 
     def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
-        splitting = _SPLITTINGS.get(self._settings.text("pre"))
-        if not splitting:
-            self._settings.refuse("pre", f"one of {', '.join(_SPLITTINGS)}")
+        pre = _PRE_TOKENIZERS.get(self._settings.text("pre"))
+        if not pre:
+            self._settings.refuse("pre", f"one of {', '.join(_PRE_TOKENIZERS)}")
         merges = [merge.partition(" ")[::2] for merge in self._settings.items("merges", str)]
-        core = self._bpe(merges, ignore_merges=splitting.whole_words)
+        core = self._bpe(merges, ignore_merges=pre.whole_words)
         steps: list[pre_tokenizers.PreTokenizer] = []
-        steps += [pre_tokenizers.Digits(individual_digits=True)] if splitting.lone_digits else []
-        steps += [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
-        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
+        steps += [pre_tokenizers.Digits(individual_digits=True)] if pre.lone_digits else []
+        steps += [pre_tokenizers.Split(Regex(pre.pattern), "isolated")] if pre.pattern else []
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))
         core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
-        if splitting.composed:
+        if pre.composed:
             core.normalizer = normalizers.NFC()
-        return core, splitting.bos
+        return core, pre.bos
 
     def _sentence_piece(self) -> tokenizers.Tokenizer:
         """It joins the neighbours that make the token of the highest score, which is BPE with those as merges."""
@@ -129,13 +133,12 @@ class GgufVocabulary:
         )
         return core
 
-    def _add_whole_tokens(self, *, strips: bool) -> None:
-        """With `strips`, as in Phi-3, the tags of a chat swallow the white space after them."""
+    def _add_whole_tokens(self, family: Family) -> None:
         added = []
         for token, at in self._ids.items():
             special = self._kinds[at] in (TokenType.CONTROL, TokenType.UNKNOWN) or token in _END_TEXTS
             if special or self._kinds[at] == TokenType.USER_DEFINED:
-                rstrip = strips and token not in ("<unk>", "<s>", "<|endoftext|>")
+                rstrip = family.gguf_strips_space_after(token)
                 added.append(AddedToken(token, special=special, normalized=False, rstrip=rstrip))
         if sum(len(token.content) for token in added) > MAX_ADDED_CHARACTERS:
             raise ModelError(f"{self._settings.where}tokens has over {MAX_ADDED_CHARACTERS} characters of special ones")

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from forerun.checkpoint.files import ModelFiles
-from forerun.checkpoint.settings import Settings
+from forerun.checkpoint.metadata import Metadata
 from forerun.errors import InputError, ModelError
 from forerun.text.special import SpecialTokens, with_aliases
 
@@ -22,7 +22,7 @@ class Tokenizer:
         else:
             self._read_json(files)
 
-    def _read_gguf(self, header: Settings) -> None:
+    def _read_gguf(self, header: Metadata) -> None:
         from forerun.text.gguf_vocabulary import GgufVocabulary  # slow to import
 
         vocabulary = GgufVocabulary(header)

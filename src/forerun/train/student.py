@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from forerun.checkpoint.model import Checkpoint
 from forerun.heads.design import Design
 from forerun.heads.network import HeadsNetwork, unit_rms
+from forerun.models.checkpoint import Checkpoint
 from forerun.train.batches import Batch
 from forerun.train.features import Shard
 

@@ -7,11 +7,11 @@ import numpy as np
 from forerun import _native
 from forerun.backends.native.heads import NativeHeads
 from forerun.backends.native.weights import PackedWeights
-from forerun.checkpoint.model import Checkpoint
 from forerun.core.protocols import Backend, Feed, Logits, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import InputError
 from forerun.heads.files import TrainedHeads
+from forerun.models.checkpoint import Checkpoint
 
 _HEADS_QUANT = "q4"
 

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun.backends.native.parts import PackedParts, Part, Vector
 from forerun.backends.native.plan import plan_layers, plan_part, tensors_in
-from forerun.checkpoint.config import ModelConfig
 from forerun.core.protocols import Feed, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
 from forerun.heads.design import decoder_groups
 from forerun.heads.files import VOCABULARY, TrainedHeads
+from forerun.models.config import ModelConfig
 
 _SLAB_ROWS = 1024
 

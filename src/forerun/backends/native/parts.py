@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun._native import PANEL, Activation, Format
-from forerun.checkpoint.config import ModelConfig
 from forerun.checkpoint.tensors import FLOATS, Tensors
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
+from forerun.models.config import ModelConfig
 
 _SLAB_WEIGHTS = 1 << 21  # read at a time, which bounds the memory
 _ACTIVATIONS = {"silu": Activation.silu, "gelu_pytorch_tanh": Activation.gelu_tanh}

@@ -6,11 +6,11 @@ from itertools import groupby
 
 from forerun._native import Format
 from forerun.backends.native.parts import Part, Vector
-from forerun.checkpoint.config import ModelConfig
-from forerun.checkpoint.model import Checkpoint
-from forerun.checkpoint.naming import DOWN_NORM, OUT_NORM
 from forerun.checkpoint.tensors import FLOATS, Tensors
 from forerun.errors import InputError
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.config import ModelConfig
+from forerun.models.naming import DOWN_NORM, OUT_NORM
 
 
 def plan_part(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str, norm: str | None = None) -> Part:
@@ -55,7 +55,7 @@ def _plan_layer(config: ModelConfig, tensors: Tensors, within: str, quant: str) 
         parts["qkv_bias"] = Vector({f"{within}{name}.bias": rows for name, rows in config.qkv_rows.items()})
     norms = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"} if family.qk_norm else {}
     parts |= {name: Vector({f"{within}{norm}.weight": config.head_dim}) for name, norm in norms.items()}
-    norms = {"out_norm": OUT_NORM, "down_norm": DOWN_NORM} if family.outer_norms else {}
+    norms = {"out_norm": OUT_NORM, "down_norm": DOWN_NORM} if family.output_norms else {}
     return parts | {name: Vector({f"{within}{norm}.weight": hidden}) for name, norm in norms.items()}
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from forerun import _native, storage
 from forerun.backends.native.parts import PackedParts
 from forerun.backends.native.plan import plan_parts
-from forerun.checkpoint.model import Checkpoint
 from forerun.checkpoint.tensors import Tensors
+from forerun.models.checkpoint import Checkpoint
 
 _MAGIC = b"forerun weights 1\n"  # a new layout or quantiser takes a new number, and old files are made again
 _ALIGNMENT = 4096

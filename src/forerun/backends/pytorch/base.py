@@ -10,12 +10,12 @@ from torch import Tensor
 from forerun.backends.pytorch.cache import TreeCache
 from forerun.backends.pytorch.heads import TorchHeads
 from forerun.backends.pytorch.logits import DeviceLogits
-from forerun.checkpoint.json_config import parse_config
-from forerun.checkpoint.model import fingerprint_of
 from forerun.core.protocols import MAX_ROWS, Backend, Feed, Logits, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
 from forerun.heads.files import TrainedHeads
+from forerun.models.checkpoint import fingerprint_of
+from forerun.models.json_config import parse_config
 
 _MAX_CONTEXT = 2**24
 

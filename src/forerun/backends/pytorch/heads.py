@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from forerun._native import RANKS
 from forerun.backends.pytorch.cache import GrowingCache
-from forerun.checkpoint.config import ModelConfig
 from forerun.core.protocols import Feed, TopK
 from forerun.core.sampling import Floats
 from forerun.heads.files import VOCABULARY, TrainedHeads
 from forerun.heads.network import HeadsNetwork, unit_rms
+from forerun.models.config import ModelConfig
 
 
 class TorchHeads:

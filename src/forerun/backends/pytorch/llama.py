@@ -10,8 +10,9 @@ from triton import cdiv, next_power_of_2
 
 from forerun.backends.pytorch import kernels
 from forerun.backends.pytorch.pool import PAGE
+from forerun.models.family import PLAIN
+from forerun.models.registry import BY_MODEL_TYPE
 
-_FAMILY = ("llama", "mistral", "qwen2")
 _GATE_BLOCK = 1024
 _JOIN_GROUP = 4
 _PROGRAMS_PER_CORE = 4  # attention is split over the context until there are about this many
@@ -20,8 +21,8 @@ _MOST_SPLITS = 16
 
 def fits(model: Any) -> bool:
     """Whether the model is one of the family, as transformers builds it: unwrapped, unhooked, and on one device."""
-    config = model.config
-    if config.model_type not in _FAMILY or config.hidden_act != "silu" or getattr(config, "sliding_window", None):
+    config, family = model.config, BY_MODEL_TYPE.get(model.config.model_type, PLAIN)
+    if not family.tuned_gpu_path or config.hidden_act != "silu" or getattr(config, "sliding_window", None):
         return False
     modules = list(model.modules())[1:]
     return (

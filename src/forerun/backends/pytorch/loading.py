@@ -7,9 +7,9 @@ import transformers
 
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.paths import backend_for
-from forerun.checkpoint.model import Checkpoint
 from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
 from forerun.errors import InputError, ModelError, UnsupportedError
+from forerun.models.checkpoint import Checkpoint
 
 # Through these, a config could name code to download or a file to unpickle.
 _UNSAFE = ("auto_map", "transformers_weights", "attn_implementation", "experts_implementation")

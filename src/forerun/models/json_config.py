@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from forerun.checkpoint.config import ModelConfig, Rotary
-from forerun.checkpoint.families import FAMILIES, Family
-from forerun.checkpoint.settings import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Settings
+from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.errors import UnsupportedError
+from forerun.models.config import ModelConfig, Rotary
+from forerun.models.family import Family
+from forerun.models.registry import BY_MODEL_TYPE
 
 # Options that change the arithmetic, and the one value of each that is implemented.
 _FIXED_OPTIONS = {
@@ -23,29 +24,29 @@ _FIXED_OPTIONS = {
 
 
 def parse_config(config: dict[str, Any]) -> ModelConfig:
-    if config.get("model_type") == "gemma3":  # its text model runs alone
-        config = {**Settings(config, "config.json: ").within("text_config", config).values, "model_type": "gemma3_text"}
     name = config.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES:
+    if not isinstance(name, str) or name not in BY_MODEL_TYPE:
         raise UnsupportedError(
-            f"the architecture {name!r} is not supported by the native core, which runs {', '.join(FAMILIES)}"
+            f"the architecture {name!r} is not supported by the native core, which runs {', '.join(BY_MODEL_TYPE)}"
         )
-    family = FAMILIES[name]
-    settings = Settings({**family.defaults, **config}, "config.json: ")
+    family = BY_MODEL_TYPE[name]
+    text = family.text_config(Metadata(config, "config.json: "))
+    settings = Metadata({**family.defaults, **text.values}, "config.json: ")
     for option, implemented in _FIXED_OPTIONS.items():
         _require(settings, option, implemented)
-    _require(settings, "hidden_activation" if name == "gemma3_text" else "hidden_act", family.activation)
+    _require(settings, family.activation_key, family.activation)
 
     hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     head_dim = settings.size("head_dim", hidden // heads, MAX_HEAD_DIM)
     rope, window_rope = _ropes(settings, family)
-    rotary, context = _rotary(rope, family, head_dim, settings.size("max_position_embeddings", most=MAX_CONTEXT))
-    window_rotary, context = _rotary(window_rope, family, head_dim, context) if window_rope else (rotary, context)
-    scalar = settings.positive("query_pre_attn_scalar") if "query_pre_attn_scalar" in family.defaults else head_dim
+    rotary, max_context = _rotary(rope, family, head_dim, settings.size("max_position_embeddings", most=MAX_CONTEXT))
+    window_rotary = rotary
+    if window_rope:
+        window_rotary, max_context = _rotary(window_rope, family, head_dim, max_context)
     return ModelConfig(
         family=family,
         vocab_size=settings.size("vocab_size"),
-        max_context=context,
+        max_context=max_context,
         hidden=hidden,
         intermediate=settings.size("intermediate_size"),
         heads=heads,
@@ -53,25 +54,25 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
         head_dim=head_dim,
         epsilon=settings.positive("rms_norm_eps", 1e-6),
         tied_head=bool(settings.get("tie_word_embeddings")),
-        attention_scale=scalar**-0.5,
+        attention_scale=(settings.positive(family.score_divisor_key) if family.score_divisor_key else head_dim) ** -0.5,
         windows=_windows(settings, family),
         rotary=rotary,
         window_rotary=window_rotary,
     )
 
 
-def _require(settings: Settings, option: str, implemented: object) -> None:
+def _require(settings: Metadata, option: str, implemented: object) -> None:
     if settings.get(option, implemented) != implemented:
         raise UnsupportedError(f"config.json: the option {option} is only supported as {implemented!r}")
 
 
-def _windows(settings: Settings, family: Family) -> tuple[int, ...]:
+def _windows(settings: Metadata, family: Family) -> tuple[int, ...]:
     layers = settings.size("num_hidden_layers", most=MAX_LAYERS)
-    if not family.windowed:
+    if not family.has_window:
         _require(settings, "sliding_window", None)
-    if not family.windowed or settings.get("sliding_window") is None:
+    if not family.has_window or settings.get("sliding_window") is None:
         return (0,) * layers
-    slides = [family.windowed(settings, layer) for layer in range(layers)]
+    slides = [family.has_window(settings, layer) for layer in range(layers)]
     if settings.get("layer_types") is not None:
         kinds = settings.items("layer_types", str, layers)
         if other := set(kinds) - {"full_attention", "sliding_attention"}:
@@ -80,14 +81,14 @@ def _windows(settings: Settings, family: Family) -> tuple[int, ...]:
     return tuple(settings.size("sliding_window", most=MAX_CONTEXT) if slide else 0 for slide in slides)
 
 
-def _ropes(settings: Settings, family: Family) -> tuple[Settings, Settings | None]:
-    """The rotary parameters, and those of layers with a window if they have their own. Old configs spread them."""
+def _ropes(settings: Metadata, family: Family) -> tuple[Metadata, Metadata | None]:
+    """The rotary parameters, and those of layers with a window if they have their own. Old configs hold them flat."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     spread = {name: settings.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     original = {name: value for name in ["original_max_position_embeddings"] if (value := settings.get(name))}
     rope = settings.within(key, spread)
     if not family.window_theta:
-        return Settings({**rope.values, **original}, rope.where), None
+        return Metadata({**rope.values, **original}, rope.where), None
     by_kind = settings.within("rope_parameters")
     window = by_kind.within(
         "sliding_attention", {"rope_theta": settings.get("rope_local_base_freq", family.window_theta)}
@@ -96,8 +97,8 @@ def _ropes(settings: Settings, family: Family) -> tuple[Settings, Settings | Non
     return settings.within("rope_scaling", full.values) if key == "rope_scaling" else full, window
 
 
-def _rotary(rope: Settings, family: Family, head_dim: int, context: int) -> tuple[Rotary, int]:
-    """Also the context in which it holds."""
+def _rotary(rope: Metadata, family: Family, head_dim: int, max_context: int) -> tuple[Rotary, int]:
+    """Also the longest context in which it holds."""
     if not family.partial_rotary:
         _require(rope, "partial_rotary_factor", 1)
     width = int(head_dim * rope.positive("partial_rotary_factor", 1))
@@ -106,19 +107,19 @@ def _rotary(rope: Settings, family: Family, head_dim: int, context: int) -> tupl
     rotary = Rotary.of(rope.positive("rope_theta", 10000), width)
     match rope.get("rope_type", rope.get("type", "default")):
         case "default":
-            return rotary, context
+            return rotary, max_context
         case "linear":
-            return rotary.slowed(rope.positive("factor")), context
+            return rotary.slowed(rope.positive("factor")), max_context
         case "llama3":
             turns = np.multiply(rotary.frequencies, rope.positive("original_max_position_embeddings") / (2 * math.pi))
             kept = np.interp(turns, [rope.positive("low_freq_factor"), rope.positive("high_freq_factor")], [0, 1])
-            return rotary.slowed(1 / (kept + (1 - kept) / rope.positive("factor"))), context
+            return rotary.slowed(1 / (kept + (1 - kept) / rope.positive("factor"))), max_context
         case "longrope" | "su":
             # Past its original context it changes the factors of every position, those in the cache too.
             original = rope.size("original_max_position_embeddings", most=MAX_CONTEXT, least=2)
-            stretch = max(1, rope.positive("factor", context / original))
+            stretch = max(1, rope.positive("factor", max_context / original))
             gain = rope.positive("attention_factor", math.sqrt(1 + math.log(stretch, original)))
             factors = rope.items("short_factor", int | float, len(rotary.frequencies))
-            return rotary.slowed(factors, gain), min(context, original)
+            return rotary.slowed(factors, gain), min(max_context, original)
         case other:
             raise UnsupportedError(f"config.json: the rope_type {other!r} is not supported")

@@ -1,4 +1,4 @@
-"""Everything that a model's files say, short of its tokenizer."""
+"""A model's config, tensors and end tokens, from either kind of file."""
 
 import hashlib
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoint import naming
-from forerun.checkpoint.config import ModelConfig
 from forerun.checkpoint.files import ModelFiles
-from forerun.checkpoint.gguf_config import gguf_config
-from forerun.checkpoint.json_config import parse_config
 from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
 from forerun.checkpoint.tensors import Tensors
+from forerun.models import naming
+from forerun.models.config import ModelConfig
+from forerun.models.gguf_config import gguf_config
+from forerun.models.json_config import parse_config
 
 
 def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float32]]) -> str:

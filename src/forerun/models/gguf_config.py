@@ -2,14 +2,13 @@
 
 import reprlib
 
-from forerun.checkpoint.config import ModelConfig, Rotary
-from forerun.checkpoint.families import FAMILIES, Family
-from forerun.checkpoint.settings import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Settings
+from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
+from forerun.models.config import ModelConfig, Rotary
+from forerun.models.family import Family
+from forerun.models.registry import BY_GGUF_ARCHITECTURE
 
-# Mistral's files call themselves llama.
-_ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text", "phi3": "phi3"}
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 # Any other setting of the architecture changes the arithmetic, unless it is zero.
 _KNOWN = {
@@ -19,48 +18,42 @@ _KNOWN = {
     *(f"rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "original_context_length", "finetuned")),
     "attention.layer_norm_rms_epsilon",
 }
-_KNOWN_WINDOWS = {"gemma3": {_WINDOW, _PATTERN, "rope.freq_base_swa"}, "phi3": {_WINDOW}}
-_GEMMA_27B_LAYERS = 62  # it alone scales its scores by the model's width, and its files do not say so
 
 
-def gguf_config(header: Settings, tensors: Tensors) -> ModelConfig:
+def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
     name = header.text("general.architecture")
-    if name not in _ARCHITECTURES:
-        raise ModelError(
-            f"{header.where}the architecture {reprlib.repr(name)} is not supported; {', '.join(_ARCHITECTURES)} are"
-        )
+    if name not in BY_GGUF_ARCHITECTURE:
+        known = ", ".join(BY_GGUF_ARCHITECTURE)
+        raise ModelError(f"{header.where}the architecture {reprlib.repr(name)} is not supported; {known} are")
     if header.get("general.type", "model") != "model":
         header.refuse("general.type", "'model'")
-    family, prefix = FAMILIES[_ARCHITECTURES[name]], f"{name}."
-    own = {key.removeprefix(prefix): value for key, value in header.values.items() if key.startswith(prefix)}
-    settings = Settings(own, header.where + prefix)
+    family, settings = BY_GGUF_ARCHITECTURE[name], header.under(f"{name}.")
     if settings.get("rope.scaling.type", "none") not in ("none", "linear", "longrope"):
         settings.refuse("rope.scaling.type", "none, linear or longrope")
     if not settings.get("attention.causal", True):
         settings.refuse("attention.causal", "true")
-    for key in sorted(own.keys() - _KNOWN - _KNOWN_WINDOWS.get(name, set())):
-        if own[key]:
+    for key in sorted(settings.values.keys() - {*_KNOWN, *family.gguf_keys}):
+        if settings.get(key):
             raise ModelError(f"{settings.where}{key} is not supported")
 
     hidden, heads = settings.size("embedding_length"), settings.size("attention.head_count")
     head_dim = settings.size("attention.key_length", hidden // heads, MAX_HEAD_DIM)
     settings.size("attention.value_length", head_dim, most=head_dim, least=head_dim)
-    windows = _windows(settings, name)
-    rotary, context = _rotary(settings, tensors, family, head_dim)
+    windows = _windows(settings, family)
+    rotary, max_context = _rotary(settings, tensors, family, head_dim)
     window_rotary = rotary
     if family.window_theta:
         window_rotary = Rotary.of(settings.positive("rope.freq_base_swa", family.window_theta), head_dim)
     embedding = tensors.by_name.get("token_embd.weight")
     if not embedding:
         raise ModelError("the weights lack the tensor token_embd.weight")
-    vocab_size = Settings({"vocab_size": embedding.shape[0]}, settings.where).size("vocab_size")
+    vocab_size = Metadata({"vocab_size": embedding.shape[0]}, settings.where).size("vocab_size")
     if len(header.items("tokenizer.ggml.tokens", str)) > vocab_size:
         header.refuse("tokenizer.ggml.tokens", f"at most {vocab_size}, as the embedding has no more rows")
-    is_27b = name == "gemma3" and len(windows) == _GEMMA_27B_LAYERS
     return ModelConfig(
         family=family,
         vocab_size=vocab_size,
-        max_context=context,
+        max_context=max_context,
         hidden=hidden,
         intermediate=settings.size("feed_forward_length"),
         heads=heads,
@@ -68,23 +61,23 @@ def gguf_config(header: Settings, tensors: Tensors) -> ModelConfig:
         head_dim=head_dim,
         epsilon=settings.positive("attention.layer_norm_rms_epsilon"),
         tied_head="output.weight" not in tensors.by_name,
-        attention_scale=(hidden / heads if is_27b else head_dim) ** -0.5,
+        attention_scale=(family.gguf_score_divisor(settings) or head_dim) ** -0.5,
         windows=windows,
         rotary=rotary,
         window_rotary=window_rotary,
     )
 
 
-def _windows(settings: Settings, architecture: str) -> tuple[int, ...]:
+def _windows(settings: Metadata, family: Family) -> tuple[int, ...]:
     layers, window = settings.size("block_count", most=MAX_LAYERS), settings.size(_WINDOW, 0, MAX_CONTEXT, least=0)
     if isinstance(settings.get(_PATTERN), list):
         return tuple(window if slides else 0 for slides in settings.items(_PATTERN, int, layers))
-    period = settings.size(_PATTERN, 6 if architecture == "gemma3" else 0, least=0)
+    period = settings.size(_PATTERN, family.gguf_window_pattern, least=0)
     return tuple(0 if period and (layer + 1) % period == 0 else window for layer in range(layers))
 
 
-def _rotary(settings: Settings, tensors: Tensors, family: Family, head_dim: int) -> tuple[Rotary, int]:
-    """Also the context in which it holds."""
+def _rotary(settings: Metadata, tensors: Tensors, family: Family, head_dim: int) -> tuple[Rotary, int]:
+    """Also the longest context in which it holds."""
     width = settings.size("rope.dimension_count", head_dim, head_dim, least=2 if family.partial_rotary else head_dim)
     if width % 2:
         settings.refuse("rope.dimension_count", "even")
@@ -93,10 +86,10 @@ def _rotary(settings: Settings, tensors: Tensors, family: Family, head_dim: int)
     rotary = Rotary.of(settings.positive("rope.freq_base", 10000), width).slowed(
         settings.positive(factor) if scaled else 1, settings.positive("rope.scaling.attn_factor", 1)
     )
-    context = settings.size("context_length", most=MAX_CONTEXT)
-    if "rope_freqs.weight" in tensors.by_name:  # Llama 3's scaling
-        return rotary.slowed(tensors.vector("rope_freqs.weight", width // 2)), context
+    max_context = settings.size("context_length", most=MAX_CONTEXT)
+    if "rope_freqs.weight" in tensors.by_name:  # the rope_type llama3, as factors
+        return rotary.slowed(tensors.vector("rope_freqs.weight", width // 2)), max_context
     if "rope_factors_short.weight" in tensors.by_name:  # LongRoPE, within its original context
         original = settings.size("rope.scaling.original_context_length", most=MAX_CONTEXT)
-        return rotary.slowed(tensors.vector("rope_factors_short.weight", width // 2)), min(context, original)
-    return rotary, context
+        return rotary.slowed(tensors.vector("rope_factors_short.weight", width // 2)), min(max_context, original)
+    return rotary, max_context

@@ -1,4 +1,4 @@
-"""Checked reading of a model's settings, from its config.json or a GGUF header."""
+"""The keys and values of a config.json or a GGUF header, read with checks of type and range."""
 
 import reprlib
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _MAX_SIZE = 2**20
 
 
 @dataclass(frozen=True)
-class Settings:
+class Metadata:
     """A value of None counts as absent."""
 
     values: Mapping[str, Any]
@@ -51,8 +51,13 @@ class Settings:
             self.refuse(key, f"a list of {count}")
         return values
 
-    def within(self, key: str, defaults: Mapping[str, Any] = {}) -> "Settings":
+    def under(self, prefix: str) -> "Metadata":
+        """The keys that start with `prefix`, without it."""
+        values = {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
+        return Metadata(values, self.where + prefix)
+
+    def within(self, key: str, defaults: Mapping[str, Any] = {}) -> "Metadata":
         values = self.get(key, {})
         if not isinstance(values, dict):
             self.refuse(key, "an object")
-        return Settings({**defaults, **values}, f"{self.where}{key}.")
+        return Metadata({**defaults, **values}, f"{self.where}{key}.")

@@ -1,17 +1,17 @@
-"""What a pass needs to know of a model, wherever that was read."""
+"""A model's hyperparameters, whichever kind of file they came from."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from forerun.checkpoint.families import LLAMA, Family
 from forerun.errors import ModelError
+from forerun.models.family import PLAIN, Family
 
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: tuple[float, ...]  # one for each pair of a head's values that turns
+    frequencies: tuple[float, ...]  # one for each pair of a head's values that RoPE rotates
     gain: float = 1
 
     @classmethod
@@ -60,12 +60,12 @@ class ModelConfig:
         return {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
 
     def block(self, layers: int) -> "ModelConfig":
-        """The Augmenting Block of this model's heads: Llama's layers, in this model's sizes."""
+        """The Augmenting Block of this model's heads: plain layers, in this model's sizes."""
         still = (0.0,) * (self.head_dim // 2 - len(self.rotary.frequencies))
         rotary = Rotary(self.rotary.frequencies + still)
         return replace(
             self,
-            family=LLAMA,
+            family=PLAIN,
             attention_scale=self.head_dim**-0.5,
             windows=(0,) * layers,
             rotary=rotary,

@@ -1,0 +1,45 @@
+"""What a model family can say about itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forerun.checkpoint.metadata import Metadata
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """The defaults describe a pre-norm decoder with RoPE and a gated MLP. A family states how it differs."""
+
+    model_types: tuple[str, ...] = ()  # in config.json
+    gguf_architecture: str | None = None
+
+    # Its layers.
+    activation: str = "silu"
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    output_norms: bool = False  # on the outputs of the attention and the MLP, before they join the residual stream
+    scaled_embedding: bool = False  # by the square root of its width
+    partial_rotary: bool = False  # RoPE may cover only a part of each head
+    window_theta: float | None = None  # layers with a sliding window have an unscaled RoPE of their own, with this base
+    tuned_gpu_path: bool = False  # the Triton kernels in backends/pytorch compute these layers
+
+    # config.json and safetensors.
+    text_config: Callable[[Metadata], Metadata] = lambda config: config  # the part that describes the text model
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for what a config leaves out
+    activation_key: str = "hidden_act"
+    has_window: Callable[[Metadata, int], bool] | None = None  # for each layer, if the config has a sliding_window
+    score_divisor_key: str | None = None  # attention scores are divided by the square root of this, not of head_dim
+    safetensors_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from naming.py's
+    gain_offset: float = 0  # is added to each norm's stored weights
+
+    # GGUF.
+    gguf_keys: tuple[str, ...] = ()  # header keys that it understands, beside the common ones
+    gguf_window_pattern: int = 0  # every nth layer has full attention, unless the header says otherwise
+    gguf_score_divisor: Callable[[Metadata], float | None] = lambda header: None  # None for head_dim
+    gguf_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from naming.py's
+    gguf_interleaved_rotary: bool = False  # the rows of Q and K are ordered for a RoPE that rotates neighbours
+    gguf_strips_space_after: Callable[[str], bool] = lambda token: False  # for SentencePiece's added tokens
+
+
+PLAIN = Family()

@@ -1,0 +1,11 @@
+"""The families that the native core runs: each is the `FAMILY` of a module in this package."""
+
+from importlib import import_module
+
+from forerun.models.family import Family
+
+MODULES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "phi3")
+
+_FAMILIES: list[Family] = [import_module(f"forerun.models.{name}").FAMILY for name in MODULES]
+BY_MODEL_TYPE = {name: family for family in _FAMILIES for name in family.model_types}
+BY_GGUF_ARCHITECTURE = {family.gguf_architecture: family for family in _FAMILIES if family.gguf_architecture}
