@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from support.models import edit_json, load, logits_of, write_model
@@ -48,6 +50,28 @@ def test_a_missing_or_truncated_file_is_named(folder, name, kept):
     if kept is not None:
         (folder / name).write_bytes(data[: int(len(data) * kept)])
     assert name in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        [],
+        {"t": None},
+        {"t": {"dtype": "F32", "shape": [2]}},
+        {"t": {"dtype": 3, "shape": [2], "data_offsets": [0, 8]}},
+        {"t": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}},
+        {"t": {"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]}},
+        {"t": {"dtype": "F32", "shape": [2.0], "data_offsets": [0, 8]}},
+        {"t": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}},
+        {"t": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}},
+        {name: {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} for name in "tu"},
+    ],
+    ids=str,
+)
+def test_a_header_that_does_not_describe_its_file_is_refused(folder, header):
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
+    assert "model.safetensors is truncated or damaged" in refusal(folder)
 
 
 def test_integer_weights_are_refused(tmp_path):

@@ -12,6 +12,7 @@ from support.heads import random_student, save_student
 from support.models import load, logits_of
 
 from forerun import LLM, InputError, ModelError
+from forerun.checkpoint.files import ModelFiles
 from forerun.config import DRAFTERS, HEAD_ARCHITECTURES
 from forerun.heads.design import Design
 from forerun.models.checkpoint import Checkpoint
@@ -135,16 +136,39 @@ def test_a_truncated_file_is_named(path, kept):
     assert f"{path} is {'not a GGUF file' if 0 <= kept < 4 else 'truncated'}" in refusal(path)
 
 
+def test_the_header_reads_as_in_the_packages_own_reader(path):
+    writer = gguf.GGUFWriter(path, "any")
+    writer.add_custom_alignment(256)
+    for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.ARRAY}:
+        value = "é中" if kind.name == "STRING" else -3 if kind.name.startswith(("INT", "FLOAT")) else 1
+        writer.add_key_value(kind.name, value, kind)
+        writer.add_key_value(f"{kind.name}s", [value] * 999, gguf.GGUFValueType.ARRAY, kind)
+    writer.add_tensor("t", values := np.arange(15, dtype=np.float16).reshape(3, 5))
+    for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close:
+        write()
+    file, fields = ModelFiles(path).gguf, gguf.GGUFReader(path).fields
+    assert file.settings.values == {key: field.contents() for key, field in fields.items() if "GGUF." not in key}
+    np.testing.assert_array_equal(file.tensors.floats("t"), values)
+
+
 def start(tensors, settings):
     return b"GGUF" + struct.pack("<IQQ", 3, tensors, settings)
 
 
 KEY = struct.pack("<Q", 1) + b"k"
+ALIGNMENT = struct.pack("<Q", 17) + b"general.alignment"
 
 
 @pytest.mark.parametrize(
     ("header", "cause"),
     [
+        (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "big-endian"),
+        (b"GGUF" + struct.pack("<IQQ", 1, 0, 0), "version 1"),
+        (start(0, 2) + 2 * (KEY + struct.pack("<IB", 0, 1)), "comes twice"),
+        (start(0, 1) + ALIGNMENT + struct.pack("<II", 4, 0), "not a power of two"),
+        (start(0, 1) + ALIGNMENT + struct.pack("<If", 6, 32), "wrong type"),
+        (start(1, 0) + KEY + struct.pack("<IQIQ", 1, 1, 999, 0), "unknown type 999"),
+        (start(2, 0) + b"".join(key + struct.pack("<IQIQ", 1, 1, 0, 0) for key in (KEY, ALIGNMENT)), "overlaps"),
         (start(2**62, 0), "more than 16384"),
         (start(0, 2**64 - 1), "more than 16384"),
         (start(0, 1) + struct.pack("<Q", 2**63), "past its end"),
@@ -158,7 +182,7 @@ KEY = struct.pack("<Q", 1) + b"k"
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_sizes_that_a_header_claims_cost_no_memory(path, header, cause):
+def test_a_bad_header_is_refused_and_its_claims_cost_no_memory(path, header, cause):
     with path.open("wb") as file:
         file.write(header)
         file.truncate(2**30)  # a hole, which takes no disk

@@ -1,29 +1,18 @@
-"""Safetensors, whole or sharded."""
+"""Safetensors, whole or sharded. The library is not used to read them, as it maps the file."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+import json
+import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from forerun.checkpoint.files import ModelFiles
-from forerun.checkpoint.tensors import Tensor, Tensors
+from forerun.checkpoint.source_file import SourceFile
+from forerun.checkpoint.tensors import NUMBERS, Tensor, Tensors
 from forerun.errors import ModelError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except SafetensorError as error:
-        raise ModelError(f"{path} is truncated or damaged: {error}") from None
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def weight_files(files: ModelFiles) -> list[Path]:
@@ -39,19 +28,31 @@ def weight_files(files: ModelFiles) -> list[Path]:
     return [files.require(name) for name in sorted(set(places.values()))]
 
 
-def _read_rows(path: Path, name: str, start: int, stop: int) -> NDArray[Any]:
-    import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
-
-    # Opened anew each time, or every page read would stay mapped and count as this process's memory.
-    with _opened(path) as file:
-        return np.asarray(file.get_slice(name)[start:stop])
+def _read_header(file: SourceFile) -> dict[str, Tensor]:
+    length = int.from_bytes(file.read(0, min(8, file.size)).tobytes(), "little")
+    if length > min(file.size - 8, _MAX_HEADER_BYTES):
+        raise ValueError("its header runs past its end, or is too long")
+    entries = json.loads(file.read(8, length).tobytes().decode())
+    entries.pop("__metadata__", None)
+    tensors, position = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        sound = all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end))
+        if not (sound and len(shape) <= 64 and dtype.isprintable() and position == start <= end):
+            raise ValueError(f"the tensor {name!r} has an impossible type, shape or place")
+        if dtype in NUMBERS and end - start != math.prod(shape) * np.dtype(NUMBERS[dtype]).itemsize:
+            raise ValueError(f"the tensor {name!r} has another size than its shape implies")
+        tensors[name], position = Tensor.stored(name, dtype, shape, file, 8 + length + start, end - start), end
+    if 8 + length + position != file.size:
+        raise ValueError(f"it has {file.size} bytes, and its tensors end at byte {8 + length + position}")
+    return tensors
 
 
 def read_safetensors(paths: list[Path]) -> Tensors:
-    by_name = {}
-    for path in paths:
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                view = file.get_slice(name)
-                by_name[name] = Tensor(name, view.get_dtype(), tuple(view.get_shape()), partial(_read_rows, path, name))
-    return Tensors(paths, by_name)
+    files, by_name = list(map(SourceFile, paths)), {}
+    for file in files:
+        try:
+            by_name |= _read_header(file)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:  # JSON of any shape
+            raise ModelError(f"{file.path} is truncated or damaged: {str(error)[:300]}") from None
+    return Tensors(files, by_name)

@@ -3,17 +3,19 @@
 import hashlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from forerun.checkpoint.source_file import SourceFile
 from forerun.errors import ModelError
 
 FLOATS = ("F32", "F16", "BF16")
 QUANTISED = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")  # of GGUF's types
+NUMBERS: dict[str, DTypeLike] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I32": np.int32}
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,34 @@ class Tensor:
     shape: tuple[int, ...]
     read: Callable[[int, int], NDArray[Any]]  # the rows in a range: as numbers, or as bytes if they are quantised
 
+    @classmethod
+    def stored(
+        cls, name: str, dtype: str, shape: tuple[int, ...], file: SourceFile, offset: int, size: int
+    ) -> "Tensor":
+        """The tensor that lies in `size` bytes of a file."""
+
+        def read(start: int, stop: int) -> NDArray[Any]:
+            row_bytes = size // shape[0] if size else 0
+            values = file.read(offset + start * row_bytes, (stop - start) * row_bytes).view(
+                NUMBERS.get(dtype, np.uint8)
+            )
+            return values if len(shape) == 1 else values.reshape(stop - start, -1)
+
+        return cls(name, dtype, shape, read)
+
 
 class Tensors:
-    def __init__(self, paths: list[Path], by_name: Mapping[str, Tensor]) -> None:
-        self.paths, self.by_name = paths, by_name
+    def __init__(self, files: list[SourceFile], by_name: Mapping[str, Tensor]) -> None:
+        self.files, self.by_name = files, by_name
 
-    @cached_property
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files]
+
+    @property
     def revision(self) -> str:
         """A digest that changes when the files do."""
-        marks = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.paths)]
-        return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr([file.version for file in self.files]).encode()).hexdigest()[:16]
 
     def dtype(self, name: str, shape: tuple[int, ...]) -> str:
         """The tensor's type, once it is known to exist in this shape and a type that is read."""

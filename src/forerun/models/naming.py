@@ -34,7 +34,7 @@ def from_safetensors(tensors: Tensors, config: ModelConfig) -> Tensors:
     for name, tensor in tensors.by_name.items():
         name = _renamed(_TEXT_MODEL.sub("", name), config.family.safetensors_names)
         by_name[name] = _plus(tensor, offset) if offset and name.endswith("norm.weight") else tensor
-    return Tensors(tensors.paths, _unfused(by_name, config))
+    return Tensors(tensors.files, _unfused(by_name, config))
 
 
 def from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
@@ -44,7 +44,7 @@ def from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
     for name, tensor in by_name.items():
         if config.family.gguf_interleaved_rotary and name.endswith(("q_proj.weight", "k_proj.weight")):
             by_name[name] = _deinterleaved(tensor, config.head_dim)
-    return Tensors(tensors.paths, by_name)
+    return Tensors(tensors.files, by_name)
 
 
 def _renamed(name: str, names: Mapping[str, str]) -> str:
