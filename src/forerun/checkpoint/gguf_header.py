@@ -85,9 +85,9 @@ class GgufHeader:
     def _tensors(self, count: int) -> dict[str, Tensor]:
         entries = []
         for _ in range(count):
-            name, shape = self._name(), self._values(GGUFValueType.UINT64, *self._unpack("<I"))[::-1]
+            name, sizes = self._name(), self._values(GGUFValueType.UINT64, *self._unpack("<I"))
             raw_type, offset = self._unpack("<IQ")
-            entries.append((offset, name, raw_type, tuple(shape)))
+            entries.append((offset, name, raw_type, tuple(sizes[::-1])))
         alignment = self.values.get(_ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
         if alignment.bit_count() != 1:
             raise ValueError("its alignment is not a power of two")

@@ -49,7 +49,8 @@ def _read_header(file: SourceFile) -> dict[str, Tensor]:
 
 
 def read_safetensors(paths: list[Path]) -> Tensors:
-    files, by_name = list(map(SourceFile, paths)), {}
+    files = list(map(SourceFile, paths))
+    by_name: dict[str, Tensor] = {}
     for file in files:
         try:
             by_name |= _read_header(file)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -15,7 +14,7 @@ from forerun.errors import ModelError
 
 FLOATS = ("F32", "F16", "BF16")
 QUANTISED = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")  # of GGUF's types
-NUMBERS: dict[str, DTypeLike] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I32": np.int32}
+NUMBERS: dict[str, DTypeLike] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "I32": np.int32}
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,11 @@ class Tensor:
 
         def read(start: int, stop: int) -> NDArray[Any]:
             row_bytes = size // shape[0] if size else 0
-            values = file.read(offset + start * row_bytes, (stop - start) * row_bytes).view(
+            values: NDArray[Any] = file.read(offset + start * row_bytes, (stop - start) * row_bytes).view(
                 NUMBERS.get(dtype, np.uint8)
             )
+            if dtype == "BF16":  # the upper half of a float32. ml_dtypes knows it, but is slow to import.
+                values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
             return values if len(shape) == 1 else values.reshape(stop - start, -1)
 
         return cls(name, dtype, shape, read)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,6 +19,8 @@ from forerun.models.json_config import parse_config
 
 def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float32]]) -> str:
     """Tells models apart by their shape and their norms' gains, which training moves and quantising leaves."""
+    import ml_dtypes  # slow to import
+
     shape = config.vocab_size, config.hidden, config.intermediate, config.heads, config.kv_heads, config.head_dim
     digest = hashlib.sha256(repr(shape).encode())
     for name in *(f"model.layers.{layer}.input_layernorm" for layer in range(config.layers)), "model.norm":
