@@ -38,7 +38,7 @@ class Design:
 
     @property
     def regressive(self) -> bool:
-        """Whether a head that follows the block sees the token before the one that it guesses."""
+        """Whether a head that follows the block sees the token before the one that it drafts."""
         if self.early_merge:
             return self.depth > 1
         return self.architecture != "medusa" and "regressive-connection" not in self.without

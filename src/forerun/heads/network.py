@@ -135,10 +135,10 @@ class HeadsNetwork(nn.Module):
         return states.index_select(0, rows)
 
     def forward(self, states: Tensor, embedded: Tensor, positions: Tensor, attend: Attend, rows: Tensor) -> Tensor:
-        """Each head's output at `rows` of a text, given the text's own tokens in place of guesses: [head, row, width].
+        """Each head's output at `rows` of a text, with the text's own tokens as the draft tokens: [head, row, width].
 
-        Row t holds the state at position t and the token at t + 1. Head 1 guesses the token at t + 2 from them.
-        Head i also gets the token of row t + i - 1, and guesses what the model made of the state of row t + i.
+        Row t holds the state at position t and the token at t + 1. Head 1 predicts the token at t + 2 from them.
+        Head i also gets the token of row t + i - 1, and predicts the model's distribution at row t + i.
         """
         carried, outputs = self.augment(states, embedded, positions, attend, rows), []
         read = self.read(embedded)
