@@ -2,6 +2,7 @@
 
 namespace forerun {
 void bind_cpu(nanobind::module_& module);
+void bind_mapping_guard(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
 void bind_heads(nanobind::module_& module);
 void bind_drafter(nanobind::module_& module);
@@ -9,6 +10,7 @@ void bind_drafter(nanobind::module_& module);
 
 NB_MODULE(_native, module) {
   forerun::bind_cpu(module);
+  forerun::bind_mapping_guard(module);
   forerun::bind_model(module);
   forerun::bind_heads(module);
   forerun::bind_drafter(module);

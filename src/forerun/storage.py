@@ -1,17 +1,38 @@
 """Where Forerun keeps its state, and how it writes there."""
 
+import errno
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
 from filelock import FileLock
 
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_unwritable_homes: set[Path] = set()
+
 
 def home() -> Path:
     return Path(os.path.expanduser(os.environ.get("FORERUN_HOME") or platformdirs.user_cache_path("forerun")))
+
+
+@contextmanager
+def if_writable() -> Iterator[None]:
+    """Around storing what a run can do without. In a home that cannot be written, the rest of the block is skipped.
+
+    The user is warned once for each home. A full disk stays an error, as that is for them to put right.
+    """
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _FULL:
+            raise
+        if home() not in _unwritable_homes:
+            _unwritable_homes.add(home())
+            warnings.warn(f"nothing is stored, as {home()} cannot be written (see FORERUN_HOME): {error}", stacklevel=3)
 
 
 def locked(path: Path, timeout: float = -1) -> FileLock:
@@ -35,8 +56,13 @@ def replacing(path: Path, *, durable: bool = True, mode: int = 0o600) -> Iterato
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno and not error.filename:  # a failed write does not say to which file
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # or it would hide the first error
+            partial.unlink()
 
 
 def publish(path: Path, content: bytes) -> None:

@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.disks import full_disk
 from support.gguf_models import write_gguf
 from support.heads import random_student, save_student
 from support.models import forerun, write_model
@@ -99,6 +100,23 @@ def test_a_file_that_the_hub_fails_on_is_not_taken_for_absent(requested, tmp_pat
     status, _, errors = ask("owner/tiny")
     assert status == 1
     assert "generation_config.json of owner/tiny: the hub answered 503" in errors
+
+
+def test_a_download_to_a_full_disk_names_the_folder_and_leaves_no_part(requested, tmp_path):
+    with full_disk(50_000):
+        status, _, errors = ask("owner/tiny")
+    assert status == 1
+    assert f"safetensors of owner/tiny to {tmp_path / 'hub'}" in errors.splitlines()[-1]
+    assert not list((tmp_path / "hub").rglob("*.incomplete"))
+
+
+def test_a_home_that_cannot_be_made_costs_one_warning(requested, tiny, tmp_path, monkeypatch):
+    expected = ask(tiny)[1]
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "file" / "home"))
+    status, answer, errors = forerun("run", "hi", "--model", "owner/tiny", "--max-tokens", 8, "--drafter", "none")
+    assert (status, answer, errors.count("forerun: warning: ")) == (0, expected, 1)
+    assert "nothing is stored" in errors
 
 
 def test_an_unknown_model_gets_one_line(requested):

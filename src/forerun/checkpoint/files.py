@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import warnings
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,7 +81,7 @@ class ModelFiles:
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
         noted = self._notes.get(name)
-        if name in self._notes and (noted is None or Path(noted).is_file()):
+        if name in self._notes and (noted is None or os.path.isfile(noted)):
             return Path(noted) if noted else None
         return self._download(name)
 
@@ -117,13 +119,18 @@ class ModelFiles:
         if self._folder:
             return
         content = json.dumps({"version": 1, "files": self._notes}).encode()
-        if not self._notes_path.is_file() or self._notes_path.read_bytes() != content:
-            with storage.locked(self._notes_path), storage.replacing(self._notes_path) as file:
+        with suppress(OSError):
+            if self._notes_path.read_bytes() == content:
+                return
+        try:
+            with storage.if_writable(), storage.locked(self._notes_path), storage.replacing(self._notes_path) as file:
                 file.write(content)
+        except OSError as error:
+            warnings.warn(f"the next start will ask the hub again: {error}", stacklevel=2)
 
     def _download(self, name: str) -> Path | None:
         import huggingface_hub as hub  # slow to import
-        from huggingface_hub import errors
+        from huggingface_hub import constants, errors
 
         if not self._trouble:
             try:
@@ -149,5 +156,6 @@ class ModelFiles:
         try:
             path = self._notes[name] = str(hub.hf_hub_download(self._repository, name))
         except Exception as error:
-            raise ModelError(f"the download of {name} of {self._repository} failed: {error}") from None
+            place = f"{constants.HF_HUB_CACHE} (see HF_HOME)"
+            raise ModelError(f"the download of {name} of {self._repository} to {place} failed: {error}") from None
         return Path(path)

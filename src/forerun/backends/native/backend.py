@@ -47,10 +47,10 @@ class NativeBackend(Backend[_native.KvCache]):
         return f"{self.isa}, {self.threads} threads, {stored if self.quant == 'none' else f'quant {self.quant}'}"
 
     def load_heads(self, heads: TrainedHeads) -> NativeHeads:
-        checkpoint, head = self._checkpoint, self.weights.matrix("head")
+        checkpoint = self._checkpoint
         vocabulary = heads.vocabulary_for(checkpoint.files.name, checkpoint.fingerprint, checkpoint.config)
         quant = _HEADS_QUANT if self.weights.quantised else "none"
-        return NativeHeads(heads, vocabulary, checkpoint.config, self.cpu, head, quant)
+        return NativeHeads(heads, vocabulary, checkpoint.config, self.cpu, self.weights, quant)
 
     def open(self) -> _native.KvCache:
         return self._model.open()
@@ -63,7 +63,8 @@ class NativeBackend(Backend[_native.KvCache]):
         if rows > len(self._logits):
             # Room to spare costs nothing until it is written, and spares the page faults of growing again.
             self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
-        self._model.forward([feed[:4] for feed in feeds], self._logits)
+        with self.weights.reading():
+            self._model.forward([feed[:4] for feed in feeds], self._logits)
         self._states_shape = sum(len(feed.tokens) for feed in feeds), self._states_shape[1]
         return self._logits[:rows, : self.vocab_size]
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun.backends.native.parts import PackedParts, Part, Vector
 from forerun.backends.native.plan import plan_layers, plan_part, tensors_in
+from forerun.backends.native.weights import PackedWeights
 from forerun.core.protocols import Feed, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
@@ -57,7 +58,7 @@ class NativeHeads:
         vocabulary: NDArray[np.int32],
         config: ModelConfig,
         cpu: _native.Cpu,
-        model_head: _native.PackedMatrix,
+        model: PackedWeights,
         quant: str,
     ) -> None:
         design, parts = heads.design, _plan(heads, config, quant)
@@ -70,11 +71,14 @@ class NativeHeads:
             return norm(name), packed.matrix(name), packed.matrix(f"{name}.key_value") if design.attentive else None
 
         self.depth, self._vocabulary, self._cpu = design.depth, vocabulary, cpu
+        model_head, self._reading = model.matrix("head"), model.reading
+        with self._reading():
+            draft_head = _rows_of(cpu, model_head, config.hidden, vocabulary, packed.part("heads.0").format)
         self._core = _native.Heads(
             cpu,
             packed.layers(config.block(design.block_layers)),
             model_head=model_head,
-            draft_head=_rows_of(cpu, model_head, config.hidden, vocabulary, packed.part("heads.0").format),
+            draft_head=draft_head,
             groups=decoder_groups(config.hidden, config.heads),
             residual=not design.early_merge,
             entry=decoder("entry") if design.early_merge else None,
@@ -90,10 +94,12 @@ class NativeHeads:
 
     def start(self, runs: Sequence[Feed[_native.KvCache]], states: Floats) -> TopK:
         top = TopK.empty(sum(run.n_logits for run in runs), _native.RANKS)
-        self._core.start([run[:4] for run in runs], states, *top)
+        with self._reading():
+            self._core.start([run[:4] for run in runs], states, *top)
         return TopK(self._vocabulary[top.tokens], top.probabilities)
 
     def descend(self, parents: list[int], tokens: list[int]) -> TopK:
         top = TopK.empty(len(tokens), _native.RANKS)
-        self._core.descend(parents, tokens, *top)
+        with self._reading():
+            self._core.descend(parents, tokens, *top)
         return TopK(self._vocabulary[top.tokens], top.probabilities)

@@ -1,20 +1,22 @@
-"""The file of packed weights: written once, and mapped into memory ever after."""
+"""A model's weights in the kernels' layout: converted once and mapped ever after, or else converted into memory."""
 
-import contextlib
 import hashlib
 import mmap
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native, storage
 from forerun.backends.native.parts import PackedParts
 from forerun.backends.native.plan import plan_parts
-from forerun.checkpoint.tensors import Tensors
+from forerun.backends.native.weights_file import MappedWeights, with_huge_pages, write_weights
+from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 
-_MAGIC = b"forerun weights 1\n"  # a new layout or quantiser takes a new number, and old files are made again
+_MAGIC = b"forerun weights 2\n"  # a new layout or quantiser takes a new number, and old files are made again
 _ALIGNMENT = 4096
 
 
@@ -24,25 +26,18 @@ def stored_weights(label: str = "*") -> list[Path]:
 
 class PackedWeights(PackedParts):
     def __init__(self, checkpoint: Checkpoint, quant: str, cpu: _native.Cpu, progress: bool) -> None:
-        self._parts = plan_parts(checkpoint, quant)
+        self._parts, self._tensors = plan_parts(checkpoint, quant), checkpoint.tensors
         offsets: dict[str, int] = {}
         self._size = _ALIGNMENT
         for name, part in self._parts.items():
             offsets[name] = self._size
             self._size += part.size + -part.size % _ALIGNMENT
-        tensors = checkpoint.tensors
-        self._header = _MAGIC + hashlib.sha256(repr((tensors.revision, self._parts)).encode()).digest()
+        self._header = _MAGIC + hashlib.sha256(repr((self._tensors.revision, self._parts)).encode()).digest()
         self.path = storage.home() / "weights" / f"{checkpoint.files.label}-{quant}.bin"
-        if not self._is_current():
-            with storage.locked(self.path):
-                if not self._is_current():  # another process may have got there first
-                    with storage.replacing(self.path) as file:
-                        self._convert(tensors, cpu, file, progress)
-        with self.path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), self._size, prot=mmap.PROT_READ)
-        with contextlib.suppress(AttributeError, OSError):  # only a hint, and only on Linux
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        self.bytes = np.frombuffer(mapping, np.uint8)
+        mapped = self._find() or self._store(cpu, progress)
+        self.bytes = mapped.bytes if mapped else self._in_memory(cpu, progress)
+        # Whatever computes with the weights does so within this.
+        self.reading: Callable[[], AbstractContextManager[None]] = mapped.reading if mapped else nullcontext
         super().__init__(
             self._parts, {name: self.bytes[offsets[name] :][: part.size] for name, part in self._parts.items()}
         )
@@ -52,18 +47,34 @@ class PackedWeights(PackedParts):
         """A pass reads every weight, but only a few rows of an embedding that is not also the head."""
         return sum(part.size for name, part in self._parts.items() if name != "embedding")
 
-    def _is_current(self) -> bool:
-        if not self.path.is_file() or self.path.stat().st_size != self._size:
-            return False
-        with self.path.open("rb") as file:
-            return file.read(len(self._header)) == self._header
+    def _find(self) -> MappedWeights | None:
+        with suppress(OSError, ModelError):
+            return MappedWeights(self.path, self._header, self._size)
+        return None
 
-    def _convert(self, tensors: Tensors, cpu: _native.Cpu, file: BinaryIO, progress: bool) -> None:
+    def _store(self, cpu: _native.Cpu, progress: bool) -> MappedWeights | None:
+        with storage.if_writable(), storage.locked(self.path):
+            if mapped := self._find():  # another process got there first
+                return mapped
+            with closing(self._convert(cpu, progress)) as chunks:  # clears the bar before an error is shown
+                write_weights(self.path, chunks)
+            return MappedWeights(self.path, self._header, self._size)
+        return None
+
+    def _in_memory(self, cpu: _native.Cpu, progress: bool) -> NDArray[np.uint8]:
+        memory = with_huge_pages(mmap.mmap(-1, self._size, mmap.MAP_PRIVATE))
+        for chunk in self._convert(cpu, progress):
+            memory.write(chunk)
+        return np.frombuffer(memory, np.uint8)
+
+    def _convert(self, cpu: _native.Cpu, progress: bool) -> Generator[memoryview, None, None]:
         from tqdm import tqdm
 
+        yield memoryview(self._header.ljust(_ALIGNMENT, b"\0"))
         with tqdm(
             desc="Converting weights", total=self._size, unit="B", unit_scale=True, disable=not progress, leave=False
         ) as bar:
-            bar.update(file.write(self._header.ljust(_ALIGNMENT, b"\0")))
             for part in self._parts.values():
-                bar.update(file.write(part.pack(tensors, cpu).data) + file.write(bytes(-part.size % _ALIGNMENT)))
+                yield part.pack(self._tensors, cpu).data
+                yield memoryview(bytes(-part.size % _ALIGNMENT))
+                bar.update(part.size)
