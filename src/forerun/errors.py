@@ -26,6 +26,10 @@ class ModelError(ForerunError):
     """A model cannot be found, read or run."""
 
 
+class ModelLostError(ModelError):
+    """A model that was running can answer nothing more until it is loaded again."""
+
+
 class UnsupportedError(ModelError):
     """A model or a call is sound, but this way of running it cannot serve it."""
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 from support.models import LLAMA3_ROPE, REAL_MODEL, load, logits_of, write_model
 
+from forerun.chat.request import ChatRequest
 from forerun.prompts import built_in, read_prompts
 
 
@@ -54,7 +55,7 @@ def test_tiny_models(tmp_path, variant):
 def test_the_real_model():
     exact = load(REAL_MODEL, "none")
     messages = [{"role": "user", "content": " ".join(prompt.text for prompt in read_prompts(built_in("bench")))}]
-    tokens = exact.tokenizer.encode_prompt(messages)
+    tokens = exact.encode(ChatRequest(messages))
     original = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     assert tokens == original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     expected = reference(REAL_MODEL, tokens)

@@ -10,6 +10,7 @@ from support.families import saved, tiny_model
 from support.gguf_models import write_gguf
 from support.models import load, logits_of
 
+from forerun.chat.request import ChatRequest
 from forerun.errors import ForerunError
 
 ROUNDS = int(os.environ.get("FORERUN_FUZZ_ROUNDS", 150))
@@ -20,7 +21,7 @@ SMALL = {"hidden_size": 64, "intermediate_size": 32}
 def runs(path):
     try:
         model = load(path, threads=1, backend="native")
-        tokens = model.tokenizer.encode_prompt([{"role": "user", "content": "ab é"}])
+        tokens = model.encode(ChatRequest([{"role": "user", "content": "ab é"}]))
     except ForerunError as error:
         assert len(str(error)) < 1000  # noqa: PT017 (either outcome is right)
         return False

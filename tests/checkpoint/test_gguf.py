@@ -12,6 +12,7 @@ from support.heads import random_student, save_student
 from support.models import load, logits_of
 
 from forerun import LLM, InputError, ModelError
+from forerun.chat.request import ChatRequest
 from forerun.checkpoint.files import ModelFiles
 from forerun.config import DRAFTERS, HEAD_ARCHITECTURES
 from forerun.heads.design import Design
@@ -59,7 +60,9 @@ def test_a_file_runs_without_torch_or_the_hub(path):
 def test_the_template_and_end_tokens_come_from_the_file(path):
     model = load(write_gguf(path, header={"tokenizer.ggml.eot_token_id": 7}))
     assert model.end_ids == {7, 257}
-    assert model.tokenizer.template.render([{"role": "user", "content": "hi"}]) == "<s>user: hi</s><s>assistant: "
+    assert (
+        model.renderer.prompt(ChatRequest([{"role": "user", "content": "hi"}])).text == "<s>user: hi</s><s>assistant: "
+    )
 
 
 @pytest.mark.parametrize("name", ["MODEL.GGUF", "sha256-0123", "a model é.gguf"])

@@ -134,3 +134,26 @@ def test_heads_run_where_pytorch_cannot_be_imported(tiny, tmp_path):
     assert (done.returncode, "heads: " in done.stderr) == (0, True)
     done = forerun("train", "--prompts", tiny / "config.json", "--out", tmp_path / "out")
     assert done.stderr == "forerun: training needs torch: install Forerun's extra 'train'\n"
+
+
+@pytest.mark.parametrize("alone", [True, False], ids=["alone", "auto"])
+def test_a_pass_that_fails_for_one_request_leaves_the_others_their_answers(tiny, tmp_path, monkeypatch, alone):
+    model = load(tiny, "q8", 1)
+    backend, student = model.backend, random_student(model.checkpoint, Design("clover2"))
+    drafter = HeadsDrafter(
+        261, backend.load_heads(save_student(tmp_path / "h", model.checkpoint, student)), alone=alone
+    )
+    prompts, forward = ([1, 2], [3] * 200, [4, 5]), backend.forward
+    expected = run_all(new_engine(backend, None, FixedBudget(1)), [request_for(backend, p) for p in prompts])
+    *sound, doomed = requests = [request_for(backend, prompt) for prompt in prompts]
+
+    def failing(feeds):
+        if doomed.answer and any(feed.sampler is doomed.sampler for feed in feeds):
+            assert len(feeds) in (1, 3)  # a tree and a chunk of a prompt were beside it
+            raise MemoryError
+        return forward(feeds)
+
+    monkeypatch.setattr(backend, "forward", failing)
+    run_all(new_engine(backend, drafter, FixedBudget(4)), requests)
+    assert type(doomed.error) is MemoryError
+    assert [(request.tokens, request.error) for request in sound] == [(one.tokens, None) for one in expected[:2]]

@@ -59,10 +59,10 @@ def test_two_users_of_one_table_lose_nothing(tiny):
     with LLM(tiny, tree_nodes=4) as slow:
         ask(tiny)
         early = stored_keys()
-        lessons = TableFile.read(stored_tables()[0]).tokens_seen
+        seen = TableFile.read(stored_tables()[0]).tokens_seen
         slow.generate("two", max_tokens=9)
     assert stored_keys() > early
-    assert TableFile.read(stored_tables()[0]).tokens_seen == lessons
+    assert TableFile.read(stored_tables()[0]).tokens_seen == seen
 
 
 def test_processes_at_once(tiny):
@@ -150,7 +150,7 @@ def test_a_table_that_cannot_be_read_is_not_overwritten(tiny, monkeypatch):
     [path], read = stored_tables(), TableFile.read
     before = path.read_bytes()
     monkeypatch.setattr(TableFile, "read", lambda file: read(file.parent if file == path else file))
-    with pytest.warns(UserWarning, match="not read|not saved"):
+    with pytest.warns(UserWarning, match="not read|nothing is stored"):
         ask(tiny, "two")
     assert path.read_bytes() == before
 
@@ -158,7 +158,7 @@ def test_a_table_that_cannot_be_read_is_not_overwritten(tiny, monkeypatch):
 def test_a_table_that_cannot_be_saved_is_only_a_warning(tiny, home):
     home.mkdir()
     (home / "tables").touch()
-    with pytest.warns(UserWarning, match="not saved"):
+    with pytest.warns(UserWarning, match="nothing is stored"):
         assert len(ask(tiny).token_ids) == 60
 
 

@@ -99,7 +99,8 @@ class ScriptedDrafter(Drafter):
 
 
 def new_request(prompt, sampling=None, **options):
-    return Request(prompt, Sampler(sampling or SamplingParams(), prompt, VOCABULARY), max_context=CONTEXT, **options)
+    sampler = Sampler(sampling or SamplingParams(), prompt, VOCABULARY)
+    return Request(prompt, sampler, **{"max_context": CONTEXT} | options)
 
 
 def new_engine(backend, drafter, budget, **limits):

@@ -105,7 +105,7 @@ def _show(stream: Stream, explain: bool) -> Output:
     with contextlib.closing(stream):
         for piece in stream:
             sources[stream.source] += 1
-            shown = visible(piece) if explain or sys.stdout.isatty() else piece
+            shown = visible(piece) if sys.stdout.isatty() else piece
             print(_coloured(shown, stream.source) if explain else shown, end="", flush=True)
     print(flush=True)
     output = stream.output

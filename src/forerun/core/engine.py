@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from forerun.core.budget import Budget
-from forerun.core.protocols import Backend, Drafter, Feed, Logits, TopK
+from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, Logits, TopK
 from forerun.core.request import Request
 from forerun.core.scheduler import Limits, Scheduler, Slot
 from forerun.core.tree import Source, Tree
@@ -38,7 +39,8 @@ class Engine:
 
     def __init__(self, backend: Backend[Any], drafter: Drafter | None, budget: Budget, limits: Limits) -> None:
         self.backend, self.drafter, self.budget = backend, drafter, budget
-        self.scheduler = Scheduler(backend, drafter, limits)
+        fitting = (MAX_ROWS - backend.prefill_rows) // budget.least_nodes
+        self.scheduler = Scheduler(backend, drafter, replace(limits, max_batch=min(limits.max_batch, fitting)))
 
     def step(self) -> list[Request]:
         """Makes one pass, and returns the requests that took part in it."""

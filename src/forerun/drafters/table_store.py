@@ -84,7 +84,7 @@ class TableStore:
         if not self.unsaved:
             return
         try:
-            with storage.locked(self.path, _LOCK_SECONDS):
+            with storage.if_writable(), storage.locked(self.path, _LOCK_SECONDS):
                 self._merge()
                 if self._writable:
                     saving = self._core.tokens_seen, len(self.warmed)

@@ -9,7 +9,7 @@ from forerun.config import HEAD_ARCHITECTURES, EngineConfig
 from forerun.core.budget import AdaptiveBudget, Budget, FixedBudget
 from forerun.core.engine import Engine
 from forerun.core.prefixes import PAGE_TOKENS
-from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Heads
+from forerun.core.protocols import Backend, Drafter, Heads
 from forerun.core.scheduler import Limits
 from forerun.drafters.auto import AutoDrafter
 from forerun.drafters.heads import HeadsDrafter
@@ -79,7 +79,7 @@ class Builder:
         if drafters and config.tree_nodes:
             budget = FixedBudget(config.tree_nodes)
         limits = Limits(
-            max_batch=min(config.max_batch, (MAX_ROWS - backend.prefill_rows) // budget.least_nodes),
+            max_batch=config.max_batch,
             cache_tokens=cache_tokens,
             prefix_tokens=1e9 * prefix_gb / backend.token_bytes,
             paces_prompts=threaded,

@@ -18,7 +18,7 @@ from prometheus_client import Metric
 
 from forerun.chat.events import Aborted, Event, Finished, Token
 from forerun.config import ServerConfig
-from forerun.errors import ContextError, ForerunError, InputError
+from forerun.errors import ContextError, ForerunError, InputError, ModelLostError
 from forerun.runtime.build import Builder, default_cache_gb
 from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
@@ -51,6 +51,7 @@ class Service:
         self._metrics, self._workers = Metrics(scheduler), Workers()
         self._threads = ThreadPoolExecutor(WORKERS, "jobs")
         self._load = Counter[str | None]()  # each tenant's answers, from their arrival to their end
+        self._model_lost = False
         self._started = int(time.time())
 
     async def describe(self) -> Json:
@@ -99,7 +100,7 @@ class Service:
         self._runner.close()
 
     def _check_alive(self) -> None:
-        if not self._runner.alive:
+        if self._model_lost or not self._runner.alive:
             raise ApiError(503, "the engine has stopped; restart the server")
 
     def _reserve(self, tenant: str | None, answers: int) -> None:
@@ -146,6 +147,7 @@ class Service:
             ends = [event for event in events if not isinstance(event, Token)]
             self._load -= Counter({tenant: len(ends)})
             for end in ends:
+                self._model_lost |= isinstance(end, Aborted) and isinstance(end.error, ModelLostError)
                 self._metrics.record(end)
 
         def sink(events: list[Event]) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from forerun import _native, storage
-from forerun.errors import ModelError
+from forerun.errors import ModelError, ModelLostError
 
 _TRAILER = struct.Struct("<QI")  # the file's time of modification in seconds, and the CRC-32 of all before
 
@@ -67,7 +67,7 @@ class MappedWeights:
         finally:
             self._changed = self._changed or self._has_changed() or self._guard.lost
             if self._changed:
-                raise ModelError(
+                raise ModelLostError(
                     f"{self._path} was overwritten, truncated or unreadable while in use; load the model again"
                 )
 
