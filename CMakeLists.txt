@@ -12,12 +12,13 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra)
 include_directories(csrc)
 find_package(Threads REQUIRED)
 
-add_library(core STATIC csrc/dense.cpp csrc/dispatch.cpp csrc/heads.cpp csrc/kv_cache.cpp csrc/projector.cpp
-                        csrc/repack.cpp csrc/stack.cpp csrc/thread_pool.cpp csrc/transformer.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/layers/*.cpp csrc/memory/*.cpp csrc/models/*.cpp csrc/runtime/*.cpp
+                                         csrc/weights/*.cpp)
+add_library(core STATIC ${core_sources})
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_kernels isa)
-  add_library(${isa} OBJECT csrc/kernels/table.cpp)
+  add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
   target_compile_options(${isa} PRIVATE -DFORERUN_ISA=${isa} ${ARGN})
   target_sources(core PRIVATE $<TARGET_OBJECTS:${isa}>)
 endfunction()

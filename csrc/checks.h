@@ -10,8 +10,8 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-inline void require_tokens(std::span<const int> tokens, int vocabulary) {
-  for (int token : tokens) require(token >= 0 && token < vocabulary, "a token is outside the vocabulary");
+inline void require_tokens(std::span<const int> tokens, int vocab_size) {
+  for (int token : tokens) require(token >= 0 && token < vocab_size, "a token is outside the vocabulary");
 }
 
 inline void require_tree(std::span<const int> parents, size_t nodes) {

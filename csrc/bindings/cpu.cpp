@@ -10,8 +10,8 @@
 #endif
 
 #include "checks.h"
-#include "dispatch.h"
-#include "repack.h"
+#include "runtime/dispatch.h"
+#include "weights/repack.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -49,13 +49,13 @@ bool fill_panels(Cpu& cpu, const Matrix& matrix, int first, size_t rows, Fill fi
   int64_t end = first + static_cast<int64_t>(rows);
   require(first >= 0 && first % kPanel == 0 && end <= matrix.outputs && (end % kPanel == 0 || end == matrix.outputs),
           "the rows to pack are not whole panels of the matrix");
-  std::atomic<bool> sound = true;
+  std::atomic<bool> ok = true;
   cpu.exclusively([&] {
     cpu.pool.run(ceil_div(rows, kPanel), [&](int panel, int) {
-      if (!fill(size_t(panel) * kPanel, first / kPanel + panel)) sound = false;
+      if (!fill(size_t(panel) * kPanel, first / kPanel + panel)) ok = false;
     });
   });
-  return sound;
+  return ok;
 }
 
 bool pack(Cpu& cpu, Array<const float, 2> rows, int first, int outputs, Format format, Array<uint8_t, 1> out) {
@@ -134,7 +134,7 @@ void keep_freed_memory() {
 
 using RotaryParts = std::tuple<std::vector<float>, float>;
 
-void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim, int context, float epsilon,
+void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim, int max_context, float epsilon,
                  float attention_scale, Activation activation, RotaryParts rotary, RotaryParts window_rotary,
                  bool half_cache) {
   auto of = [](const RotaryParts& parts) { return Rotary{std::get<0>(parts), std::get<1>(parts)}; };
@@ -143,7 +143,7 @@ void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim
                      heads,
                      kv_heads,
                      head_dim,
-                     context,
+                     max_context,
                      epsilon,
                      attention_scale,
                      activation,
@@ -155,8 +155,8 @@ void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim
 
 }  // namespace
 
-Cpu::Cpu(const std::string& isa, int threads, bool patient)
-    : kernels(kernels_named(isa)), pool(threads, patient), dense(kernels, pool) {}
+Cpu::Cpu(const std::string& isa, int threads, bool spin)
+    : kernels(kernels_named(isa)), pool(threads, spin), dense(kernels, pool) {}
 
 PackedMatrix::PackedMatrix(Array<const uint8_t, 1> data, Format format, int outputs, int inputs)
     : memory(data), view(matrix_in(data.data(), data.size(), format, outputs, inputs)) {}
@@ -164,15 +164,15 @@ PackedMatrix::PackedMatrix(Array<const uint8_t, 1> data, Format format, int outp
 void Layers::add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm,
                  Gains key_norm, int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
                  const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm) {
-  weights.layers.push_back({copy_of(attention_norm), keep(qkv), copy_of(qkv_bias), copy_of(query_norm),
-                            copy_of(key_norm), window, keep(out), copy_of(out_norm), copy_of(mlp_norm), keep(gate_up),
-                            keep(down), copy_of(down_norm)});
+  weights.layers.push_back({copy_of(attention_norm), retain(qkv), copy_of(qkv_bias), copy_of(query_norm),
+                            copy_of(key_norm), window, retain(out), copy_of(out_norm), copy_of(mlp_norm),
+                            retain(gate_up), retain(down), copy_of(down_norm)});
 }
 
 std::vector<TreeInput> trees_of(Feeds feeds) {
   std::vector<TreeInput> trees;
-  for (auto& [cache, tokens, parents, scored] : feeds)
-    trees.push_back({cache, std::move(tokens), std::move(parents), scored});
+  for (auto& [cache, tokens, parents, n_logits] : feeds)
+    trees.push_back({cache, std::move(tokens), std::move(parents), n_logits});
   return trees;
 }
 

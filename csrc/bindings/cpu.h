@@ -9,14 +9,14 @@
 #include <string>
 
 #include "bindings/arrays.h"
-#include "dense.h"
-#include "stack.h"
+#include "layers/decoder_stack.h"
+#include "layers/dense.h"
 
 namespace forerun {
 
 // Kernels and threads. The lock is taken without the GIL, and guards the models that use them too.
 struct Cpu {
-  Cpu(const std::string& isa, int threads, bool patient);
+  Cpu(const std::string& isa, int threads, bool spin);
 
   template <class Body>
   auto exclusively(Body body) {
@@ -27,7 +27,7 @@ struct Cpu {
 
   const Kernels& kernels;
   ThreadPool pool;
-  DenseMultiplier dense;
+  DenseMatmul dense;
   std::mutex lock;
 };
 
@@ -42,10 +42,10 @@ using Gains = Array<const float, 1>;
 
 inline std::vector<float> copy_of(const Gains& values) { return {values.data(), values.data() + values.size()}; }
 
-// Holds on to the memory of the matrices that it hands out.
-class Keeper {
+// Keeps Python's buffers alive for as long as the views that it returns are in use.
+class MatrixRefs {
  public:
-  Matrix operator()(const PackedMatrix& matrix) { return kept_.emplace_back(matrix).view; }
+  Matrix operator()(const PackedMatrix& matrix) { return retained_.emplace_back(matrix).view; }
 
   std::vector<Matrix> operator()(const std::vector<PackedMatrix>& matrices) {
     std::vector<Matrix> views;
@@ -54,18 +54,18 @@ class Keeper {
   }
 
  private:
-  std::vector<PackedMatrix> kept_;
+  std::vector<PackedMatrix> retained_;
 };
 
-// The weights of a Stack.
+// The weights of a DecoderStack.
 struct Layers {
   void add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm, Gains key_norm,
            int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
            const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm);
 
-  Stack on(Cpu& cpu) const { return {weights, half_cache, cpu.kernels, cpu.pool}; }
+  DecoderStack on(Cpu& cpu) const { return {weights, half_cache, cpu.kernels, cpu.pool}; }
 
-  Keeper keep;
+  MatrixRefs retain;
   StackWeights weights;
   bool half_cache;
 };

@@ -24,48 +24,48 @@ using Tokens = std::vector<int>;
 class Draft {
  public:
   Draft(Drafter& drafter, const Tokens& prediction, int prompt_length, float temperature)
-      : drafter_(drafter), story_(checked(prediction), std::clamp(prompt_length, 0, 1 << 30), temperature) {}
+      : drafter_(drafter), request_(checked(prediction), std::clamp(prompt_length, 0, 1 << 30), temperature) {}
 
-  int length() const { return static_cast<int>(story_.corpus.text().size()); }
+  int length() const { return static_cast<int>(request_.ngrams.text().size()); }
 
-  void extend(const Tokens& tokens) { drafter_.extend(story_, checked(tokens)); }
+  void extend(const Tokens& tokens) { drafter_.extend(request_, checked(tokens)); }
 
-  // Starts on a tree: takes the sampler's noise for its first levels, and drops the last tree's hints.
+  // Starts on a tree: takes the sampler's noise for its first levels, and drops the last tree's head nodes.
   void begin(std::vector<Array<const float, 1>> noise) {
     require(length() > 0, "a tree needs a root");
     for (auto& values : noise)
-      require(values.size() == size_t(drafter_.vocabulary()), "noise must cover the vocabulary");
+      require(values.size() == size_t(drafter_.vocab_size()), "noise must cover the vocabulary");
     noise_ = std::move(noise);
-    story_.noise.clear();
-    for (auto& values : noise_) story_.noise.push_back(values.data());
-    story_.hints.clear();
+    request_.noise.clear();
+    for (auto& values : noise_) request_.noise.push_back(values.data());
+    request_.head_nodes.clear();
   }
 
-  // Takes the heads' guesses after the root at first, and then after the nodes that `deepen` named.
+  // Takes the heads' top tokens after the root at first, and then after the nodes that `deepen` named.
   void hint(Array<const int32_t, 2> top, Array<const float, 2> probabilities) {
-    std::vector<Hint>& hints = story_.hints;
-    if (hints.empty()) hints.push_back({-1, -1, {}}), level_start_ = 0, depth_ = 0;
-    require(top.shape(0) == hints.size() - level_start_, "each node of a level needs one ranking");
+    std::vector<HeadNode>& head_nodes = request_.head_nodes;
+    if (head_nodes.empty()) head_nodes.push_back({-1, -1, {}}), level_start_ = 0, depth_ = 0;
+    require(top.shape(0) == head_nodes.size() - level_start_, "each node of a level needs one ranking");
     for (size_t index = level_start_; const Ranking& ranking : rankings(top, probabilities))
-      hints[index++].ranking = ranking;
+      head_nodes[index++].ranking = ranking;
   }
 
-  // The nodes of the next level that are worth a hint: their parents' places in the last level, their tokens,
-  // and the sum of their reach.
-  auto deepen(int nodes, float floor, int width) {
-    std::vector<Hint>& hints = story_.hints;
-    require(length() > 0 && !hints.empty(), "the root has no hint yet");
-    int last_start = std::exchange(level_start_, hints.size());
-    float reach = drafter_.deepen(story_, ++depth_, nodes, floor, width);
+  // The nodes of the next level that the next head should run on: their parents' places in the last level, their
+  // tokens, and the sum of their reach.
+  auto deepen(int nodes, float min_reach, int width) {
+    std::vector<HeadNode>& head_nodes = request_.head_nodes;
+    require(length() > 0 && !head_nodes.empty(), "the root has no hint yet");
+    int last_start = std::exchange(level_start_, head_nodes.size());
+    float reach = drafter_.deepen(request_, ++depth_, nodes, min_reach, width);
     Tokens parents, tokens;
-    for (const Hint& hint : std::span(hints).subspan(level_start_))
-      parents.push_back(hint.parent - last_start), tokens.push_back(hint.token);
+    for (const HeadNode& node : std::span(head_nodes).subspan(level_start_))
+      parents.push_back(node.parent - last_start), tokens.push_back(node.token);
     return std::tuple(std::move(parents), std::move(tokens), reach);
   }
 
-  auto grow(int nodes, float floor) {
+  auto grow(int nodes, float min_reach) {
     require(length() > 0, "a tree needs a root");
-    DraftTree tree = drafter_.grow(story_, nodes, floor);
+    DraftTree tree = drafter_.grow(request_, nodes, min_reach);
     return std::tuple(std::move(tree.tokens), std::move(tree.parents), std::move(tree.reach), std::move(tree.sources));
   }
 
@@ -78,17 +78,17 @@ class Draft {
     for (int node : path)
       require(node >= 0 && node < nodes && parents[node] == std::exchange(parent, node), "not a path");
     require(!path.empty(), "not a path");
-    drafter_.observe(story_, {tokens, parents, {}, {}}, path, checked({&last, 1})[0], rankings(top, probabilities));
+    drafter_.observe(request_, {tokens, parents, {}, {}}, path, checked({&last, 1})[0], rankings(top, probabilities));
   }
 
   void observe_prompt(int end, Array<const int32_t, 2> top, Array<const float, 2> probabilities) {
     require(end <= length() && end >= static_cast<int64_t>(top.shape(0)), "the rankings lie outside the text");
-    drafter_.observe_prompt(story_, end, rankings(top, probabilities));
+    drafter_.observe_prompt(request_, end, rankings(top, probabilities));
   }
 
  private:
   std::span<const int> checked(std::span<const int> tokens) const {
-    require_tokens(tokens, drafter_.vocabulary());
+    require_tokens(tokens, drafter_.vocab_size());
     return tokens;
   }
 
@@ -105,9 +105,9 @@ class Draft {
   }
 
   Drafter& drafter_;
-  Story story_;
-  std::vector<Array<const float, 1>> noise_;  // keeps alive what the story points to
-  size_t level_start_ = 0;                    // of the last level's hints
+  RequestState request_;
+  std::vector<Array<const float, 1>> noise_;  // keeps alive what request_.noise points to
+  size_t level_start_ = 0;                    // of the last level, in head_nodes
   int depth_ = 0;
 };
 
@@ -120,10 +120,10 @@ void bind_drafter(nb::module_& module) {
   module.attr("RANKS") = kRanks;
   nb::class_<Drafter>(module, "Drafter")
       .def("__init__",
-           [](Drafter* self, int vocabulary, size_t slots, unsigned uses) {
-             require(vocabulary > 0 && vocabulary <= kMaxVocabulary, "the vocabulary must have from 1 to 2^20 tokens");
+           [](Drafter* self, int vocab_size, size_t slots, unsigned uses) {
+             require(vocab_size > 0 && vocab_size <= kMaxVocabSize, "the vocabulary must have from 1 to 2^20 tokens");
              nb::gil_scoped_release release;  // clearing the table takes as long as a pass
-             new (self) Drafter(vocabulary, slots, uses);
+             new (self) Drafter(vocab_size, slots, uses);
            })
       .def_prop_ro("slots",
                    [](const Drafter& self) {
@@ -134,8 +134,10 @@ void bind_drafter(nb::module_& module) {
       .def_prop_ro("weights",
                    [](Drafter& self) { return View<float>(self.calibrator.weights.data(), {Calibrator::kWeights}); })
       .def_prop_rw(
-          "tokens_seen", [](const Drafter& self) { return self.calibrator.lessons; },
-          [](Drafter& self, int64_t lessons) { self.calibrator.lessons = std::clamp<int64_t>(lessons, 0, 1LL << 60); })
+          "tokens_seen", [](const Drafter& self) { return self.calibrator.tokens_seen; },
+          [](Drafter& self, int64_t tokens_seen) {
+            self.calibrator.tokens_seen = std::clamp<int64_t>(tokens_seen, 0, 1LL << 60);
+          })
       .def("adopt", [](Drafter& self, Array<const uint8_t, 2> slots) {
         require(slots.shape(1) == sizeof(Slot), "a slot has 32 bytes");
         for (size_t index = 0; index < slots.shape(0); ++index) {

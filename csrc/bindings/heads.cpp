@@ -1,5 +1,5 @@
 // Python's view of trained heads.
-#include "heads.h"
+#include "models/heads.h"
 
 #include <nanobind/stl/optional.h>
 
@@ -15,10 +15,10 @@ namespace {
 using MergerParts = std::optional<std::tuple<Gains, PackedMatrix, std::optional<PackedMatrix>>>;
 using HeadParts = std::vector<std::tuple<PackedMatrix, Gains>>;
 
-Guesses guesses_in(Array<int32_t, 2>& tokens, Array<float, 2>& probabilities) {
+DraftTokens draft_tokens_in(Array<int32_t, 2>& tokens, Array<float, 2>& probabilities) {
   require(tokens.shape(0) <= kMaxRows && tokens.shape(1) >= 1 && tokens.shape(1) <= kMaxTopK &&
               probabilities.size() == tokens.size(),
-          "heads make from 1 to 16 guesses for each of at most 1024 rows");
+          "heads make from 1 to 16 draft tokens for each of at most 1024 rows");
   return {tokens.data(), probabilities.data(), int(tokens.shape(0)), int(tokens.shape(1))};
 }
 
@@ -27,37 +27,37 @@ class BoundHeads {
   BoundHeads(Cpu& cpu, const Layers& block, const PackedMatrix& model_head, const PackedMatrix& draft_head, int groups,
              bool residual, const MergerParts& entry, const MergerParts& merger, const HeadParts& heads)
       : cpu_(cpu),
-        keep_(block.keep),
-        heads_(block.on(cpu),
-               {keep_(model_head), keep_(draft_head), groups, residual, kept(entry), kept(merger), kept(heads)}) {}
+        retain_(block.retain),
+        heads_(block.on(cpu), {retain_(model_head), retain_(draft_head), groups, residual, retained(entry),
+                               retained(merger), retained(heads)}) {}
 
   KvCache* open() const { return new KvCache(heads_.cache_shape()); }
 
   void start(Feeds feeds, Array<const float, 2> states, Array<int32_t, 2> top, Array<float, 2> probabilities) {
     std::vector<TreeInput> runs = trees_of(std::move(feeds));
-    cpu_.exclusively([&] { heads_.start(runs, {states.data(), states.size()}, guesses_in(top, probabilities)); });
+    cpu_.exclusively([&] { heads_.start(runs, {states.data(), states.size()}, draft_tokens_in(top, probabilities)); });
   }
 
   void descend(const std::vector<int>& parents, const std::vector<int>& tokens, Array<int32_t, 2> top,
                Array<float, 2> probabilities) {
-    cpu_.exclusively([&] { heads_.descend(parents, tokens, guesses_in(top, probabilities)); });
+    cpu_.exclusively([&] { heads_.descend(parents, tokens, draft_tokens_in(top, probabilities)); });
   }
 
  private:
-  std::optional<Merger> kept(const MergerParts& parts) {
+  std::optional<Merger> retained(const MergerParts& parts) {
     if (!parts) return {};
     auto& [norm, input, key_value] = *parts;
-    return Merger{copy_of(norm), keep_(input), key_value ? std::optional(keep_(*key_value)) : std::nullopt};
+    return Merger{copy_of(norm), retain_(input), key_value ? std::optional(retain_(*key_value)) : std::nullopt};
   }
 
-  std::vector<Head> kept(const HeadParts& parts) {
+  std::vector<Head> retained(const HeadParts& parts) {
     std::vector<Head> heads;
-    for (auto& [linear, norm] : parts) heads.push_back({keep_(linear), copy_of(norm)});
+    for (auto& [linear, norm] : parts) heads.push_back({retain_(linear), copy_of(norm)});
     return heads;
   }
 
   Cpu& cpu_;
-  Keeper keep_;
+  MatrixRefs retain_;
   Heads heads_;
 };
 

@@ -2,7 +2,7 @@
 #include <chrono>
 
 #include "bindings/cpu.h"
-#include "transformer.h"
+#include "models/transformer.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -15,8 +15,8 @@ class Model {
   Model(Cpu& cpu, const Layers& layers, const PackedMatrix& embedding, float embedding_scale, Gains final_norm,
         const PackedMatrix& head)
       : cpu_(cpu),
-        keep_(layers.keep),
-        transformer_(layers.on(cpu), keep_(embedding), embedding_scale, copy_of(final_norm), keep_(head)) {}
+        retain_(layers.retain),
+        transformer_(layers.on(cpu), retain_(embedding), embedding_scale, copy_of(final_norm), retain_(head)) {}
 
   KvCache* open() const { return new KvCache(transformer_.cache_shape()); }
   int logits_stride() const { return transformer_.logits_stride(); }
@@ -43,7 +43,7 @@ class Model {
 
  private:
   Cpu& cpu_;
-  Keeper keep_;
+  MatrixRefs retain_;
   Transformer transformer_;
 };
 

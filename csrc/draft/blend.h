@@ -1,4 +1,4 @@
-// Weighs what trained heads say of each candidate against what the other sources say, and learns from what came next.
+// Combines the trained heads' probability for each candidate with the calibrator's. Learns online.
 #pragma once
 
 #include <span>
@@ -14,19 +14,19 @@ class Blend {
   static constexpr int kFeatures = 14;
   using Values = std::array<float, kFeatures>;
 
-  // `alone` says that there are no other sources.
-  explicit Blend(bool alone);
+  // With `heads_only`, the other sources are switched off.
+  explicit Blend(bool heads_only);
 
-  // Replaces each candidate's probability with the blend of it and its hint.
+  // Replaces each candidate's probability with the blend of it and its head_probability.
   void score(std::span<Candidate> candidates, int depth, float temperature);
-  // One step of gradient descent on the candidates that were scored last.
-  void learn(std::span<const Candidate> candidates, int actual);
+  // One step of gradient descent on the candidates that were scored last. `target` is the token that came.
+  void learn(std::span<const Candidate> candidates, int target);
 
  private:
   Values weights_;
-  bool alone_;
-  int64_t lessons_ = 0;
-  Values squares_;
+  bool heads_only_;
+  int64_t tokens_seen_ = 0;
+  Values mean_squares_;
   std::vector<Values> features_;  // [candidate]
 };
 

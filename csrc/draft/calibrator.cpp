@@ -9,7 +9,7 @@ namespace {
 constexpr int kHidden = Calibrator::kHidden;
 constexpr int kOutput = kFeatures * kHidden;
 constexpr float kScoreOffset = -3;  // an untrained calibrator expects little of any candidate
-constexpr int kLessonsPerUpdate = 4;
+constexpr int kTokensPerUpdate = 4;
 
 void add_scaled(float* __restrict to, const float* __restrict from, float scale) {
   for (int unit = 0; unit < kHidden; ++unit) to[unit] += scale * from[unit];
@@ -20,7 +20,7 @@ void add_scaled(float* __restrict to, const float* __restrict from, float scale)
 Calibrator::Calibrator() {
   std::minstd_rand random;
   for (float& weight : weights) weight = (static_cast<int>(random() % 2001) - 1000) * 2.5e-4f;
-  squares_.fill(1e-2f);
+  mean_squares_.fill(1e-2f);
 }
 
 void Calibrator::score(const Features& context, std::span<Candidate> candidates) {
@@ -43,10 +43,10 @@ void Calibrator::score(const Features& context, std::span<Candidate> candidates)
   for (Candidate& candidate : candidates) candidate.probability /= total;
 }
 
-void Calibrator::learn(const Features& context, std::span<const Candidate> candidates, int actual) {
+void Calibrator::learn(const Features& context, std::span<const Candidate> candidates, int target) {
   Layer shared{};
   for (size_t index = 0; index < candidates.size(); ++index) {
-    float error = candidates[index].probability - (candidates[index].token == actual);
+    float error = candidates[index].probability - (candidates[index].token == target);
     if (std::fabs(error) < 1e-3f) continue;
     add_scaled(&gradient_[kOutput], hidden_[index].data(), error);
     Layer slope;
@@ -56,13 +56,13 @@ void Calibrator::learn(const Features& context, std::span<const Candidate> candi
     add_scaled(shared.data(), slope.data(), error);
   }
   for (auto [feature, value] : context) add_scaled(&gradient_[feature * kHidden], shared.data(), value);
-  if (++lessons % kLessonsPerUpdate) return;
+  if (++tokens_seen % kTokensPerUpdate) return;
 
   // RMSProp: fast at first, then slow enough to be steady, but never so slow that it stops adapting.
-  float rate = 0.0004f + 0.01f / (1 + lessons / 2000.f);
+  float rate = 0.0004f + 0.01f / (1 + tokens_seen / 2000.f);
   for (int i = 0; i < kWeights; ++i) {
-    squares_[i] += (gradient_[i] * gradient_[i] + 1e-6f - squares_[i]) * 0.005f;
-    weights[i] -= rate * gradient_[i] / std::sqrt(squares_[i]);
+    mean_squares_[i] += (gradient_[i] * gradient_[i] + 1e-6f - mean_squares_[i]) * 0.005f;
+    weights[i] -= rate * gradient_[i] / std::sqrt(mean_squares_[i]);
   }
   gradient_.fill(0);
 }

@@ -1,4 +1,4 @@
-// Weighs the evidence for each candidate into one probability, and learns from what came next.
+// Turns each candidate's features into the probability that it is accepted. Learns online.
 #pragma once
 
 #include <span>
@@ -14,7 +14,7 @@ struct Candidate {
   int token;
   Features features;
   float probability = 0;
-  float hint = 0;  // the probability that trained heads give it
+  float head_probability = 0;  // from trained heads, if there are any
 };
 
 // One hidden layer scores each candidate; a softmax over the scores and "none of them" follows.
@@ -27,17 +27,17 @@ class Calibrator {
   Calibrator();
 
   void score(const Features& context, std::span<Candidate> candidates);
-  // One step of gradient descent on the candidates that were scored last.
-  void learn(const Features& context, std::span<const Candidate> candidates, int actual);
+  // One step of gradient descent on the candidates that were scored last. `target` is the token that came.
+  void learn(const Features& context, std::span<const Candidate> candidates, int target);
 
   std::array<float, kWeights> weights;
-  int64_t lessons = 0;
+  int64_t tokens_seen = 0;
 
  private:
   using Layer = std::array<float, kHidden>;
 
   std::vector<Layer> hidden_;  // [candidate]
-  std::array<float, kWeights> gradient_{}, squares_;
+  std::array<float, kWeights> gradient_{}, mean_squares_;
 };
 
 }  // namespace forerun

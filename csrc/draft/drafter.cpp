@@ -7,129 +7,132 @@ namespace forerun {
 namespace {
 
 constexpr int kLongestContext = 3;
-constexpr int kMemory = 32;           // rankings that a lasting row averages
-constexpr float kHeatFading = 0.98f;  // per token
+constexpr int kTableWindow = 32;     // rankings that a row of the shared table averages
+constexpr float kMassDecay = 0.98f;  // per token
 
-void warm_up(Story& story, const Ranking& ranking, float weight) {
+void add_mass(RequestState& request, const Ranking& ranking, float weight) {
   for (int rank = 0; rank < kRanks; ++rank)
-    story.heat[ranking.tokens[rank] % story.heat.size()] += weight * ranking.probabilities[rank] * story.heat_unit;
+    request.recent_mass[ranking.tokens[rank] % request.recent_mass.size()] +=
+        weight * ranking.probabilities[rank] * request.mass_unit;
 }
 
-void cool_down(Story& story) {
-  story.heat_unit /= kHeatFading;
-  if (story.heat_unit < 1e6f) return;
-  for (float& heat : story.heat) heat = heat > 1 ? heat / story.heat_unit : 0;
-  story.heat_unit = 1;
+void decay_mass(RequestState& request) {
+  request.mass_unit /= kMassDecay;
+  if (request.mass_unit < 1e6f) return;
+  for (float& mass : request.recent_mass) mass = mass > 1 ? mass / request.mass_unit : 0;
+  request.mass_unit = 1;
 }
 
 }  // namespace
 
-Drafter::Drafter(int vocabulary, size_t slots, unsigned uses)
-    : table(slots, kMemory),
-      vocabulary_(vocabulary),
+Drafter::Drafter(int vocab_size, size_t slots, unsigned uses)
+    : table(slots, kTableWindow),
+      vocab_size_(vocab_size),
       uses_(uses),
-      evidence_(vocabulary),
+      evidence_(vocab_size),
       blend_((uses & ~kUseNoise) == 0) {}
 
-void Drafter::extend(Story& story, std::span<const int> tokens) {
-  for (int token : tokens) append(story, token, {-1, 0});
-  if (!tokens.empty() && story.corpus.size() > story.answer_start + 1) story.runners_up.reset(), story.sibling.reset();
+void Drafter::extend(RequestState& request, std::span<const int> tokens) {
+  for (int token : tokens) append(request, token, {-1, 0});
+  if (!tokens.empty() && request.ngrams.size() > request.answer_start + 1)
+    request.runners_up.reset(), request.sibling.reset();
 }
 
-void Drafter::append(Story& story, int token, const Match& match) {
+void Drafter::append(RequestState& request, int token, const Match& match) {
   // An answer is expected to start as its prediction does.
   constexpr int kPredictedRun = 16;
-  if (story.corpus.size() == story.answer_start && story.corpus.text_start() > 1) story.cursor = {0, 0, kPredictedRun};
-  story.cursor = story.corpus.advanced(story.cursor, token, match);
-  story.corpus.append(token);
-  story.hints.clear();
+  if (request.ngrams.size() == request.answer_start && request.ngrams.text_start() > 1)
+    request.cursor = {0, 0, kPredictedRun};
+  request.cursor = request.ngrams.advanced(request.cursor, token, match);
+  request.ngrams.append(token);
+  request.head_nodes.clear();
 }
 
-std::span<const int> Drafter::ending_at(const Story& story, const DraftTree& tree, int node, int length) {
-  ending_.clear();
-  for (; node > 0 && std::ssize(ending_) < length; node = tree.parents[node]) ending_.push_back(tree.tokens[node]);
-  std::span<const int> text = story.corpus.text();
-  ending_.insert(ending_.end(), text.rbegin(), text.rbegin() + std::min(text.size(), length - ending_.size()));
-  std::ranges::reverse(ending_);
-  return ending_;
+std::span<const int> Drafter::suffix_at(const RequestState& request, const DraftTree& tree, int node, int length) {
+  suffix_.clear();
+  for (; node > 0 && std::ssize(suffix_) < length; node = tree.parents[node]) suffix_.push_back(tree.tokens[node]);
+  std::span<const int> text = request.ngrams.text();
+  suffix_.insert(suffix_.end(), text.rbegin(), text.rbegin() + std::min(text.size(), length - suffix_.size()));
+  std::ranges::reverse(suffix_);
+  return suffix_;
 }
 
-void Drafter::weigh(const Story& story, const DraftTree& tree, int node, const Cursor& cursor, int depth, int hint,
-                    int actual) {
-  evidence_.gather(table, story, {ending_at(story, tree, node, Corpus::kLongestMatch), cursor, depth}, uses_);
+void Drafter::score_candidates(const RequestState& request, const DraftTree& tree, int node, const Cursor& cursor,
+                               int depth, int head_node, int target) {
+  evidence_.gather(table, request, {suffix_at(request, tree, node, NgramIndex::kLongestMatch), cursor, depth}, uses_);
   calibrator.score(evidence_.context, evidence_.candidates);
-  if (actual >= 0) calibrator.learn(evidence_.context, evidence_.candidates, actual);
-  if (hint < 0 || story.hints[hint].ranking.probabilities[0] == 0) return;
-  evidence_.add_hints(story.hints[hint].ranking, story, depth, uses_);
-  blend_.score(evidence_.candidates, depth, story.temperature);
-  if (actual >= 0) blend_.learn(evidence_.candidates, actual);
+  if (target >= 0) calibrator.learn(evidence_.context, evidence_.candidates, target);
+  if (head_node < 0 || request.head_nodes[head_node].ranking.probabilities[0] == 0) return;
+  evidence_.add_heads(request.head_nodes[head_node].ranking, request, depth, uses_);
+  blend_.score(evidence_.candidates, depth, request.temperature);
+  if (target >= 0) blend_.learn(evidence_.candidates, target);
 }
 
-DraftTree Drafter::grow(const Story& story, int nodes, float floor, int depth) {
-  struct Guess {
+DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach, int depth) {
+  struct Node {
     float reach;
-    int token, parent, depth, hint;
+    int token, parent, depth, head_node;
     Cursor cursor;
     Source source;
 
-    bool operator<(const Guess& other) const { return reach < other.reach; }
+    bool operator<(const Node& other) const { return reach < other.reach; }
   };
-  const Corpus& corpus = story.corpus;
-  std::priority_queue<Guess> frontier;
-  frontier.push({1, corpus.text().back(), -1, 0, story.hints.empty() ? -1 : 0, story.cursor, kModel});
+  const NgramIndex& ngrams = request.ngrams;
+  std::priority_queue<Node> frontier;
+  frontier.push({1, ngrams.text().back(), -1, 0, request.head_nodes.empty() ? -1 : 0, request.cursor, kModel});
   DraftTree tree;
   while (!frontier.empty()) {
-    Guess guess = frontier.top();
+    Node next = frontier.top();
     frontier.pop();
     int node = static_cast<int>(tree.tokens.size());
-    tree.tokens.push_back(guess.token);
-    tree.parents.push_back(guess.parent);
-    tree.reach.push_back(guess.reach);
-    tree.sources.push_back(guess.source);
+    tree.tokens.push_back(next.token);
+    tree.parents.push_back(next.parent);
+    tree.reach.push_back(next.reach);
+    tree.sources.push_back(next.source);
     if (node + 1 >= nodes) break;
-    if (guess.depth >= depth) continue;
+    if (next.depth >= depth) continue;
 
-    weigh(story, tree, node, guess.cursor, guess.depth, guess.hint);
+    score_candidates(request, tree, node, next.cursor, next.depth, next.head_node);
     for (const Candidate& candidate : evidence_.candidates) {
-      float reach = guess.reach * candidate.probability;
-      if (reach < floor) continue;
+      float reach = next.reach * candidate.probability;
+      if (reach < min_reach) continue;
       Match match = evidence_.match_of(candidate.token);
-      Cursor cursor = corpus.advanced(guess.cursor, candidate.token, match);
+      Cursor cursor = ngrams.advanced(next.cursor, candidate.token, match);
       bool copied = cursor.gap == 0 || match.length >= 2;
       int place = cursor.gap == 0 ? cursor.place - 1 : match.place;
-      Source guessed = candidate.hint > candidate.probability / 2 ? kHeads : kRecycled;
-      Source source = !copied ? guessed : place < corpus.text_start() ? kPredicted : kCopied;
-      frontier.push({reach, candidate.token, node, guess.depth + 1, story.hint_after(guess.hint, candidate.token),
+      Source origin = candidate.head_probability > candidate.probability / 2 ? kHeads : kRecycled;
+      Source source = !copied ? origin : place < ngrams.text_start() ? kPredicted : kCopied;
+      frontier.push({reach, candidate.token, node, next.depth + 1, request.head_child(next.head_node, candidate.token),
                      cursor, source});
     }
   }
   return tree;
 }
 
-float Drafter::deepen(Story& story, int depth, int nodes, float floor, int width) {
-  DraftTree tree = grow(story, nodes, floor, depth);
-  std::vector<int> hints{0}, depths{0};
+float Drafter::deepen(RequestState& request, int depth, int nodes, float min_reach, int width) {
+  DraftTree tree = grow(request, nodes, min_reach, depth);
+  std::vector<int> head_nodes{0}, depths{0};
   float reach = 0;
   for (int node = 1; node < std::ssize(tree.tokens); ++node) {
-    int parent = hints[tree.parents[node]];
+    int parent = head_nodes[tree.parents[node]];
     depths.push_back(depths[tree.parents[node]] + 1);
-    hints.push_back(story.hint_after(parent, tree.tokens[node]));
+    head_nodes.push_back(request.head_child(parent, tree.tokens[node]));
     if (parent < 0 || depths[node] < depth || width-- <= 0) continue;
-    story.hints.push_back({parent, tree.tokens[node], {}});
+    request.head_nodes.push_back({parent, tree.tokens[node], {}});
     reach += tree.reach[node];
   }
   return reach;
 }
 
-void Drafter::recycle(Story& story, std::span<const int> ending, const Ranking& ranking) {
-  if (ending.size() >= 2) table.learn(skipping(ending), ranking);
-  for (int order = 1; order <= std::min<int>(kLongestContext, ending.size()); ++order) {
-    table.learn(ending.last(order), ranking);
-    if (order <= 2) story.recent.learn(ending.last(order), ranking);
+void Drafter::recycle(RequestState& request, std::span<const int> suffix, const Ranking& ranking) {
+  if (suffix.size() >= 2) table.learn(skip_gram(suffix), ranking);
+  for (int order = 1; order <= std::min<int>(kLongestContext, suffix.size()); ++order) {
+    table.learn(suffix.last(order), ranking);
+    if (order <= 2) request.recent.learn(suffix.last(order), ranking);
   }
 }
 
-void Drafter::observe(Story& story, const DraftTree& tree, std::span<const int> path, int last,
+void Drafter::observe(RequestState& request, const DraftTree& tree, std::span<const int> path, int last,
                       std::span<const Ranking> rankings) {
   // The calibrator learns first, from the evidence as it stood when the tree was grown.
   struct Step {
@@ -137,44 +140,44 @@ void Drafter::observe(Story& story, const DraftTree& tree, std::span<const int> 
     Match match;
   };
   std::vector<Step> steps;
-  Cursor cursor = story.cursor;
-  float trust = story.copy_trust;
-  int hint = story.hints.empty() ? -1 : 0;
+  Cursor cursor = request.cursor;
+  float accept_rate = request.copy_accept_rate;
+  int head_node = request.head_nodes.empty() ? -1 : 0;
   for (int depth = 0; depth < std::ssize(path); ++depth) {
     int token = depth + 1 < std::ssize(path) ? tree.tokens[path[depth + 1]] : last;
-    weigh(story, tree, path[depth], cursor, depth, hint, token);
-    hint = story.hint_after(hint, token);
-    if (evidence_.best_copy() >= 0) trust += ((evidence_.best_copy() == token) - trust) / 16;
+    score_candidates(request, tree, path[depth], cursor, depth, head_node, token);
+    head_node = request.head_child(head_node, token);
+    if (evidence_.best_copy() >= 0) accept_rate += ((evidence_.best_copy() == token) - accept_rate) / 16;
     steps.push_back({token, evidence_.match_of(token)});
-    cursor = story.corpus.advanced(cursor, token, steps.back().match);
+    cursor = request.ngrams.advanced(cursor, token, steps.back().match);
   }
-  story.copy_trust = trust;
+  request.copy_accept_rate = accept_rate;
 
   // Accepted nodes come last, as the latest rankings weigh most.
-  story.sibling.reset();
+  request.sibling.reset();
   for (int node = static_cast<int>(tree.tokens.size()) - 1; node > 0; --node) {
     if (std::ranges::binary_search(path, node)) continue;
-    if (tree.parents[node] == path.back()) story.sibling = rankings[node];
+    if (tree.parents[node] == path.back()) request.sibling = rankings[node];
     if (!(uses_ & kUseRejected)) continue;
-    recycle(story, ending_at(story, tree, node, kLongestContext), rankings[node]);
-    warm_up(story, rankings[node], 0.5f);
+    recycle(request, suffix_at(request, tree, node, kLongestContext), rankings[node]);
+    add_mass(request, rankings[node], 0.5f);
   }
   for (int node : path) {
-    recycle(story, ending_at(story, tree, node, kLongestContext), rankings[node]);
-    warm_up(story, rankings[node], 1);
-    cool_down(story);
+    recycle(request, suffix_at(request, tree, node, kLongestContext), rankings[node]);
+    add_mass(request, rankings[node], 1);
+    decay_mass(request);
   }
-  story.runners_up = rankings[path.back()];
-  for (auto [token, match] : steps) append(story, token, match);
+  request.runners_up = rankings[path.back()];
+  for (auto [token, match] : steps) append(request, token, match);
 }
 
-void Drafter::observe_prompt(Story& story, int end, std::span<const Ranking> rankings) {
+void Drafter::observe_prompt(RequestState& request, int end, std::span<const Ranking> rankings) {
   int length = end - static_cast<int>(rankings.size());
   for (const Ranking& ranking : rankings) {
-    recycle(story, story.corpus.text().first(++length), ranking);
-    warm_up(story, ranking, 1);
-    cool_down(story);
-    story.runners_up = ranking;
+    recycle(request, request.ngrams.text().first(++length), ranking);
+    add_mass(request, ranking, 1);
+    decay_mass(request);
+    request.runners_up = ranking;
   }
 }
 

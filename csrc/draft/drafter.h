@@ -1,4 +1,4 @@
-// The `auto` drafter: grows trees best-first, and learns from every pass.
+// The `auto` drafter: grows trees of draft tokens best-first, and learns from every verification.
 #pragma once
 
 #include <climits>
@@ -13,46 +13,48 @@ enum Source { kModel, kRecycled, kCopied, kPredicted, kHeads };
 
 struct DraftTree {
   std::vector<int> tokens, parents;
-  std::vector<float> reach;
+  std::vector<float> reach;  // the probability that a node is accepted, with all its ancestors
   std::vector<int> sources;
 };
 
 // Not thread-safe. Tokens and nodes that it is given must be valid; the bindings check them.
 class Drafter {
  public:
-  Drafter(int vocabulary, size_t slots, unsigned uses);
+  Drafter(int vocab_size, size_t slots, unsigned uses);
 
-  int vocabulary() const { return vocabulary_; }
+  int vocab_size() const { return vocab_size_; }
 
   // Adds tokens that were decided without the drafter.
-  void extend(Story& story, std::span<const int> tokens);
-  // The likeliest nodes after the story's last token, best first, down to `depth`.
-  DraftTree grow(const Story& story, int nodes, float floor, int depth = INT_MAX);
-  // Adds empty hints for the `width` likeliest children of the last level's, and returns the sum of their reach.
-  float deepen(Story& story, int depth, int nodes, float floor, int width);
-  // Learns from a checked tree, in which the story went down `path` and on to `last`.
-  void observe(Story& story, const DraftTree& tree, std::span<const int> path, int last,
+  void extend(RequestState& request, std::span<const int> tokens);
+  // The likeliest nodes after the request's last token, best first, down to `depth`.
+  DraftTree grow(const RequestState& request, int nodes, float min_reach, int depth = INT_MAX);
+  // Chooses where the next head runs: appends the `width` likeliest nodes at `depth` to the request's head_nodes,
+  // with empty rankings. Returns the sum of their reach.
+  float deepen(RequestState& request, int depth, int nodes, float min_reach, int width);
+  // Learns from a verified tree: the nodes of `path` were accepted, and the model then picked `last`.
+  void observe(RequestState& request, const DraftTree& tree, std::span<const int> path, int last,
                std::span<const Ranking> rankings);
-  // Learns what the model said after the story's tokens just before `end`.
-  void observe_prompt(Story& story, int end, std::span<const Ranking> rankings);
+  // Learns the model's rankings at the prompt's positions just before `end`.
+  void observe_prompt(RequestState& request, int end, std::span<const Ranking> rankings);
 
   Table table;
   Calibrator calibrator;
 
  private:
-  // The story's last tokens, followed by the guesses on the way to `node`.
-  std::span<const int> ending_at(const Story& story, const DraftTree& tree, int node, int length);
-  // Leaves the candidates for the token after `node` in evidence_. If `actual` is given, learns that it came.
-  void weigh(const Story& story, const DraftTree& tree, int node, const Cursor& cursor, int depth, int hint,
-             int actual = -1);
-  void recycle(Story& story, std::span<const int> ending, const Ranking& ranking);
-  void append(Story& story, int token, const Match& match);
+  // The request's last tokens, followed by the draft tokens on the way to `node`.
+  std::span<const int> suffix_at(const RequestState& request, const DraftTree& tree, int node, int length);
+  // Leaves the candidates for the token after `node` in evidence_. If `target` is given, trains on it.
+  void score_candidates(const RequestState& request, const DraftTree& tree, int node, const Cursor& cursor, int depth,
+                        int head_node, int target = -1);
+  // Stores a ranking under each short context that `suffix` ends with.
+  void recycle(RequestState& request, std::span<const int> suffix, const Ranking& ranking);
+  void append(RequestState& request, int token, const Match& match);
 
-  int vocabulary_;
+  int vocab_size_;
   unsigned uses_;
   Evidence evidence_;
   Blend blend_;
-  std::vector<int> ending_;
+  std::vector<int> suffix_;
 };
 
 }  // namespace forerun

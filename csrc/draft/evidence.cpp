@@ -6,80 +6,82 @@ namespace forerun {
 namespace {
 
 constexpr int kRecentSlots = 8192;
-constexpr int kRecentMemory = 2;
+constexpr int kRecentWindow = 2;
 constexpr int kJustSeenTokens = 8;
-constexpr float kFaintest = 0.004f;  // a row's entries below this are not worth scoring
+constexpr float kMinProbability = 0.004f;  // a row's entries below this are not worth scoring
 
-const float* noise_at(const Story& story, int depth, unsigned uses) {
-  return uses & kUseNoise && depth < std::ssize(story.noise) ? story.noise[depth] : nullptr;
+const float* noise_at(const RequestState& request, int depth, unsigned uses) {
+  return uses & kUseNoise && depth < std::ssize(request.noise) ? request.noise[depth] : nullptr;
 }
 
 }  // namespace
 
-Story::Story(std::span<const int> prediction, int prompt_length, float temperature)
-    : corpus(prediction),
-      answer_start(corpus.text_start() + prompt_length),
+RequestState::RequestState(std::span<const int> prediction, int prompt_length, float temperature)
+    : ngrams(prediction),
+      answer_start(ngrams.text_start() + prompt_length),
       temperature(temperature),
-      recent(kRecentSlots, kRecentMemory) {}
+      recent(kRecentSlots, kRecentWindow) {}
 
-int Story::hint_after(int parent, int token) const {
-  for (int index = parent + 1; parent >= 0 && index < std::ssize(hints); ++index)
-    if (hints[index].parent == parent && hints[index].token == token) return index;
+int RequestState::head_child(int parent, int token) const {
+  for (int index = parent + 1; parent >= 0 && index < std::ssize(head_nodes); ++index)
+    if (head_nodes[index].parent == parent && head_nodes[index].token == token) return index;
   return -1;
 }
 
-void Evidence::gather(const Table& table, const Story& story, const Position& position, unsigned uses) {
+void Evidence::gather(const Table& table, const RequestState& request, const Position& position, unsigned uses) {
   context.count = 0;
   candidates.clear();
   copies_.clear();
   best_copy_ = -1;
-  std::span<const int> ending = position.ending;
-  int orders = std::min<int>(uses & kUseLongerOrders ? 3 : uses & kUseOrder1 ? 1 : 0, ending.size());
-  for (int order = 1; order <= orders; ++order) table.prefetch(ending.last(order));
+  std::span<const int> suffix = position.suffix;
+  int orders = std::min<int>(uses & kUseLongerOrders ? 3 : uses & kUseOrder1 ? 1 : 0, suffix.size());
+  for (int order = 1; order <= orders; ++order) table.prefetch(suffix.last(order));
 
-  if (uses & kUseCopies) add_copies(story, position);
+  if (uses & kUseCopies) add_copies(request, position);
   if (uses & kUseRecent)
-    for (int order = 1; order <= std::min<int>(2, ending.size()); ++order)
-      add_slot(Row(kRecent1 + order - 1), story.recent.find(ending.last(order)));
-  if (position.depth == 0 && story.runners_up && uses & kUseRunnersUp)
-    add_ranking(kRunnersUp, *story.runners_up, ending.back());
-  if (position.depth == 0 && story.sibling && uses & kUseSibling) add_ranking(kSibling, *story.sibling, -1);
-  for (int order = 1; order <= orders; ++order) add_slot(Row(kOrder1 + order - 1), table.find(ending.last(order)));
-  if (uses & kUseSkip && ending.size() >= 2) add_slot(kSkip, table.find(skipping(ending)));
+    for (int order = 1; order <= std::min<int>(2, suffix.size()); ++order)
+      add_slot(Row(kRecent1 + order - 1), request.recent.find(suffix.last(order)));
+  if (position.depth == 0 && request.runners_up && uses & kUseRunnersUp)
+    add_ranking(kRunnersUp, *request.runners_up, suffix.back());
+  if (position.depth == 0 && request.sibling && uses & kUseSibling) add_ranking(kSibling, *request.sibling, -1);
+  for (int order = 1; order <= orders; ++order) add_slot(Row(kOrder1 + order - 1), table.find(suffix.last(order)));
+  if (uses & kUseSkip && suffix.size() >= 2) add_slot(kSkip, table.find(skip_gram(suffix)));
 
-  const float* noise = noise_at(story, position.depth, uses);
-  float temperature = std::min(story.temperature, 2.f);
-  std::span<const int> just_seen = ending.last(std::min<size_t>(kJustSeenTokens, ending.size()));
+  const float* noise = noise_at(request, position.depth, uses);
+  float temperature = std::min(request.temperature, 2.f);
+  std::span<const int> just_seen = suffix.last(std::min<size_t>(kJustSeenTokens, suffix.size()));
   for (Candidate& candidate : candidates) {
     Features& features = candidate.features;
     if (uses & kUseCopies) {
-      features.add(kOccurrences, rough_log(1 + story.corpus.occurrences(candidate.token)) / 3);
+      features.add(kOccurrences, rough_log(1 + request.ngrams.occurrences(candidate.token)) / 3);
       features.add(kJustSeen, std::ranges::count(just_seen, candidate.token) > 0);
     }
     if (uses & kUseRecent)
-      features.add(kHeat, rough_log(1 + 30 * story.heat[candidate.token % story.heat.size()] / story.heat_unit) / 4);
+      features.add(kRecentMass, rough_log(1 + 30 * request.recent_mass[candidate.token % request.recent_mass.size()] /
+                                                  request.mass_unit) /
+                                    4);
     if (noise) features.add(kNoise, temperature * noise[candidate.token] / 2);
   }
   context.add(kBias, 1);
   context.add(kTemperature, temperature);
   context.add(kNoiseKnown, noise ? temperature : 0);
-  context.add(kAnswerStart, 4.f / (4 + std::max(0, story.corpus.size() - story.answer_start) + position.depth));
+  context.add(kAnswerStart, 4.f / (4 + std::max(0, request.ngrams.size() - request.answer_start) + position.depth));
 }
 
-void Evidence::add_hints(const Ranking& ranking, const Story& story, int depth, unsigned uses) {
+void Evidence::add_heads(const Ranking& ranking, const RequestState& request, int depth, unsigned uses) {
   // The sampler picks the largest probability * exp(temperature * noise), so the heads' are shifted alike.
-  const float* noise = noise_at(story, depth, uses);
-  float temperature = std::min(story.temperature, 2.f), unlisted = 1, total = 0;
-  std::array<float, kRanks> hints = ranking.probabilities;
+  const float* noise = noise_at(request, depth, uses);
+  float temperature = std::min(request.temperature, 2.f), unlisted = 1, total = 0;
+  std::array<float, kRanks> shares = ranking.probabilities;
   for (int rank = 0; rank < kRanks; ++rank) {
-    unlisted -= hints[rank];
-    if (noise) hints[rank] *= std::exp(temperature * noise[ranking.tokens[rank]]);
-    total += hints[rank];
+    unlisted -= shares[rank];
+    if (noise) shares[rank] *= std::exp(temperature * noise[ranking.tokens[rank]]);
+    total += shares[rank];
   }
   total += std::max(unlisted, 1e-4f) * (noise ? std::exp(temperature) : 1);
   for (int rank = 0; rank < kRanks; ++rank)
-    if (int index = hints[rank] > 0 ? index_of(ranking.tokens[rank]) : -1; index >= 0)
-      candidates[index].hint = hints[rank] / total;
+    if (int index = shares[rank] > 0 ? index_of(ranking.tokens[rank]) : -1; index >= 0)
+      candidates[index].head_probability = shares[rank] / total;
 }
 
 Match Evidence::match_of(int token) const {
@@ -88,7 +90,7 @@ Match Evidence::match_of(int token) const {
 }
 
 int Evidence::index_of(int token) {
-  if (token < 0 || token >= vocabulary_) return -1;
+  if (token < 0 || token >= vocab_size_) return -1;
   uint16_t& index = indexes_[token];
   if (index >= candidates.size() || candidates[index].token != token) {
     index = candidates.size();
@@ -99,7 +101,7 @@ int Evidence::index_of(int token) {
 }
 
 void Evidence::suggest(Row row, int token, float probability) {
-  int index = probability >= kFaintest ? index_of(token) : -1;
+  int index = probability >= kMinProbability ? index_of(token) : -1;
   if (index < 0) return;
   Features& features = candidates[index].features;
   if (features.count && features.end()[-1].feature == kRowLogProbability + row) return;  // a damaged row repeats it
@@ -121,23 +123,23 @@ void Evidence::add_ranking(Row row, const Ranking& ranking, int skipped) {
     if (ranking.tokens[rank] != skipped) suggest(row, ranking.tokens[rank], ranking.probabilities[rank]);
 }
 
-void Evidence::add_copies(const Story& story, const Position& position) {
-  const Corpus& corpus = story.corpus;
+void Evidence::add_copies(const RequestState& request, const Position& position) {
+  const NgramIndex& ngrams = request.ngrams;
   const Cursor& cursor = position.cursor;
-  corpus.match(position.ending, cursor, matches_);
+  ngrams.match(position.suffix, cursor, matches_);
   Match best{-1, 0};
   for (const Match& match : matches_)
-    if (Corpus::better(match, best, cursor)) best = match;
-  best_copy_ = corpus.at(best.place);
+    if (NgramIndex::better(match, best, cursor)) best = match;
+  best_copy_ = ngrams.at(best.place);
 
   float total = 0;
   for (const Match& match : matches_) {
     float weight = match.length * match.length;
     total += weight;
-    int index = match.length * 8 > best.length || match.place == cursor.place ? index_of(corpus.at(match.place)) : -1;
+    int index = match.length * 8 > best.length || match.place == cursor.place ? index_of(ngrams.at(match.place)) : -1;
     if (index < 0) continue;
     Copies& copies = copies_[index];
-    if (Corpus::better(match, copies.best, cursor)) copies.best = match;
+    if (NgramIndex::better(match, copies.best, cursor)) copies.best = match;
     ++copies.count;
     copies.weight += weight;
   }
@@ -145,20 +147,20 @@ void Evidence::add_copies(const Story& story, const Position& position) {
     auto [match, count, weight] = copies_[index];
     Features& features = candidates[index].features;
     features.add(kMatchLength, rough_log(1 + match.length) / 2);
-    features.add(kLongMatch, match.length * (2.f / Corpus::kLongestMatch));
+    features.add(kLongMatch, match.length * (2.f / NgramIndex::kLongestMatch));
     features.add(kBestMatch, match.length == best.length);
     features.add(kMatchShare, weight / total);
     features.add(kMatchCount, rough_log(count) / 2);
-    features.add(kMatchDistance, rough_log(corpus.size() + position.depth - match.place) / 8);
-    features.add(kMatchInAnswer, match.place >= story.answer_start);
+    features.add(kMatchDistance, rough_log(ngrams.size() + position.depth - match.place) / 8);
+    features.add(kMatchInAnswer, match.place >= request.answer_start);
     int ahead = cursor.place >= 0 ? match.place - cursor.place : -1;
     features.add(kMatchAtCursor, ahead == 0 && cursor.gap == 0);
     features.add(kMatchNearCursor, ahead >= 0 ? 8.f / (8 + ahead) : 0);
   }
 
-  // After a difference, the copy may go on where it stopped, or as far on as the difference was long.
+  // After an edit, the copy resumes where it stopped (an insertion) or `gap` tokens later (a substitution).
   auto resume = [&](Feature feature, int place) {
-    if (int index = index_of(corpus.at(place)); index >= 0)
+    if (int index = index_of(ngrams.at(place)); index >= 0)
       candidates[index].features.add(feature, 2.f / (1 + cursor.gap));
   };
   if (cursor.place >= 0 && cursor.gap > 0) {
@@ -169,7 +171,7 @@ void Evidence::add_copies(const Story& story, const Position& position) {
   context.add(kMatches, rough_log(1 + matches_.size()) / 3);
   context.add(kCursorRun, rough_log(1 + cursor.run) / 4);
   context.add(kCursorFresh, cursor.place >= 0 ? 1.f / (1 + cursor.gap) : 0);
-  context.add(kCopyTrust, 2 * story.copy_trust - 1);
+  context.add(kCopyAcceptRate, 2 * request.copy_accept_rate - 1);
 }
 
 }  // namespace forerun

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "draft/calibrator.h"
-#include "draft/copies.h"
+#include "draft/prompt_lookup.h"
 #include "draft/table.h"
 
 namespace forerun {
@@ -22,46 +22,46 @@ enum Use : unsigned {
   kUseSkip = 256,
 };
 
-// What trained heads expect after one node of the coming tree.
-struct Hint {
-  int parent, token;  // the node's: its parent's hint, and its token
+// A node of the coming tree that a trained head has run on, and that head's top tokens after it.
+struct HeadNode {
+  int parent, token;  // `parent` is an index into head_nodes
   Ranking ranking;
 };
 
-// What the drafter knows about one request.
-struct Story {
-  Story(std::span<const int> prediction, int prompt_length, float temperature);
+// The drafter's state for one request.
+struct RequestState {
+  RequestState(std::span<const int> prediction, int prompt_length, float temperature);
 
-  Corpus corpus;
-  int answer_start;  // in the corpus
+  NgramIndex ngrams;
+  int answer_start;  // a place in `ngrams`
   float temperature;
   Cursor cursor;
-  float copy_trust = 0.5f;  // how often a copy has lately been right
-  Table recent;
-  std::array<float, 4096> heat{};              // by token, hashed: the probability it was lately given
-  float heat_unit = 1;                         // grows, instead of all heat fading
-  std::optional<Ranking> runners_up, sibling;  // for the token after the text's last
+  float copy_accept_rate = 0.5f;               // a moving average, for the best match's token
+  Table recent;                                // like the shared table, but of this request's last few rankings
+  std::array<float, 4096> recent_mass{};       // [token, hashed]: a decaying sum of its probabilities
+  float mass_unit = 1;                         // grows at each token, which decays all masses at once
+  std::optional<Ranking> runners_up, sibling;  // the rows kRunnersUp and kSibling
   std::vector<const float*> noise;             // the sampler's, by depth and token
-  std::vector<Hint> hints;                     // level by level from the root's, until the text grows
+  std::vector<HeadNode> head_nodes;            // level by level from the root; dropped when the text grows
 
-  // The hint for the child of the node with hint `parent`. Both are -1 if there is none.
-  int hint_after(int parent, int token) const;
+  // The index in head_nodes of `parent`'s child with this token. -1 if there is none, or if `parent` is -1.
+  int head_child(int parent, int token) const;
 };
 
-// A place in a tree: the text's last tokens, followed by guesses.
+// A place in a tree: the text's last tokens, followed by draft tokens.
 struct Position {
-  std::span<const int> ending;
+  std::span<const int> suffix;
   Cursor cursor;
   int depth;
 };
 
 class Evidence {
  public:
-  explicit Evidence(int vocabulary) : vocabulary_(vocabulary), indexes_(vocabulary) {}
+  explicit Evidence(int vocab_size) : vocab_size_(vocab_size), indexes_(vocab_size) {}
 
-  void gather(const Table& table, const Story& story, const Position& position, unsigned uses);
-  // Gives the candidates their hints, and adds those that only the heads suggest.
-  void add_hints(const Ranking& ranking, const Story& story, int depth, unsigned uses);
+  void gather(const Table& table, const RequestState& request, const Position& position, unsigned uses);
+  // Sets the candidates' head_probability, and adds those that only the heads suggest.
+  void add_heads(const Ranking& ranking, const RequestState& request, int depth, unsigned uses);
   // The best match that `token` continues. Its length is 0 if there is none.
   Match match_of(int token) const;
   // The token that the best of all matches suggests, or -1.
@@ -82,9 +82,9 @@ class Evidence {
   void suggest(Row row, int token, float probability);
   void add_slot(Row row, const Slot* slot);
   void add_ranking(Row row, const Ranking& ranking, int skipped);
-  void add_copies(const Story& story, const Position& position);
+  void add_copies(const RequestState& request, const Position& position);
 
-  int vocabulary_;
+  int vocab_size_;
   std::vector<uint16_t> indexes_;  // [token] -> its place among the candidates, if that place holds it
   std::vector<Copies> copies_;     // [candidate]
   std::vector<Match> matches_;

@@ -1,4 +1,4 @@
-// What the calibrator knows about a guess. Stored calibrators depend on this list: a change is a new format.
+// The calibrator's inputs. Stored calibrators depend on this list: a change is a new format.
 #pragma once
 
 #include <algorithm>
@@ -14,14 +14,14 @@ inline float rough_log(float value) { return std::bit_cast<int32_t>(value) * 0x1
 
 // The rows of probabilities that suggest tokens.
 enum Row {
-  kOrder1,  // the lasting table, by the length of the context
+  kOrder1,  // the shared table, by the length of the context
   kOrder2,
   kOrder3,
   kSkip,     // and by the last token but one
   kRecent1,  // the request's own table
   kRecent2,
-  kRunnersUp,  // the tokens that lost to the last one
-  kSibling,    // what the model said after a rejected guess at the last token
+  kRunnersUp,  // the top tokens at the position before, less the one that was picked
+  kSibling,    // the top tokens after a rejected draft token in the last token's position
   kRows,
 };
 
@@ -46,7 +46,7 @@ enum Feature {
   kAfterInsertion,
   kOccurrences,
   kJustSeen,
-  kHeat,
+  kRecentMass,
   kNoise,
   // Of the context:
   kBias,
@@ -54,7 +54,7 @@ enum Feature {
   kMatches,
   kCursorRun,
   kCursorFresh,
-  kCopyTrust,
+  kCopyAcceptRate,
   kTemperature,
   kNoiseKnown,
   kAnswerStart,

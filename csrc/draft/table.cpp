@@ -14,7 +14,7 @@ uint32_t context_key(std::span<const int> context) {
   return std::max<uint32_t>(hash * 0xBF58476D1CE4E5B9 >> 32, 1);
 }
 
-Table::Table(size_t slots, int memory) : slots_(slots / kWays * kWays), memory_(memory) {
+Table::Table(size_t slots, int window) : slots_(slots / kWays * kWays), window_(window) {
   if (slots_.empty()) throw std::invalid_argument("a table needs at least four slots");
 }
 
@@ -47,7 +47,7 @@ void Table::learn(std::span<const int> context, const Ranking& ranking) {
     slot = {key, 0, static_cast<uint16_t>(context.size()), {}};
   }
   slot.count += slot.count < UINT16_MAX;
-  float rate = 1.f / std::min<int>(slot.count, memory_);
+  float rate = 1.f / std::min<int>(slot.count, window_);
 
   struct Entry {
     int token;

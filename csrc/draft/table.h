@@ -1,4 +1,4 @@
-// Recycled probabilities: for a short context, the model's likeliest next tokens, averaged.
+// Token Recycling's table: for a short context, the model's likeliest next tokens, averaged.
 #pragma once
 
 #include <array>
@@ -8,10 +8,10 @@
 
 namespace forerun {
 
-constexpr int kMaxVocabulary = 1 << 20;
+constexpr int kMaxVocabSize = 1 << 20;
 constexpr int kRanks = 8;  // of the model's likeliest tokens that the drafter sees
 
-// What the model said after one node, best first.
+// The model's top tokens after one node, best first.
 struct Ranking {
   std::array<int32_t, kRanks> tokens{};
   std::array<float, kRanks> probabilities{};
@@ -21,7 +21,7 @@ struct Ranking {
 uint32_t context_key(std::span<const int> context);
 
 // The context of the last token but one, whatever the last is. It still says something after a rare token.
-inline std::array<int, 2> skipping(std::span<const int> ending) { return {ending.end()[-2], -2}; }
+inline std::array<int, 2> skip_gram(std::span<const int> suffix) { return {suffix.end()[-2], -2}; }
 
 // Stored as it is: 32 bytes, little-endian.
 struct Slot {
@@ -42,8 +42,8 @@ static_assert(sizeof(Slot) == 32);
 // A hash table of fixed size. When a bucket is full, the context seen least makes room.
 class Table {
  public:
-  // A context's row is the mean of about its last `memory` rankings.
-  Table(size_t slots, int memory);
+  // A context's row is the mean of about its last `window` rankings.
+  Table(size_t slots, int window);
 
   const Slot* find(std::span<const int> context) const;
   void prefetch(std::span<const int> context) const;
@@ -60,7 +60,7 @@ class Table {
   Slot& place_for(uint32_t key);
 
   std::vector<Slot> slots_;
-  int memory_;
+  int window_;
 };
 
 }  // namespace forerun

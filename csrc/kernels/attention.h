@@ -2,7 +2,7 @@
 // they lie in the cache, so a node of a tree equals the same token in a chain.
 #pragma once
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 #include "kernels/tile.h"
 
 namespace forerun::FORERUN_ISA {
@@ -12,7 +12,7 @@ inline ptrdiff_t distance(const void* from, const void* to) {
 }
 
 template <class T>
-void store_slot_as(const HeadCache& cache, int slot, const float* key, const float* value) {
+void store_kv_as(const HeadCache& cache, int slot, const float* key, const float* value) {
   int size = cache.head_dim;
   T *keys = key_at<T>(cache, slot), *values = value_at<T>(cache, slot);
   for (int start = 0; start < size; start += kPanel) {
@@ -23,8 +23,8 @@ void store_slot_as(const HeadCache& cache, int slot, const float* key, const flo
   }
 }
 
-inline void store_slot(const HeadCache& cache, int slot, const float* key, const float* value) {
-  cache.half ? store_slot_as<Half>(cache, slot, key, value) : store_slot_as<float>(cache, slot, key, value);
+inline void store_kv(const HeadCache& cache, int slot, const float* key, const float* value) {
+  cache.half ? store_kv_as<Half>(cache, slot, key, value) : store_kv_as<float>(cache, slot, key, value);
 }
 
 // Turns the scores from `start` up to `count` into weights that are not yet normalised, and returns their sum.
@@ -60,8 +60,8 @@ class TreeAttention {
         mixed_(queries_ + count_ * width_),
         scores_(mixed_ + count_ * width_) {}
 
-  // `trunk` nodes are on every query's path.
-  void run(int trunk) {
+  // The tree's first `prefix` nodes are on every query's path.
+  void run(int prefix) {
     for (int query = 0; query < count_; ++query) {
       const float* from = job_.queries + place_of(query, job_.query_stride);
       for (int i = 0; i < cache_.head_dim; ++i) queries_[query * width_ + i] = from[i] * job_.scale;
@@ -73,15 +73,15 @@ class TreeAttention {
     int path[kMaxRows];
     for (int query = 0; query < count_; ++query) {
       float* scores = scores_ + query * stride_;
-      int length = trace(query, trunk, path);
-      for (int depth = trunk; depth < length; ++depth) scores[tree_.past + depth] = scores[tree_.past + path[depth]];
+      int length = trace(query, prefix, path);
+      for (int depth = prefix; depth < length; ++depth) scores[tree_.past + depth] = scores[tree_.past + path[depth]];
       int seen = tree_.past + length;
       totals[query] = exponentiate(scores, job_.window ? most(0, seen - job_.window) : 0, seen);
     }
 
-    mix_shared(tree_.past + trunk);
+    mix_shared(tree_.past + prefix);
     for (int query = 0; query < count_; ++query) {
-      mix_path(query, trunk, trace(query, trunk, path), path);
+      mix_path(query, prefix, trace(query, prefix, path), path);
       float* to = job_.out + place_of(query, job_.out_stride);
       for (int i = 0; i < cache_.head_dim; ++i) to[i] = mixed_[query * width_ + i] / totals[query];
     }
@@ -94,10 +94,10 @@ class TreeAttention {
     return node_of(query) * stride + (job_.first_query + query) % job_.group * cache_.head_dim;
   }
 
-  // Fills path[depth] below the trunk with the query's ancestors, and returns the path's length.
-  int trace(int query, int trunk, int* path) const {
+  // Fills path[depth] past the shared prefix with the query's ancestors, and returns the path's length.
+  int trace(int query, int prefix, int* path) const {
     int node = node_of(query), length = tree_.depths[node] + 1;
-    for (int depth = length - 1; depth >= trunk; --depth, node = tree_.parents[node]) path[depth] = node;
+    for (int depth = length - 1; depth >= prefix; --depth, node = tree_.parents[node]) path[depth] = node;
     return length;
   }
 
@@ -125,9 +125,9 @@ class TreeAttention {
     }
   }
 
-  void mix_path(int query, int trunk, int length, const int* path) {
+  void mix_path(int query, int prefix, int length, const int* path) {
     float* mixed = mixed_ + query * width_;
-    for (int depth = trunk; depth < length; ++depth) {
+    for (int depth = prefix; depth < length; ++depth) {
       const T* values = value_at<T>(cache_, tree_.past + path[depth]);
       Vector weight = splat(scores_[query * stride_ + tree_.past + depth]);
       for (size_t i = 0; i < width_; i += kPanel) store(mixed + i, fma(weight, load(values + i), load(mixed + i)));
@@ -147,14 +147,14 @@ class TreeAttention {
 };
 
 inline void attend(Attention job) {
-  int trunk = kMaxRows;
+  int prefix = kMaxRows;
   for (int query = job.first_query; query < job.first_query + job.query_count; ++query)
-    trunk = least(trunk, job.tree.trunks[query / job.group]);
+    prefix = least(prefix, job.tree.prefix_lengths[query / job.group]);
   // The pages that lie before every query's window are left out. That may leave `past` negative.
-  int skipped = job.window ? most(0, job.tree.past + trunk - job.window) / kPageSlots : 0;
+  int skipped = job.window ? most(0, job.tree.past + prefix - job.window) / kPageSlots : 0;
   job.cache.pages += skipped;
   job.tree.past -= skipped * kPageSlots;
-  job.cache.half ? TreeAttention<Half>(job).run(trunk) : TreeAttention<float>(job).run(trunk);
+  job.cache.half ? TreeAttention<Half>(job).run(prefix) : TreeAttention<float>(job).run(prefix);
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -9,7 +9,7 @@
 // The bounds cost precision. The Hadamard transform wins back more, by spreading a block's outliers.
 #pragma once
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 #include "simd/vector.h"
 
 namespace forerun::FORERUN_ISA {

@@ -2,7 +2,7 @@
 // so memory streams at an even pace and the first few rows cost no more than one.
 #pragma once
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 #include "kernels/scales.h"
 #include "kernels/tile.h"
 

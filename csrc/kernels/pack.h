@@ -1,8 +1,8 @@
 // Converting weights to panels, and reading one row back.
 #pragma once
 
-#include "kernels.h"
 #include "kernels/encode.h"
+#include "kernels/kernels.h"
 #include "kernels/scales.h"
 
 namespace forerun::FORERUN_ISA {
@@ -128,10 +128,10 @@ inline bool pack_panel(const FloatRows& rows, const Matrix& matrix, int panel) {
     }
     // No scale could hold a larger weight, and its square might overflow on the way to finding that out.
     float limit = is_integer(matrix.format) ? 1e7f : kInfinity;
-    int sound = 1;
+    int ok = 1;
     for (auto& column : block.values)
-      for (float weight : column) sound &= __builtin_fabsf(weight) < limit;
-    if (!sound || !pack_block(block, matrix, index)) return false;
+      for (float weight : column) ok &= __builtin_fabsf(weight) < limit;
+    if (!ok || !pack_block(block, matrix, index)) return false;
   }
   return true;
 }

@@ -1,7 +1,7 @@
-// Kernels that work on one row: measuring, rotating and ranking.
+// Kernels that work on one row: RMSNorm's factor, RoPE and top-k.
 #pragma once
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 #include "simd/vector.h"
 
 namespace forerun::FORERUN_ISA {
@@ -15,9 +15,9 @@ inline float inverse_rms(const float* in, int size, float epsilon) {
   return 1 / __builtin_sqrtf(sum_of(squares) / size + epsilon);
 }
 
-inline void rotate(float* head, const float* turn, int pairs) {
+inline void rope(float* head, const float* cos_sin, int pairs) {
   for (int i = 0; i < pairs; ++i) {
-    float x = head[i], y = head[pairs + i], cosine = turn[i], sine = turn[pairs + i];
+    float x = head[i], y = head[pairs + i], cosine = cos_sin[i], sine = cos_sin[pairs + i];
     head[i] = x * cosine - y * sine;
     head[pairs + i] = y * cosine + x * sine;
   }

@@ -1,7 +1,7 @@
 // What turns a block's levels into weights, in each integer format.
 #pragma once
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 #include "simd/vector.h"
 
 namespace forerun::FORERUN_ISA {

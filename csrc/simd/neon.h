@@ -3,7 +3,7 @@
 
 #include <arm_neon.h>
 
-#include "formats.h"
+#include "weights/formats.h"
 
 namespace forerun::FORERUN_ISA {
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "formats.h"
+#include "weights/formats.h"
 
 namespace forerun::FORERUN_ISA {
 

@@ -12,7 +12,7 @@
 #pragma GCC diagnostic pop
 #endif
 
-#include "formats.h"
+#include "weights/formats.h"
 
 namespace forerun::FORERUN_ISA {
 

@@ -6,16 +6,16 @@
 #include <deque>
 #include <random>
 
-#include "dispatch.h"
-#include "repack.h"
-#include "transformer.h"
+#include "models/transformer.h"
+#include "runtime/dispatch.h"
+#include "weights/repack.h"
 
 namespace {
 
 using namespace forerun;
 using Floats = std::vector<float>;
 
-constexpr int kVocabulary = 75, kHeads = 6, kKeyHeads = 2;
+constexpr int kVocabSize = 75, kHeads = 6, kKvHeads = 2;
 
 class Fixture {
  public:
@@ -72,11 +72,11 @@ class Fixture {
 
   // One layer as in Llama, and one with all that other families add.
   StackWeights stack(int hidden) {
-    constexpr int kHeadDim = 24, kQueries = kHeads * kHeadDim, kKeys = kKeyHeads * kHeadDim;
+    constexpr int kHeadDim = 24, kQueries = kHeads * kHeadDim, kKeys = kKvHeads * kHeadDim;
     int inner = round_up(88, unit_);
     StackWeights weights{hidden,
                          kHeads,
-                         kKeyHeads,
+                         kKvHeads,
                          kHeadDim,
                          512,
                          1e-5f,
@@ -116,7 +116,7 @@ class Fixture {
   Floats run_model(int threads) {
     int hidden = round_up(72, unit_);
     StackWeights weights = stack(hidden);
-    Matrix embedding = matrix(kVocabulary, hidden), head = matrix(kVocabulary, hidden);
+    Matrix embedding = matrix(kVocabSize, hidden), head = matrix(kVocabSize, hidden);
     ThreadPool pool(threads);
     Transformer model({weights, is_integer(format_), kernels_, pool}, embedding, 3, values(hidden, 1), head);
     KvCache cache(model.cache_shape());
@@ -125,13 +125,13 @@ class Fixture {
       int nodes = step ? step : 125;
       TreeInput tree{&cache, {}, {}, nodes};
       for (int node = 0; node < nodes; ++node) {
-        tree.tokens.push_back(random_() % kVocabulary);
+        tree.tokens.push_back(random_() % kVocabSize);
         tree.parents.push_back(step && node ? static_cast<int>(random_() % node) : node - 1);
       }
       Floats logits(nodes * model.logits_stride()), probabilities(8);
       model.forward({tree}, logits, [] {});
       std::vector<int32_t> best(8);
-      kernels_.top_k(logits.data(), kVocabulary, 8, best.data(), probabilities.data());
+      kernels_.top_k(logits.data(), kVocabSize, 8, best.data(), probabilities.data());
       for (const Floats& part : {logits, probabilities, Floats(best.begin(), best.end())})
         seen.insert(seen.end(), part.begin(), part.end());
       std::vector<int> path;

@@ -13,8 +13,8 @@ namespace forerun {
 // but does not stall it. One caller at a time.
 class ThreadPool {
  public:
-  // Patient workers spin between loops. Others sleep at once, and leave the cores to another library's threads.
-  explicit ThreadPool(int threads, bool patient = true);
+  // With `spin`, workers busy-wait between loops. Without, they sleep at once and leave the cores to other libraries.
+  explicit ThreadPool(int threads, bool spin = true);
   ~ThreadPool();
 
   int size() const { return static_cast<int>(shares_.size()); }
@@ -42,7 +42,7 @@ class ThreadPool {
   std::vector<Share> shares_;
   std::unique_ptr<std::vector<std::thread>> workers_;
   int process_;
-  bool patient_;
+  bool spin_;
   const void* context_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};

@@ -1,4 +1,4 @@
-#include "projector.h"
+#include "layers/linear.h"
 
 #include <algorithm>
 
@@ -15,8 +15,8 @@ std::vector<float> padded_gains(std::span<const float> gains) {
   return padded;
 }
 
-void Projector::operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue,
-                           RowSpan out) {
+void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue,
+                        RowSpan out) {
   if (count == 0) return;
   encoded_.reserve(count, weights.inputs);
   scales_.resize(count);

@@ -1,8 +1,8 @@
-// The kernels' interface. kernels/table.cpp is compiled once per instruction set, and
+// The kernels' interface. kernels.cpp is compiled once per instruction set, and
 // every build gives the same bits: a row's arithmetic depends on nothing but that row.
 #pragma once
 
-#include "formats.h"
+#include "weights/formats.h"
 
 namespace forerun {
 
@@ -35,7 +35,7 @@ struct Product {
   Activation activation = Activation::silu;
 };
 
-// One layer's and one key head's share of a cache.
+// One layer's and one KV head's share of a cache.
 struct HeadCache {
   uint8_t* const* pages;
   size_t keys, values;  // byte offsets into a page
@@ -62,10 +62,10 @@ struct TreeLayout {
   int past;
   const int* parents;
   const int* depths;
-  const int* trunks;  // how many of a node's path's first nodes are 0, 1, 2, ...
+  const int* prefix_lengths;  // how far the path to a node runs 0, 1, 2, ..., and so is contiguous in the cache
 };
 
-// Queries are numbered node * group + head, over the heads that share this key head.
+// Queries are numbered node * group + head, over the heads that share this KV head.
 struct Attention {
   HeadCache cache;
   TreeLayout tree;
@@ -99,9 +99,9 @@ struct Kernels {
                  int row);
   // Fills the panel'th 16 columns of the output.
   void (*multiply)(const Product& product, int panel);
-  // Turns the head's first 2 * pairs values. `turn` holds a cosine for each pair, then as many sines.
-  void (*rotate)(float* head, const float* turn, int pairs);
-  void (*store_slot)(const HeadCache& cache, int slot, const float* key, const float* value);
+  // Rotates the head's first 2 * pairs values. `cos_sin` holds a cosine for each pair, then as many sines.
+  void (*rope)(float* head, const float* cos_sin, int pairs);
+  void (*store_kv)(const HeadCache& cache, int slot, const float* key, const float* value);
   void (*attend)(Attention attention);
   // The k likeliest tokens of unpadded logits, best first, with their probabilities.
   void (*top_k)(const float* logits, int size, int k, int32_t* tokens, float* probabilities);

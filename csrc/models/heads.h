@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "stack.h"
+#include "layers/decoder_stack.h"
 
 namespace forerun {
 
@@ -25,13 +25,13 @@ struct HeadsWeights {
   Matrix draft_head;             // its rows for the reduced vocabulary
   int groups;                    // an Attention Decoder's heads
   bool residual;                 // a head is state + SiLU(linear); else the linear map alone
-  std::optional<Merger> entry;   // takes the first token in before the block, in place of `merger`
-  std::optional<Merger> merger;  // takes in each token
+  std::optional<Merger> entry;   // mixes the first token in before the block, in place of `merger`
+  std::optional<Merger> merger;  // mixes in each draft token
   std::vector<Head> heads;
 };
 
 // Where the likeliest entries of the reduced vocabulary go: [row][k].
-struct Guesses {
+struct DraftTokens {
   int32_t* tokens;
   float* probabilities;
   int rows, k;
@@ -40,24 +40,24 @@ struct Guesses {
 // Works level by level over all requests' trees, so that each weight is read once a level. Not thread-safe.
 class Heads {
  public:
-  Heads(Stack block, HeadsWeights weights);
+  Heads(DecoderStack block, HeadsWeights weights);
 
   const CacheShape& cache_shape() const { return block_.cache_shape(); }
 
   // Adds runs of the model's hidden states to their caches. A run's tokens are those that followed its states.
-  // The first head guesses after each scored state.
-  void start(const std::vector<TreeInput>& runs, std::span<const float> states, const Guesses& out);
-  // The next head guesses after each of these tokens, whose parents are rows of the last level's guesses.
-  void descend(std::span<const int> parents, std::span<const int> tokens, const Guesses& out);
+  // The first head drafts after each run's last n_logits states.
+  void start(const std::vector<TreeInput>& runs, std::span<const float> states, const DraftTokens& out);
+  // The next head drafts after each of these tokens, whose parents are rows of the last level's output.
+  void descend(std::span<const int> parents, std::span<const int> tokens, const DraftTokens& out);
 
  private:
   void embed(std::span<const int> tokens);
   void merge(const Merger& merger, Rows& states, int count);
-  void guess(const Guesses& out);
-  // Lays each state, times its gain at unit RMS if there is a gain, beside its token.
+  void run_head(const DraftTokens& out);
+  // Concatenates each state, after an RMSNorm if there is a gain, with its token's embedding.
   void pair_up(Rows& states, int count, const float* gain);
 
-  Stack block_;
+  DecoderStack block_;
   HeadsWeights weights_;
   int width_;
   int level_ = 0, level_rows_ = 0;

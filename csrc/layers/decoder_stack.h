@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "kv_cache.h"
-#include "projector.h"
+#include "layers/linear.h"
+#include "memory/kv_cache.h"
 
 namespace forerun {
 
@@ -16,21 +16,21 @@ struct Layer {
   int window = 0;  // as in Attention
   Matrix out;
   std::vector<float> out_norm, mlp_norm;
-  std::vector<Matrix> gate_up;  // one with their panels in turn, or the two
+  std::vector<Matrix> gate_up;  // one matrix with their panels interleaved, or the two apart
   Matrix down;
   std::vector<float> down_norm;
 };
 
 struct Rotary {
-  std::vector<float> frequencies;  // one for each pair that turns
-  float gain = 1;
+  std::vector<float> inv_freq;  // one for each pair of dimensions that RoPE rotates
+  float scale = 1;              // of the cosines and sines
 
   bool operator==(const Rotary&) const = default;
 };
 
 // The matrices' memory belongs to the caller.
 struct StackWeights {
-  int hidden, heads, kv_heads, head_dim, context;
+  int hidden, heads, kv_heads, head_dim, max_context;
   float epsilon, attention_scale;
   Activation activation;
   Rotary rotary, window_rotary;  // of the layers without a window, and with one
@@ -41,44 +41,44 @@ struct TreeInput {
   KvCache* cache;
   std::vector<int> tokens;
   std::vector<int> parents;  // -1 for the root, which comes first; a parent precedes its children
-  int scored;                // how many of the last nodes' results are wanted
+  int n_logits;              // how many of the last nodes need an output
 };
 
 // Not thread-safe. Scratch memory grows to the largest pass so far and is then reused.
-class Stack {
+class DecoderStack {
  public:
-  enum class Finish { all_nodes, scored_nodes };
+  enum class Finish { all_nodes, output_nodes };
 
-  Stack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool);
+  DecoderStack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool);
 
   const CacheShape& cache_shape() const { return cache_shape_; }
   int width() const { return weights_.hidden; }
   int rows() const { return static_cast<int>(depths_.size()); }
-  int scored_rows() const { return static_cast<int>(scored_.size()); }
+  int n_outputs() const { return static_cast<int>(output_rows_.size()); }
 
   // Checks the trees and lays out a pass. The caller then fills `hidden` with a row for each node.
-  void begin(const std::vector<TreeInput>& trees, int vocabulary);
-  // Runs the layers, and copies the scored nodes' rows to `scored`. With Finish::scored_nodes, the others' rows of
+  void begin(const std::vector<TreeInput>& trees, int vocab_size);
+  // Runs the layers, and copies the output nodes' rows to `outputs`. With Finish::output_nodes, the others' rows of
   // `hidden` are left unfinished. `poll` runs between layers and may throw, which leaves the caches as they were.
   void run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll);
 
-  Rows hidden, scored;
-  Projector project;
+  Rows hidden, outputs;
+  Linear linear;
 
  private:
   struct AttentionTask {
     int tree, head, first_query, query_count;
   };
 
-  void check(const std::vector<TreeInput>& trees, int vocabulary) const;
+  void check(const std::vector<TreeInput>& trees, int vocab_size) const;
   void plan_attention(int tree, int nodes, int threads);
-  void set_turns(const std::vector<TreeInput>& trees);
-  float* finished_head(const Layer& layer, int row, int head, const std::vector<float>& norm);
-  void store_keys(const std::vector<TreeInput>& trees, int layer);
+  void compute_rope(const std::vector<TreeInput>& trees);
+  float* bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm);
+  void rope_and_store_kv(const std::vector<TreeInput>& trees, int layer);
   void attend(const std::vector<TreeInput>& trees, int layer);
   void finish_layer(const Layer& layer, Rows& residual, int count);
-  void add_branch(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm, Rows& residual);
-  void gather_scored(Rows& from, Rows& to, int width);
+  void add_to_residual(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm, Rows& residual);
+  void gather_outputs(Rows& from, Rows& to, int width);
 
   StackWeights weights_;
   const Kernels& kernels_;
@@ -86,12 +86,12 @@ class Stack {
   int head_dim_;
   CacheShape cache_shape_;
 
-  std::vector<int> first_rows_;       // [tree]
-  std::vector<int> depths_, trunks_;  // [row]
-  std::vector<int> scored_;           // rows
+  std::vector<int> first_rows_;               // [tree]
+  std::vector<int> depths_, prefix_lengths_;  // [row]
+  std::vector<int> output_rows_;              // [output]
   std::vector<AttentionTask> attention_tasks_;
-  Rows qkv_, attended_, gated_, branch_, turns_, window_turns_;  // [row]
-  Rows attention_scratch_;                                       // [thread]
+  Rows qkv_, attended_, gated_, branch_, cos_sin_, window_cos_sin_;  // [row]
+  Rows attention_scratch_;                                           // [thread]
 };
 
 }  // namespace forerun

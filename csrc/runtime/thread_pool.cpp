@@ -1,4 +1,4 @@
-#include "thread_pool.h"
+#include "runtime/thread_pool.h"
 
 #include <unistd.h>
 
@@ -10,7 +10,7 @@ namespace forerun {
 namespace {
 
 // Outlasts the Python between two passes, so that workers sleep only when decoding stops.
-constexpr auto kPatience = std::chrono::milliseconds(3);
+constexpr auto kSpinTime = std::chrono::milliseconds(3);
 
 void relax() {
 #if defined(__x86_64__)
@@ -20,10 +20,10 @@ void relax() {
 #endif
 }
 
-// Returns whether `ready` came true before patience ran out.
+// Returns whether `ready` came true within kSpinTime.
 template <class Ready>
 bool spin_until(Ready ready) {
-  for (auto start = std::chrono::steady_clock::now(); std::chrono::steady_clock::now() - start < kPatience;) {
+  for (auto start = std::chrono::steady_clock::now(); std::chrono::steady_clock::now() - start < kSpinTime;) {
     for (int spin = 0; spin < 512; ++spin, relax())
       if (ready()) return true;
     std::this_thread::yield();
@@ -33,8 +33,8 @@ bool spin_until(Ready ready) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads, bool patient)
-    : workers_(std::make_unique<std::vector<std::thread>>()), process_(getpid()), patient_(patient) {
+ThreadPool::ThreadPool(int threads, bool spin)
+    : workers_(std::make_unique<std::vector<std::thread>>()), process_(getpid()), spin_(spin) {
   if (threads < 1) throw std::invalid_argument("a thread pool needs at least one thread");
   shares_ = std::vector<Share>(threads);
   try {
@@ -90,7 +90,7 @@ void ThreadPool::work(int thread) {
 
 void ThreadPool::serve(int thread) {
   for (unsigned seen = 0; !stopping_;) {
-    if (!patient_ || !spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
+    if (!spin_ || !spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
     seen = epoch_;
     if (seen % 2 == 0) continue;
     ++joined_;

@@ -1,11 +1,11 @@
-// One sequence's keys and values, in pages that come and go with its tokens.
+// One sequence's paged KV cache. Pages are allocated as it grows, and freed with the last cache that shares them.
 #pragma once
 
 #include <memory>
 #include <vector>
 
-#include "kernels.h"
-#include "thread_pool.h"
+#include "kernels/kernels.h"
+#include "runtime/thread_pool.h"
 
 namespace forerun {
 
@@ -33,8 +33,8 @@ class KvCache {
   // Makes room for a tree's nodes behind the cached tokens, in place of any earlier tree.
   void reserve(int nodes);
   // Records that the pass has stored the nodes of the tree with these parents.
-  void hold(const std::vector<int>& parents) { parents_ = parents; }
-  // Keeps one path of the held tree, from its root down, and drops the other nodes.
+  void set_tree(const std::vector<int>& parents) { parents_ = parents; }
+  // Keeps the accepted path of that tree, from its root down, and drops the other nodes.
   void commit(const std::vector<int>& path, ThreadPool& pool);
 
  private:

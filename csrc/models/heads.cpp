@@ -1,4 +1,4 @@
-#include "heads.h"
+#include "models/heads.h"
 
 #include <algorithm>
 #include <cmath>
@@ -37,7 +37,7 @@ float silu(float value) { return value / (1 + std::exp(-value)); }
 
 }  // namespace
 
-Heads::Heads(Stack block, HeadsWeights weights)
+Heads::Heads(DecoderStack block, HeadsWeights weights)
     : block_(std::move(block)), weights_(std::move(weights)), width_(block_.width()) {
   require(weights_.model_head.inputs == width_ && weights_.draft_head.inputs == width_ && weights_.groups > 0 &&
               width_ % weights_.groups == 0 && !weights_.heads.empty(),
@@ -55,37 +55,37 @@ Heads::Heads(Stack block, HeadsWeights weights)
   }
 }
 
-void Heads::start(const std::vector<TreeInput>& runs, std::span<const float> states, const Guesses& out) {
+void Heads::start(const std::vector<TreeInput>& runs, std::span<const float> states, const DraftTokens& out) {
   level_rows_ = 0;
   block_.begin(runs, weights_.model_head.outputs);
   require(states.size() == size_t(block_.rows()) * width_, "each token needs one hidden state");
-  require(out.rows == block_.scored_rows(), "each scored state needs one row of guesses");
+  require(out.rows == block_.n_outputs(), "each output state needs one row of draft tokens");
   for (int row = 0; row < block_.rows(); ++row) {
     float* state = block_.hidden[row];
     std::copy_n(&states[size_t(row) * width_], width_, state);
-    scale(state, width_, block_.project.kernels.inverse_rms(state, width_, kTinyNorm));
+    scale(state, width_, block_.linear.kernels.inverse_rms(state, width_, kTinyNorm));
   }
   tokens_.clear();
   for (const TreeInput& run : runs)
-    tokens_.insert(tokens_.end(), weights_.entry ? run.tokens.begin() : run.tokens.end() - run.scored,
+    tokens_.insert(tokens_.end(), weights_.entry ? run.tokens.begin() : run.tokens.end() - run.n_logits,
                    run.tokens.end());
   embed(tokens_);
   if (weights_.entry) merge(*weights_.entry, block_.hidden, block_.rows());
-  block_.run(runs, Stack::Finish::scored_nodes, [] {});
+  block_.run(runs, DecoderStack::Finish::output_nodes, [] {});
   for (const TreeInput& run : runs) {
     std::vector<int> path(run.tokens.size());
     std::iota(path.begin(), path.end(), 0);
-    run.cache->commit(path, block_.project.pool);
+    run.cache->commit(path, block_.linear.pool);
   }
 
   states_.reserve(out.rows, width_);
-  for (int row = 0; row < out.rows; ++row) std::copy_n(block_.scored[row], width_, states_[row]);
+  for (int row = 0; row < out.rows; ++row) std::copy_n(block_.outputs[row], width_, states_[row]);
   if (weights_.merger && !weights_.entry) merge(*weights_.merger, states_, out.rows);
   level_ = 0;
-  guess(out);
+  run_head(out);
 }
 
-void Heads::descend(std::span<const int> parents, std::span<const int> tokens, const Guesses& out) {
+void Heads::descend(std::span<const int> parents, std::span<const int> tokens, const DraftTokens& out) {
   require(level_ + 1 < std::ssize(weights_.heads), "there is no further head");
   require(parents.size() == tokens.size() && out.rows == std::ssize(tokens), "each token needs a parent and a row");
   require_tokens(tokens, weights_.model_head.outputs);
@@ -96,42 +96,42 @@ void Heads::descend(std::span<const int> parents, std::span<const int> tokens, c
   embed(tokens);
   if (weights_.merger) merge(*weights_.merger, states_, out.rows);
   ++level_;
-  guess(out);
+  run_head(out);
 }
 
 void Heads::embed(std::span<const int> tokens) {
   if (!weights_.entry && !weights_.merger) return;
-  const Kernels& kernels = block_.project.kernels;
+  const Kernels& kernels = block_.linear.kernels;
   embedded_.reserve(tokens.size(), width_);
-  block_.project.pool.run(tokens.size(), [&](int row, int) {
+  block_.linear.pool.run(tokens.size(), [&](int row, int) {
     kernels.unpack_row(weights_.model_head, tokens[row], embedded_[row]);
     scale(embedded_[row], width_, kernels.inverse_rms(embedded_[row], width_, kTinyNorm));
   });
 }
 
 void Heads::pair_up(Rows& states, int count, const float* gain) {
-  Projector& project = block_.project;
+  Linear& linear = block_.linear;
   paired_.reserve(count, 2 * width_);
   for (int row = 0; row < count; ++row) {
-    float factor = gain ? project.kernels.inverse_rms(states[row], width_, project.epsilon) : 1;
+    float factor = gain ? linear.kernels.inverse_rms(states[row], width_, linear.epsilon) : 1;
     for (int i = 0; i < width_; ++i) paired_[row][i] = states[row][i] * (gain ? gain[i] * factor : 1);
     std::copy_n(embedded_[row], width_, paired_[row] + width_);
   }
 }
 
 void Heads::merge(const Merger& merger, Rows& states, int count) {
-  Projector& project = block_.project;
+  Linear& linear = block_.linear;
   queries_.reserve(count, width_);
   if (!merger.key_value) {
     pair_up(states, count, merger.norm.data());
-    project(paired_, count, nullptr, merger.input, Epilogue::store, queries_);
+    linear(paired_, count, nullptr, merger.input, Epilogue::store, queries_);
     for (int row = 0; row < count; ++row)
       for (int i = 0; i < width_; ++i) states[row][i] += silu(queries_[row][i]);
     return;
   }
   keys_values_.reserve(count, 2 * width_);
-  project(states, count, merger.norm.data(), merger.input, Epilogue::store, queries_);
-  project(embedded_, count, nullptr, *merger.key_value, Epilogue::store, keys_values_);
+  linear(states, count, merger.norm.data(), merger.input, Epilogue::store, queries_);
+  linear(embedded_, count, nullptr, *merger.key_value, Epilogue::store, keys_values_);
   int size = width_ / weights_.groups;
   for (int row = 0; row < count; ++row)
     for (int first = 0; first < width_; first += size) {
@@ -141,21 +141,21 @@ void Heads::merge(const Merger& merger, Rows& states, int count) {
     }
 }
 
-void Heads::guess(const Guesses& out) {
-  Projector& project = block_.project;
+void Heads::run_head(const DraftTokens& out) {
+  Linear& linear = block_.linear;
   const Head& head = weights_.heads[level_];
   bool paired = head.linear.inputs > width_;
   if (paired) pair_up(states_, out.rows, nullptr);
   outputs_.reserve(out.rows, width_);
-  project(paired ? paired_ : states_, out.rows, nullptr, head.linear, Epilogue::store, outputs_);
+  linear(paired ? paired_ : states_, out.rows, nullptr, head.linear, Epilogue::store, outputs_);
   if (weights_.residual)
     for (int row = 0; row < out.rows; ++row)
       for (int i = 0; i < width_; ++i) outputs_[row][i] = states_[row][i] + silu(outputs_[row][i]);
-  int vocabulary = weights_.draft_head.outputs;
-  logits_.reserve(out.rows, vocabulary);
-  project(outputs_, out.rows, head.norm.data(), weights_.draft_head, Epilogue::store, logits_);
-  project.pool.run(out.rows, [&](int row, int) {
-    project.kernels.top_k(logits_[row], vocabulary, out.k, out.tokens + row * out.k, out.probabilities + row * out.k);
+  int vocab_size = weights_.draft_head.outputs;
+  logits_.reserve(out.rows, vocab_size);
+  linear(outputs_, out.rows, head.norm.data(), weights_.draft_head, Epilogue::store, logits_);
+  linear.pool.run(out.rows, [&](int row, int) {
+    linear.kernels.top_k(logits_[row], vocab_size, out.k, out.tokens + row * out.k, out.probabilities + row * out.k);
   });
   level_rows_ = out.rows;
 }

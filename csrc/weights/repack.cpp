@@ -1,4 +1,4 @@
-#include "repack.h"
+#include "weights/repack.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include "stack.h"
+#include "layers/decoder_stack.h"
 
 #include <algorithm>
 #include <cmath>
@@ -33,25 +33,26 @@ bool fits(const Layer& layer, const StackWeights& weights) {
 void check_shapes(const StackWeights& weights) {
   require(weights.kv_heads > 0 && weights.heads > 0 && weights.heads % weights.kv_heads == 0,
           "the attention heads do not divide among the key heads");
-  require(weights.hidden > 0 && weights.head_dim > 0 && weights.context > 0, "the model has no width or no context");
+  require(weights.hidden > 0 && weights.head_dim > 0 && weights.max_context > 0,
+          "the model has no width or no context");
   for (const Rotary* rotary : {&weights.rotary, &weights.window_rotary})
-    require(2 * std::ssize(rotary->frequencies) <= weights.head_dim, "the rotary embedding is wider than a head");
+    require(2 * std::ssize(rotary->inv_freq) <= weights.head_dim, "the rotary embedding is wider than a head");
   for (const Layer& layer : weights.layers)
     require(fits(layer, weights), "a layer's weights do not fit the model's shape");
 }
 
-void set_turn(const Rotary& rotary, float position, float* turn) {
-  for (size_t i = 0, pairs = rotary.frequencies.size(); i < pairs; ++i) {
-    double angle = position * rotary.frequencies[i];
-    turn[i] = std::cos(angle) * rotary.gain;
-    turn[pairs + i] = std::sin(angle) * rotary.gain;
+void fill_cos_sin(const Rotary& rotary, float position, float* cos_sin) {
+  for (size_t i = 0, pairs = rotary.inv_freq.size(); i < pairs; ++i) {
+    double angle = position * rotary.inv_freq[i];
+    cos_sin[i] = std::cos(angle) * rotary.scale;
+    cos_sin[pairs + i] = std::sin(angle) * rotary.scale;
   }
 }
 
 }  // namespace
 
-Stack::Stack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool)
-    : project(kernels, pool, weights.epsilon, weights.activation),
+DecoderStack::DecoderStack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool)
+    : linear(kernels, pool, weights.epsilon, weights.activation),
       weights_(std::move(weights)),
       kernels_(kernels),
       pool_(pool),
@@ -62,23 +63,23 @@ Stack::Stack(StackWeights weights, bool half_cache, const Kernels& kernels, Thre
     layer.attention_norm = padded_gains(layer.attention_norm), layer.mlp_norm = padded_gains(layer.mlp_norm);
 }
 
-void Stack::check(const std::vector<TreeInput>& trees, int vocabulary) const {
+void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) const {
   size_t rows = 0;
   for (const TreeInput& tree : trees) {
     require(tree.cache && tree.cache->shape() == cache_shape_, "a cache belongs to another model");
     require(std::ranges::count(trees, tree.cache, &TreeInput::cache) == 1, "a cache appears twice in one pass");
     require_tree(tree.parents, tree.tokens.size());
-    require_tokens(tree.tokens, vocabulary);
-    require(tree.scored >= 0 && tree.scored <= std::ssize(tree.tokens),
+    require_tokens(tree.tokens, vocab_size);
+    require(tree.n_logits >= 0 && tree.n_logits <= std::ssize(tree.tokens),
             "more nodes are to be scored than the tree has");
     rows += tree.tokens.size();
   }
   require(rows > 0 && rows <= kMaxRows, "a pass takes from 1 to 1024 nodes");
 }
 
-void Stack::begin(const std::vector<TreeInput>& trees, int vocabulary) {
-  check(trees, vocabulary);
-  for (auto* list : {&first_rows_, &depths_, &trunks_, &scored_}) list->clear();
+void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
+  check(trees, vocab_size);
+  for (auto* list : {&first_rows_, &depths_, &prefix_lengths_, &output_rows_}) list->clear();
   attention_tasks_.clear();
   int slots = 0;
   for (int index = 0; index < std::ssize(trees); ++index) {
@@ -88,61 +89,62 @@ void Stack::begin(const std::vector<TreeInput>& trees, int vocabulary) {
     hidden.reserve(first + nodes, width());
     for (int node = 0; node < nodes; ++node) {
       int parent = first + tree.parents[node], depth = node ? depths_[parent] + 1 : 0;
-      require(tree.cache->length() + depth < weights_.context, "a node lies past the end of the context");
+      require(tree.cache->length() + depth < weights_.max_context, "a node lies past the end of the context");
       depths_.push_back(depth);
-      trunks_.push_back(depth == node ? node + 1 : trunks_[parent]);
-      if (node >= nodes - tree.scored) scored_.push_back(first + node);
+      prefix_lengths_.push_back(depth == node ? node + 1 : prefix_lengths_[parent]);
+      if (node >= nodes - tree.n_logits) output_rows_.push_back(first + node);
     }
     tree.cache->reserve(nodes);
     slots = std::max(slots, tree.cache->length() + nodes);
     plan_attention(index, nodes, ceil_div(pool_.size(), trees.size()));
   }
 
-  scored.reserve(scored_rows(), width());
+  outputs.reserve(n_outputs(), width());
   if (weights_.layers.empty()) return;
   const Layer& layer = weights_.layers[0];
   qkv_.reserve(rows(), qkv_width(weights_) + kPanel);  // the last piece may start within a panel
   attended_.reserve(rows(), layer.out.inputs);
   gated_.reserve(rows(), layer.down.inputs);
-  turns_.reserve(rows(), head_dim_);
-  window_turns_.reserve(rows(), head_dim_);
+  cos_sin_.reserve(rows(), head_dim_);
+  window_cos_sin_.reserve(rows(), head_dim_);
   attention_scratch_.reserve(pool_.size(), attention_scratch(slots, head_dim_));
-  set_turns(trees);
+  compute_rope(trees);
 }
 
-void Stack::run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll) {
+void DecoderStack::run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll) {
   bool narrowed = false;
   for (int index = 0; index < cache_shape_.layers; ++index) {
     const Layer& layer = weights_.layers[index];
     for (float* column = qkv_[0]; const Matrix& piece : layer.qkv) {  // each overwrites the padding of the last
-      project(hidden, rows(), layer.attention_norm.data(), piece, Epilogue::store, {column, qkv_.stride()});
+      linear(hidden, rows(), layer.attention_norm.data(), piece, Epilogue::store, {column, qkv_.stride()});
       column += piece.outputs;
     }
-    store_keys(trees, index);
+    rope_and_store_kv(trees, index);
     attend(trees, index);
     // Later nodes need only the last layer's keys and values, and those are stored by now.
-    narrowed = finish == Finish::scored_nodes && index + 1 == cache_shape_.layers;
-    if (narrowed) gather_scored(hidden, scored, width()), gather_scored(attended_, attended_, layer.out.inputs);
-    finish_layer(layer, narrowed ? scored : hidden, narrowed ? scored_rows() : rows());
+    narrowed = finish == Finish::output_nodes && index + 1 == cache_shape_.layers;
+    if (narrowed) gather_outputs(hidden, outputs, width()), gather_outputs(attended_, attended_, layer.out.inputs);
+    finish_layer(layer, narrowed ? outputs : hidden, narrowed ? n_outputs() : rows());
     poll();
   }
-  if (!narrowed) gather_scored(hidden, scored, width());
-  for (const TreeInput& tree : trees) tree.cache->hold(tree.parents);
+  if (!narrowed) gather_outputs(hidden, outputs, width());
+  for (const TreeInput& tree : trees) tree.cache->set_tree(tree.parents);
 }
 
-void Stack::finish_layer(const Layer& layer, Rows& residual, int count) {
-  add_branch(attended_, count, layer.out, layer.out_norm, residual);
+void DecoderStack::finish_layer(const Layer& layer, Rows& residual, int count) {
+  add_to_residual(attended_, count, layer.out, layer.out_norm, residual);
   bool apart = layer.gate_up.size() == 2;
-  if (apart) project(residual, count, layer.mlp_norm.data(), layer.gate_up[0], Epilogue::store, gated_);
-  project(residual, count, layer.mlp_norm.data(), layer.gate_up.back(), apart ? Epilogue::gate_by_out : Epilogue::gate,
-          gated_);
-  add_branch(gated_, count, layer.down, layer.down_norm, residual);
+  if (apart) linear(residual, count, layer.mlp_norm.data(), layer.gate_up[0], Epilogue::store, gated_);
+  linear(residual, count, layer.mlp_norm.data(), layer.gate_up.back(), apart ? Epilogue::gate_by_out : Epilogue::gate,
+         gated_);
+  add_to_residual(gated_, count, layer.down, layer.down_norm, residual);
 }
 
-void Stack::add_branch(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm, Rows& residual) {
-  if (norm.empty()) return project(in, count, nullptr, weights, Epilogue::add, residual);
+void DecoderStack::add_to_residual(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm,
+                                   Rows& residual) {
+  if (norm.empty()) return linear(in, count, nullptr, weights, Epilogue::add, residual);
   branch_.reserve(count, width());
-  project(in, count, nullptr, weights, Epilogue::store, branch_);
+  linear(in, count, nullptr, weights, Epilogue::store, branch_);
   pool_.run(count, [&](int row, int) {
     float *branch = branch_[row], *sum = residual[row];
     float factor = kernels_.inverse_rms(branch, width(), weights_.epsilon);
@@ -150,13 +152,13 @@ void Stack::add_branch(Rows& in, int count, const Matrix& weights, const std::ve
   });
 }
 
-void Stack::gather_scored(Rows& from, Rows& to, int width) {
-  for (int index = 0; index < scored_rows(); ++index)
-    if (from[scored_[index]] != to[index]) std::copy_n(from[scored_[index]], width, to[index]);
+void DecoderStack::gather_outputs(Rows& from, Rows& to, int width) {
+  for (int index = 0; index < n_outputs(); ++index)
+    if (from[output_rows_[index]] != to[index]) std::copy_n(from[output_rows_[index]], width, to[index]);
 }
 
 // Queries that share keys stay together, so that the cache is read once, except where a thread's share ends.
-void Stack::plan_attention(int tree, int nodes, int threads) {
+void DecoderStack::plan_attention(int tree, int nodes, int threads) {
   int64_t per_head = int64_t{nodes} * (weights_.heads / weights_.kv_heads), total = per_head * weights_.kv_heads;
   for (int64_t thread = 1, query = 0; thread <= threads; ++thread)
     for (int64_t end = total * thread / threads; query < end;) {
@@ -167,20 +169,20 @@ void Stack::plan_attention(int tree, int nodes, int threads) {
     }
 }
 
-void Stack::set_turns(const std::vector<TreeInput>& trees) {
+void DecoderStack::compute_rope(const std::vector<TreeInput>& trees) {
   pool_.run(rows(), [&](int row, int) {
     int index = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
     float position = trees[index].cache->length() + depths_[row];
-    set_turn(weights_.rotary, position, turns_[row]);
+    fill_cos_sin(weights_.rotary, position, cos_sin_[row]);
     if (weights_.window_rotary == weights_.rotary)
-      std::copy_n(turns_[row], head_dim_, window_turns_[row]);
+      std::copy_n(cos_sin_[row], head_dim_, window_cos_sin_[row]);
     else
-      set_turn(weights_.window_rotary, position, window_turns_[row]);
+      fill_cos_sin(weights_.window_rotary, position, window_cos_sin_[row]);
   });
 }
 
-// Gives one head of a row its bias and its norm, where the layer has them.
-float* Stack::finished_head(const Layer& layer, int row, int head, const std::vector<float>& norm) {
+// Applies the bias and the QK norm to one head of a row, where the layer has them.
+float* DecoderStack::bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm) {
   float* values = qkv_[row] + head * head_dim_;
   if (!layer.qkv_bias.empty())
     for (int i = 0; i < head_dim_; ++i) values[i] += layer.qkv_bias[head * head_dim_ + i];
@@ -191,12 +193,11 @@ float* Stack::finished_head(const Layer& layer, int row, int head, const std::ve
   return values;
 }
 
-// Also turns the queries.
-void Stack::store_keys(const std::vector<TreeInput>& trees, int index) {
+void DecoderStack::rope_and_store_kv(const std::vector<TreeInput>& trees, int index) {
   const Layer& layer = weights_.layers[index];
   int heads = weights_.heads, kv_heads = weights_.kv_heads, group = heads / kv_heads;
-  int pairs = (layer.window ? weights_.window_rotary : weights_.rotary).frequencies.size();
-  Rows& turns = layer.window ? window_turns_ : turns_;
+  int pairs = (layer.window ? weights_.window_rotary : weights_.rotary).inv_freq.size();
+  Rows& cos_sin = layer.window ? window_cos_sin_ : cos_sin_;
   pool_.run(trees.size() * kv_heads, [&](int task, int) {
     const TreeInput& tree = trees[task / kv_heads];
     int head = task % kv_heads;
@@ -204,16 +205,16 @@ void Stack::store_keys(const std::vector<TreeInput>& trees, int index) {
     for (int node = 0; node < std::ssize(tree.tokens); ++node) {
       int row = first_rows_[task / kv_heads] + node;
       for (int query = head * group; query < (head + 1) * group; ++query)
-        kernels_.rotate(finished_head(layer, row, query, layer.query_norm), turns[row], pairs);
-      float* key = finished_head(layer, row, heads + head, layer.key_norm);
-      kernels_.rotate(key, turns[row], pairs);
-      kernels_.store_slot(cache, tree.cache->length() + node, key,
-                          finished_head(layer, row, heads + kv_heads + head, {}));
+        kernels_.rope(bias_and_norm(layer, row, query, layer.query_norm), cos_sin[row], pairs);
+      float* key = bias_and_norm(layer, row, heads + head, layer.key_norm);
+      kernels_.rope(key, cos_sin[row], pairs);
+      kernels_.store_kv(cache, tree.cache->length() + node, key,
+                        bias_and_norm(layer, row, heads + kv_heads + head, {}));
     }
   });
 }
 
-void Stack::attend(const std::vector<TreeInput>& trees, int layer) {
+void DecoderStack::attend(const std::vector<TreeInput>& trees, int layer) {
   int group = weights_.heads / weights_.kv_heads;
   pool_.run(attention_tasks_.size(), [&](int index, int thread) {
     const AttentionTask& task = attention_tasks_[index];
@@ -221,7 +222,7 @@ void Stack::attend(const std::vector<TreeInput>& trees, int layer) {
     int row = first_rows_[task.tree], column = task.head * group * head_dim_;
     kernels_.attend({
         .cache = tree.cache->head(layer, task.head),
-        .tree = {tree.cache->length(), tree.parents.data(), &depths_[row], &trunks_[row]},
+        .tree = {tree.cache->length(), tree.parents.data(), &depths_[row], &prefix_lengths_[row]},
         .window = weights_.layers[layer].window,
         .scale = weights_.attention_scale,
         .group = group,

@@ -1,27 +1,27 @@
 // The forward pass of a language model over a batch of token trees.
 #pragma once
 
-#include "stack.h"
+#include "layers/decoder_stack.h"
 
 namespace forerun {
 
 // Not thread-safe. The matrices' memory belongs to the caller.
 class Transformer {
  public:
-  Transformer(Stack body, const Matrix& embedding, float embedding_scale, std::span<const float> final_norm,
+  Transformer(DecoderStack body, const Matrix& embedding, float embedding_scale, std::span<const float> final_norm,
               const Matrix& head);
 
   const CacheShape& cache_shape() const { return body_.cache_shape(); }
-  int vocabulary() const { return head_.outputs; }
-  int logits_stride() const { return round_up(vocabulary(), kPanel); }
+  int vocab_size() const { return head_.outputs; }
+  int logits_stride() const { return round_up(vocab_size(), kPanel); }
 
-  // Writes a row of logits_stride() floats for each scored node. `poll` is as for Stack::run.
+  // Writes a row of logits_stride() floats for each output node. `poll` is as for DecoderStack::run.
   void forward(const std::vector<TreeInput>& trees, std::span<float> logits, const std::function<void()>& poll);
   // Copies the last layer's output for every node of the last pass, before the final norm.
   void states(std::span<float> out);
 
  private:
-  Stack body_;
+  DecoderStack body_;
   Matrix embedding_, head_;
   float embedding_scale_;
   std::vector<float> final_norm_;

@@ -1,11 +1,11 @@
-// Rows of floats, and their products with packed weights on a pool of threads.
+// A linear layer: activations times packed weights on a pool of threads, with the RMSNorm before it fused in.
 #pragma once
 
 #include <span>
 #include <vector>
 
-#include "kernels.h"
-#include "thread_pool.h"
+#include "kernels/kernels.h"
+#include "runtime/thread_pool.h"
 
 namespace forerun {
 
@@ -39,9 +39,9 @@ struct RowSpan {
 // A norm's gains, padded like a row.
 std::vector<float> padded_gains(std::span<const float> gains);
 
-class Projector {
+class Linear {
  public:
-  Projector(const Kernels& kernels, ThreadPool& pool, float epsilon, Activation activation)
+  Linear(const Kernels& kernels, ThreadPool& pool, float epsilon, Activation activation)
       : kernels(kernels), pool(pool), epsilon(epsilon), activation(activation) {}
 
   // out (epilogue)= weights * the first `count` rows of `in`, normalised first if there is a gain.

@@ -1,7 +1,7 @@
 // Products of two float matrices on the 8-bit kernels, for training: about twice as fast as in float32.
 #pragma once
 
-#include "projector.h"
+#include "layers/linear.h"
 
 namespace forerun {
 
@@ -12,9 +12,9 @@ struct DenseView {
 };
 
 // Not thread-safe.
-class DenseMultiplier {
+class DenseMatmul {
  public:
-  DenseMultiplier(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+  DenseMatmul(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
   // out = left * transposed(right). A row of `out` has room for whole panels. The scales of `right` are float16,
   // so it must not be tiny, as gradients are. Returns false if `right` holds a value that is not finite.

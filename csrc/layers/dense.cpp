@@ -1,4 +1,4 @@
-#include "dense.h"
+#include "layers/dense.h"
 
 #include <algorithm>
 #include <array>
@@ -10,17 +10,17 @@ constexpr int kRowsAtOnce = 96;  // encoded, they stay in a core's own cache whi
 
 }  // namespace
 
-bool DenseMultiplier::operator()(const DenseView& left, const DenseView& right, RowSpan out) {
+bool DenseMatmul::operator()(const DenseView& left, const DenseView& right, RowSpan out) {
   Matrix weights{nullptr, Format::q8, right.rows, right.columns};
   packed_.reserve(1, packed_bytes(weights) / sizeof(float) + 1);
   weights.data = reinterpret_cast<uint8_t*>(packed_[0]);
   int panels = ceil_div(right.rows, kPanel);
-  std::atomic<bool> sound = true;
+  std::atomic<bool> ok = true;
   pool_.run(panels, [&](int panel, int) {
     const float* rows = right.data + panel * kPanel * right.row_stride;
-    if (!kernels_.pack_panel({rows, right.row_stride, right.column_stride}, weights, panel)) sound = false;
+    if (!kernels_.pack_panel({rows, right.row_stride, right.column_stride}, weights, panel)) ok = false;
   });
-  if (!sound) return false;
+  if (!ok) return false;
 
   size_t blocks = ceil_div(left.columns, kBlock);
   gathered_.reserve(pool_.size() * kPanel, left.columns);
@@ -40,7 +40,7 @@ bool DenseMultiplier::operator()(const DenseView& left, const DenseView& right, 
   return true;
 }
 
-void DenseMultiplier::encode(const DenseView& left, int first, const EncodedRows& encoded, int thread) {
+void DenseMatmul::encode(const DenseView& left, int first, const EncodedRows& encoded, int thread) {
   int padded = round_up(left.columns, kBlock);
   bool in_place = left.column_stride == 1 && padded == left.columns;
   RowSpan gathered(gathered_, thread * kPanel);

@@ -1,7 +1,7 @@
 // From GGUF's quantised rows to panels. Codes and scales are moved, and nothing is rounded.
 #pragma once
 
-#include "formats.h"
+#include "weights/formats.h"
 
 namespace forerun {
 

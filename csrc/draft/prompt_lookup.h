@@ -1,4 +1,4 @@
-// Copying: the earlier places, in a request's own text, that end as the text now ends.
+// Prompt lookup (n-gram speculation): finds earlier occurrences of the text's suffix, to copy what followed them.
 #pragma once
 
 #include <array>
@@ -9,7 +9,8 @@
 
 namespace forerun {
 
-// Where the text was last copying from, so that it finds its place again after a difference.
+// Where the answer last copied from. When it edits a text, the copy can resume here after each change.
+// A `place` is an index into the NgramIndex.
 struct Cursor {
   int place = -1;  // of the token that would have come next; -1 before any copy
   int gap = 0;     // tokens since then
@@ -18,26 +19,26 @@ struct Cursor {
 
 struct Match {
   int place;   // of the token that followed
-  int length;  // of the ending that it follows
+  int length;  // of the suffix that matched
 };
 
-// The caller's prediction, then a separator, then the prompt and the answer.
-class Corpus {
+// Indexes the caller's prediction (the expected output), then a separator, then the prompt and the answer.
+class NgramIndex {
  public:
   static constexpr int kLongestMatch = 48;
 
-  explicit Corpus(std::span<const int> prediction);
+  explicit NgramIndex(std::span<const int> prediction);
 
   void append(int token);
   int size() const { return static_cast<int>(tokens_.size()); }
   int text_start() const { return text_start_; }
   std::span<const int> text() const { return std::span(tokens_).subspan(text_start_); }
-  // -1 outside the corpus, and at the separator.
+  // -1 outside the index, and at the separator.
   int at(int place) const { return place >= 0 && place < size() ? tokens_[place] : -1; }
   int occurrences(int token) const;
 
-  // A bounded number of the latest matches, and the cursor's. `ending` holds the last tokens.
-  void match(std::span<const int> ending, const Cursor& cursor, std::vector<Match>& matches) const;
+  // A bounded number of the latest matches, and the cursor's. `suffix` holds the last tokens.
+  void match(std::span<const int> suffix, const Cursor& cursor, std::vector<Match>& matches) const;
   // Longer matches are better, and among equal ones those that go on from the cursor.
   static bool better(const Match& a, const Match& b, const Cursor& cursor);
   // The cursor after `token`, whose best match was `match`.
@@ -46,7 +47,7 @@ class Corpus {
  private:
   static constexpr std::array<int, 3> kKeyLengths = {4, 2, 1};
 
-  int match_length(std::span<const int> ending, int place) const;
+  int match_length(std::span<const int> suffix, int place) const;
 
   std::vector<int> tokens_;
   int text_start_;

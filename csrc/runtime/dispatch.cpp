@@ -1,4 +1,4 @@
-#include "dispatch.h"
+#include "runtime/dispatch.h"
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>

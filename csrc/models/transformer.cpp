@@ -1,4 +1,4 @@
-#include "transformer.h"
+#include "models/transformer.h"
 
 #include <algorithm>
 
@@ -6,8 +6,8 @@
 
 namespace forerun {
 
-Transformer::Transformer(Stack body, const Matrix& embedding, float embedding_scale, std::span<const float> final_norm,
-                         const Matrix& head)
+Transformer::Transformer(DecoderStack body, const Matrix& embedding, float embedding_scale,
+                         std::span<const float> final_norm, const Matrix& head)
     : body_(std::move(body)),
       embedding_(embedding),
       head_(head),
@@ -22,18 +22,18 @@ Transformer::Transformer(Stack body, const Matrix& embedding, float embedding_sc
 
 void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> logits,
                           const std::function<void()>& poll) {
-  body_.begin(trees, vocabulary());
-  require(logits.size() >= size_t(body_.scored_rows()) * logits_stride(), "the buffer for the logits is too small");
+  body_.begin(trees, vocab_size());
+  require(logits.size() >= size_t(body_.n_outputs()) * logits_stride(), "the buffer for the logits is too small");
   tokens_.clear();
   for (const TreeInput& tree : trees) tokens_.insert(tokens_.end(), tree.tokens.begin(), tree.tokens.end());
-  Projector& project = body_.project;
-  project.pool.run(body_.rows(), [&](int row, int) {
-    project.kernels.unpack_row(embedding_, tokens_[row], body_.hidden[row]);
+  Linear& linear = body_.linear;
+  linear.pool.run(body_.rows(), [&](int row, int) {
+    linear.kernels.unpack_row(embedding_, tokens_[row], body_.hidden[row]);
     for (float& value : std::span(body_.hidden[row], body_.width())) value *= embedding_scale_;
   });
-  body_.run(trees, Stack::Finish::all_nodes, poll);
-  project(body_.scored, body_.scored_rows(), final_norm_.data(), head_, Epilogue::store,
-          {logits.data(), size_t(logits_stride())});
+  body_.run(trees, DecoderStack::Finish::all_nodes, poll);
+  linear(body_.outputs, body_.n_outputs(), final_norm_.data(), head_, Epilogue::store,
+         {logits.data(), size_t(logits_stride())});
 }
 
 void Transformer::states(std::span<float> out) {
