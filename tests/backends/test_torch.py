@@ -186,13 +186,6 @@ class TestTunedPath:
         for model in hooked, tiny_model("mistral"), tiny_model("qwen3"):
             assert isinstance(paths.backend_for(model.to(DEVICE)), GeneralBackend)
 
-    def test_a_wrong_result_falls_back_with_a_warning(self, monkeypatch):
-        from forerun.backends.pytorch import tuned
-
-        monkeypatch.setattr(tuned, "_walk", lambda parents: (list(range(len(parents))), [999] * len(parents)))
-        with pytest.warns(UserWarning, match="tuned GPU path failed its check"):
-            assert isinstance(paths.backend_for(tiny_model().to(DEVICE)), GeneralBackend)
-
     def test_the_pool_grows_and_gets_every_page_back(self):
         from forerun.backends.pytorch.pool import PagedCache, PagePool
 

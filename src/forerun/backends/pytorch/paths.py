@@ -1,6 +1,8 @@
-"""Which path a model takes. Each must first show that it gives the model's own logits."""
+"""Which path a model takes. Each must first show, in a few short passes, that it gives the right logits."""
 
+import gc
 import warnings
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,36 +12,92 @@ import torch
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.general import GeneralBackend
 from forerun.core.protocols import Feed
+from forerun.core.sampling import Floats
 from forerun.errors import UnsupportedError
 
 # Of the logits' spread. Rounding stays well below these, and a wrong mask or position goes well above.
 _TOLERANCES = {torch.float32: 0.002, torch.float64: 0.002, torch.float16: 0.03, torch.bfloat16: 0.15}
+_TUNED_PROMPT_LENGTHS = 3, 70  # so short that one wrong key shows, and past the cache's first page
+
+
+class _Probe:
+    """Two random texts that part after a prompt and one more token, and two ways to the same logits of them."""
+
+    def __init__(self, backend: TorchBackend[Any], prompt_length: int) -> None:
+        length = max(1, min(prompt_length, backend.max_context - 4))
+        tokens = np.random.default_rng(0).integers(backend.vocab_size, size=length + 5).tolist()
+        self._prompt, self._root = tokens[:length], tokens[length]
+        self._accepted, self._rejected = tokens[-4:-2], tokens[-2:]
+
+    def through(self, backend: TorchBackend[Any]) -> Floats:
+        """By way of a prompt chunk, a batch with a tree, a commit that moves keys, and a fork."""
+        prompt, accepted, rejected = self._prompt, self._accepted, self._rejected
+        cache = backend.open()
+        logits = [np.array(backend.forward([Feed.chain(cache, prompt, 1)]))]
+        backend.commit(cache, list(range(len(prompt))))
+        tree = Feed(cache, [self._root, *rejected, accepted[0]], [-1, 0, 1, 0], 4)
+        logits.append(np.array(backend.forward([Feed.chain(backend.open(), prompt[:1], 1), tree])))
+        backend.commit(cache, [0, 3])
+        # The tuned path pads this pass to the size of the last, so it replays that CUDA graph on other inputs.
+        fork = Feed.chain(backend.fork(cache, len(prompt) + 1), rejected, 2)
+        logits.append(np.array(backend.forward([fork, Feed.chain(cache, accepted[1:], 1)])))
+        return np.concatenate(logits)
+
+    @torch.no_grad()
+    def plain(self, model: Any) -> Floats:
+        """The same rows, from the model's own `forward` with no cache."""
+        texts = [[*self._prompt, self._root, *end] for end in (self._accepted, self._rejected)]
+        accepted, rejected = model(input_ids=torch.tensor(texts, device=model.device), return_dict=True).logits
+        rows = accepted[[-4, 0, -3]], rejected[-2:], accepted[-2:-1], rejected[-2:], accepted[-1:]
+        return torch.cat(rows).float().cpu().numpy()
+
+
+def _distance(found: Floats, expected: Floats) -> float:
+    """The worst row's error, as a share of its spread. NaN if a logit is not finite."""
+    with np.errstate(all="ignore"):
+        return float(((found - expected).std(1) / (expected.std(1) + 1e-9)).max())
 
 
 def disagreement(backend: TorchBackend[Any], prompt_length: int = 3) -> float:
-    """How far logits stray from those of the model's plain `forward`, through a tree, a batch and a commit."""
-    length = max(1, min(prompt_length, backend.max_context - 4))
-    *prompt, root, rejected, kept, last = (
-        np.random.default_rng(0).integers(backend.vocab_size, size=length + 4).tolist()
-    )
-    cache, other = backend.open(), backend.open()
-    backend.forward([Feed.chain(cache, prompt, 0)])
-    backend.commit(cache, list(range(length)))
-    tree = Feed(cache, [root, rejected, rejected, kept], [-1, 0, 1, 0], 4)
-    found = np.array(backend.forward([Feed.chain(other, prompt[:1], 1), tree]))[[0, 1, 4]]
-    backend.commit(cache, [0, 3])
-    found = np.concatenate([found, np.array(backend.forward([Feed.chain(cache, [last], 1)]))])
-    with torch.no_grad():
-        text = torch.tensor([[*prompt, root, kept, last]], device=backend.device)
-        expected = backend.model(input_ids=text, return_dict=True).logits[0, [0, -3, -2, -1]].float().cpu().numpy()
-    return float(((found - expected).std(1) / (expected.std(1) + 1e-9)).max())
+    """How far a back end's logits stray from those of the model's plain `forward`."""
+    probe = _Probe(backend, prompt_length)
+    return _distance(probe.through(backend), probe.plain(backend.model))
 
 
-def _checked(backend: TorchBackend[Any], prompt_length: int) -> TorchBackend[Any]:
-    if not (found := disagreement(backend, prompt_length)) <= _TOLERANCES.get(backend.dtype, 0):
-        raise UnsupportedError(
-            f"its logits for a tree differ from those for plain text, by {found:.2g} of their spread"
-        )
+def _require_close(distance: float, dtype: torch.dtype, reference: str) -> None:
+    if not distance <= _TOLERANCES.get(dtype, 0):  # so that NaN fails
+        raise UnsupportedError(f"its logits for a tree differ from {reference}, by {distance:.2g} of their spread")
+
+
+def _general(model: Any) -> GeneralBackend:
+    try:
+        backend = GeneralBackend(model)
+        _require_close(disagreement(backend), backend.dtype, "those for plain text")
+    except (UnsupportedError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a model's own code can raise anything at a mask or a cache that it does not expect
+        raise UnsupportedError(f"it does not take a tree's mask and cache ({type(error).__name__}: {error})") from error
+    return backend
+
+
+def _tuned(model: Any) -> TorchBackend[Any] | None:
+    """None if the model is not of its families."""
+    from forerun.backends.pytorch.llama import fits
+    from forerun.backends.pytorch.tuned import TunedBackend
+
+    if not fits(model):
+        return None
+    try:
+        general = _general(model)
+    except UnsupportedError:  # as with flash attention, which takes no tree mask
+        general = None
+    backend = TunedBackend(model)
+    # A capture that fails may leave its own stream current; leaving this block restores the caller's.
+    with torch.cuda.stream(torch.cuda.current_stream(model.device)) if model.device.type == "cuda" else nullcontext():
+        for length in _TUNED_PROMPT_LENGTHS:
+            probe = _Probe(backend, length)
+            distance = _distance(probe.through(backend), probe.through(general) if general else probe.plain(model))
+            _require_close(distance, backend.dtype, "the general path's" if general else "those for plain text")
     return backend
 
 
@@ -48,19 +106,18 @@ def _wants_tuning(model: Any) -> bool:
 
 
 def backend_for(model: Any) -> TorchBackend[Any]:
-    """Raises an UnsupportedError that says why, if the model cannot check a tree."""
-    if _wants_tuning(model):
-        try:
-            from forerun.backends.pytorch.llama import fits
-            from forerun.backends.pytorch.tuned import TunedBackend
-
-            if fits(model):
-                return _checked(TunedBackend(model), prompt_length=70)  # past the first page
-        except Exception as error:  # Triton's, CUDA's and the check's
-            warnings.warn(f"the tuned GPU path failed its check, so the general one is used: {error}", stacklevel=2)
+    """Raises an UnsupportedError that says why, if the model cannot verify a tree."""
+    if not _wants_tuning(model):
+        return _general(model)
     try:
-        return _checked(GeneralBackend(model), prompt_length=3)
-    except (UnsupportedError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # a model's own code can raise anything at a mask or a cache that it does not expect
-        raise UnsupportedError(f"it does not take a tree's mask and cache ({type(error).__name__}: {error})") from error
+        backend = _tuned(model)
+    except Exception as error:  # Triton's, CUDA's and the check's
+        failure = f"{type(error).__name__}: {error}"  # only the text: the traceback holds the path's cache and graphs
+    else:
+        return backend or _general(model)
+    gc.collect()
+    torch.cuda.empty_cache()
+    warnings.warn(
+        f"the tuned GPU path failed its check, so Forerun falls back to the general one ({failure})", stacklevel=2
+    )
+    return _general(model)
