@@ -1,6 +1,6 @@
 #include "runtime/thread_pool.h"
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <chrono>
 #include <cstdint>
@@ -11,6 +11,9 @@ namespace {
 
 // Outlasts the Python between two passes, so that workers sleep only when decoding stops.
 constexpr auto kSpinTime = std::chrono::milliseconds(3);
+
+// How many forks lie between the first process and this one. Written only while a child has a single thread.
+unsigned fork_depth = 0;
 
 void relax() {
 #if defined(__x86_64__)
@@ -33,23 +36,33 @@ bool spin_until(Ready ready) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads, bool spin)
-    : workers_(std::make_unique<std::vector<std::thread>>()), process_(getpid()), spin_(spin) {
+ThreadPool::ThreadPool(int threads, bool spin) : spin_(spin) {
   if (threads < 1) throw std::invalid_argument("a thread pool needs at least one thread");
+  [[maybe_unused]] static int registered = pthread_atfork(nullptr, nullptr, [] { ++fork_depth; });
   shares_ = std::vector<Share>(threads);
+  start();
+}
+
+ThreadPool::~ThreadPool() {
+  if (started_at_depth_ == fork_depth)
+    stop();
+  else
+    static_cast<void>(workers_.release());
+}
+
+void ThreadPool::start() {
+  // After a fork these are the parent's threads, which can be neither joined nor destroyed, and one of them may
+  // have been counted in joined_.
+  static_cast<void>(workers_.release());
+  workers_ = std::make_unique<std::vector<std::thread>>();
+  stopping_ = false, epoch_ = 0, joined_ = 0;
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_->emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < size(); ++thread) workers_->emplace_back([this, thread] { serve(thread); });
   } catch (...) {
     stop();
     throw;
   }
-}
-
-ThreadPool::~ThreadPool() {
-  if (getpid() == process_)
-    stop();
-  else
-    static_cast<void>(workers_.release());  // a forked child has no workers to join
+  started_at_depth_ = fork_depth;
 }
 
 void ThreadPool::stop() {
@@ -64,6 +77,7 @@ void ThreadPool::dispatch(int count, const void* context, Call call) {
     for (int task = 0; task < count; ++task) call(context, task, 0);
     return;
   }
+  if (started_at_depth_ != fork_depth) start();
   context_ = context;
   call_ = call;
   for (int thread = 0; thread < size(); ++thread) {

@@ -10,7 +10,7 @@ namespace forerun {
 
 // Each thread works through a contiguous share, so that its reads stream, and then helps with
 // the others'. No loop waits for a thread that has not joined it: a busy machine slows a pass
-// but does not stall it. One caller at a time.
+// but does not stall it. One caller at a time. In a forked child, the first loop starts new workers.
 class ThreadPool {
  public:
   // With `spin`, workers busy-wait between loops. Without, they sleep at once and leave the cores to other libraries.
@@ -37,11 +37,12 @@ class ThreadPool {
   void dispatch(int count, const void* context, Call call);
   void work(int thread);
   void serve(int thread);
+  void start();
   void stop();
 
   std::vector<Share> shares_;
   std::unique_ptr<std::vector<std::thread>> workers_;
-  int process_;
+  unsigned started_at_depth_ = 0;  // the fork_depth of the process that has the workers
   bool spin_;
   const void* context_ = nullptr;
   Call call_ = nullptr;

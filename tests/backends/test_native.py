@@ -1,5 +1,9 @@
 """What the native back end promises beyond the contract."""
 
+import multiprocessing
+import os
+import sys
+
 import numpy as np
 import pytest
 from support.models import chain, load, logits_of
@@ -48,3 +52,18 @@ def test_the_cache_grows_with_its_tokens(backend):
 def test_a_cache_of_another_model_is_an_error_and_not_a_crash(tiny):
     with pytest.raises(ValueError, match="another model"):
         load(tiny, "q8").backend.forward([chain(load(tiny, "none").backend.open(), [1])])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.filterwarnings("ignore:.*is multi-threaded:DeprecationWarning")
+def test_a_forked_child_starts_its_own_workers(tiny):
+    def in_child():
+        np.testing.assert_array_equal(logits_of(backend, tokens(70)), expected)
+        assert len(os.listdir("/proc/self/task")) == 3
+
+    backend = load(tiny, "q8", threads=3).backend
+    expected = logits_of(backend, tokens(70))
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
