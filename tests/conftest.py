@@ -12,26 +12,38 @@ if not os.path.exists("/dev/nvidiactl"):
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def needs_kernel_checks(item):
-    return "checks_of_kernels" in item.fixturenames
+# Fixtures that compile in the background, and whether this machine has their tools.
+CPP_CHECKS = {"checks_of_kernels": kernel_checks.POSSIBLE, "checks_with_sanitizers": kernel_checks.CAN_SANITIZE}
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=needs_kernel_checks)
+    items.sort(key=lambda item: any(name in item.fixturenames for name in CPP_CHECKS))
 
 
 @pytest.fixture(scope="session")
-def checks_of_kernels(tmp_path_factory):
+def cpp_builds(tmp_path_factory):
+    """A pool and a folder. The pool has one thread, since checks share builds."""
     pool = ThreadPoolExecutor(1)
-    yield kernel_checks.start(pool, tmp_path_factory.mktemp("kernels"))
+    yield pool, tmp_path_factory.mktemp("cpp")
     pool.shutdown(cancel_futures=True)
+
+
+@pytest.fixture(scope="session")
+def checks_of_kernels(cpp_builds):
+    return kernel_checks.start(*cpp_builds)
+
+
+@pytest.fixture(scope="session")
+def checks_with_sanitizers(cpp_builds):
+    return kernel_checks.start_sanitizers(*cpp_builds)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def early_start(request):
-    """The kernels' checks take minutes of one core, so they start first and their tests come last."""
-    if kernel_checks.POSSIBLE and any(map(needs_kernel_checks, request.session.items)):
-        request.getfixturevalue("checks_of_kernels")
+    """The C++ checks take minutes of one core, so they start first and their tests come last."""
+    for name, possible in CPP_CHECKS.items():
+        if possible and any(name in item.fixturenames for item in request.session.items):
+            request.getfixturevalue(name)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Builds and runs `csrc/tests/kernel_check.cpp`: for emulated AVX-512, for NEON under qemu, and with sanitizers."""
+"""Builds and runs the programs in `csrc/tests`: for emulated AVX-512, for NEON under qemu, and with sanitizers."""
 
 import platform
 import shutil
@@ -7,10 +7,12 @@ from pathlib import Path
 
 from forerun import _native
 
+CAN_SANITIZE = platform.system() == "Linux" and bool(shutil.which("cmake"))
 POSSIBLE = (
-    platform.machine() == "x86_64"
+    CAN_SANITIZE
+    and platform.machine() == "x86_64"
     and "avx2" in _native.instruction_sets()
-    and all(map(shutil.which, ["cmake", "qemu-aarch64", "aarch64-linux-gnu-g++"]))
+    and all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-g++"]))
     and Path("/usr/include/simde").is_dir()
 )
 _ARM = [
@@ -19,7 +21,11 @@ _ARM = [
     "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
     "-DCMAKE_EXE_LINKER_FLAGS=-static",
 ]
-_SANITIZERS = "-Og -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+_ASAN = [
+    "-DCMAKE_CXX_FLAGS_RELEASE=-Og -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    " -D_GLIBCXX_ASSERTIONS"  # ASan does not see an overflow from one member of a struct into the next
+]
+_TSAN = ["-DCMAKE_CXX_FLAGS_RELEASE=-O1 -fsanitize=thread"]
 
 
 def _in_spare_time(*command):
@@ -28,19 +34,41 @@ def _in_spare_time(*command):
     return done.stdout
 
 
+def _run(program, folder, settings, launcher=(), arguments=()):
+    """The words that it printed."""
+    _in_spare_time("cmake", "-S", Path(__file__).parents[2], "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *settings)
+    _in_spare_time("cmake", "--build", folder, "--target", program)
+    return _in_spare_time(*launcher, folder / program, *arguments).split()
+
+
 def _check(folder, settings, emulator=()):
     """The instruction sets that equalled the scalar kernels, and a digest of their results."""
-    _in_spare_time("cmake", "-S", Path(__file__).parents[2], "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *settings)
-    _in_spare_time("cmake", "--build", folder)
-    *names, digest = _in_spare_time(*emulator, folder / "kernel_check").split()
+    *names, digest = _run("kernel_check", folder, settings, emulator)
     return names, digest
 
 
+def _under_tsan(folder):
+    """Older runtimes cannot start where addresses are randomised widely. Some containers forbid turning that off."""
+    fixed = ["setarch", platform.machine(), "-R"]
+    allowed = shutil.which("setarch") and subprocess.run([*fixed, "true"], capture_output=True).returncode == 0
+    return _run("pool_check", folder, _TSAN, fixed if allowed else ())
+
+
+def start_sanitizers(pool, folder):
+    """A future for each check of the drafter and of the thread pool."""
+    return {
+        "draft": pool.submit(_run, "draft_check", folder / "sanitized", _ASAN),
+        "pool": pool.submit(_under_tsan, folder / "tsan"),
+        # TSan does not support threads in the child of a process that has threads.
+        "fork": pool.submit(_run, "pool_check", folder / "sanitized", _ASAN, arguments=["fork"]),
+    }
+
+
 def start(pool, folder):
-    """A future for each check. The pool has one thread, since two of them share a build."""
+    """A future for each check of the kernels."""
     return {
         "x86": pool.submit(_check, folder / "x86", ["-DFORERUN_EMULATE_AVX512=ON"]),
         "arm": pool.submit(_check, folder / "arm", _ARM, ["qemu-aarch64", "-cpu", "neoverse-n1"]),
         "old arm": pool.submit(_check, folder / "arm", _ARM, ["qemu-aarch64", "-cpu", "cortex-a72"]),
-        "sanitized": pool.submit(_check, folder / "sanitized", [f"-DCMAKE_CXX_FLAGS_RELEASE={_SANITIZERS}"]),
+        "sanitized": pool.submit(_check, folder / "sanitized", _ASAN),
     }

@@ -1,0 +1,174 @@
+// A small random model in any weight format, for the checks that run without Python.
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <random>
+
+#include "models/transformer.h"
+#include "weights/repack.h"
+
+namespace forerun {
+
+using Floats = std::vector<float>;
+
+constexpr int kVocabSize = 75, kHeads = 6, kKvHeads = 2;
+
+class Fixture {
+ public:
+  // Nothing is a multiple of a panel or a block, except where GGUF needs it.
+  Fixture(const Kernels& kernels, Format format)
+      : kernels_(kernels),
+        format_(format),
+        from_gguf_(format > Format::q4),
+        unit_(from_gguf_ ? blocks_per_scale(format) * kBlock : 1) {}
+
+  // Heavy-tailed, as real weights and activations are.
+  Floats values(size_t count, float scale) {
+    Floats result(count);
+    for (float& value : result) value = (static_cast<int>(random_() % 255) - 127) * scale / (random_() % 32 ? 128 : 16);
+    return result;
+  }
+
+  Matrix empty(Format format, int outputs, int inputs) {
+    Matrix matrix{nullptr, format, outputs, inputs};
+    matrix.data = memory_.emplace_back(packed_bytes(matrix)).data();
+    return matrix;
+  }
+
+  Matrix pack(Format format, const Floats& rows, int outputs, int inputs) {
+    Matrix matrix = empty(format, outputs, inputs);
+    for (int panel = 0; panel < ceil_div(outputs, kPanel); ++panel)
+      if (!kernels_.pack_panel({&rows[size_t(panel) * kPanel * inputs], inputs, 1}, matrix, panel))
+        throw std::runtime_error("pack");
+    return matrix;
+  }
+
+  // Any bytes are a row of GGUF's, but for the float16 scales, which are set afterwards.
+  Matrix repack(int outputs, int inputs, bool extreme) {
+    Matrix matrix = empty(format_, outputs, inputs);
+    size_t row_bytes = gguf_row_bytes(format_, inputs);
+    std::vector<uint8_t> rows(outputs * row_bytes);
+    for (size_t i = 0; i < rows.size(); ++i) rows[i] = random_() & (i % 2 ? 0xBF : 0xFF);  // finite as float16
+    for (int panel = 0; panel < ceil_div(outputs, kPanel); ++panel)
+      if (!repack_panel(&rows[panel * kPanel * row_bytes], matrix, panel)) throw std::runtime_error("repack");
+    int exponent = 13 - code_bits(format_) - (has_spans(format_) ? 4 : 0);
+    for (size_t index = 0; index < block_count(matrix); ++index) {
+      IntegerBlock block = integer_block(matrix, index);
+      for (int i = 0; i < scale_count(format_); ++i) block.scales[i].bits = exponent << 10 | (random_() & 0x83FF);
+      for (int plane = 0; extreme && plane < code_bits(format_); ++plane)
+        for (int i = 0; i < kCacheLine; ++i) block.codes[plane * block.plane + i] = i / 4 % 2 ? 0xFF : 0;
+    }
+    return matrix;
+  }
+
+  Matrix matrix(int outputs, int inputs) {
+    if (from_gguf_ && inputs % unit_ == 0) return repack(outputs, inputs, false);
+    return pack(from_gguf_ ? Format::q8 : format_, values(outputs * inputs, 0.125f), outputs, inputs);
+  }
+
+  // One layer as in Llama, and one with all that other families add.
+  StackWeights stack(int hidden) {
+    constexpr int kHeadDim = 24, kQueries = kHeads * kHeadDim, kKeys = kKvHeads * kHeadDim;
+    int inner = round_up(88, unit_);
+    StackWeights weights{hidden,
+                         kHeads,
+                         kKvHeads,
+                         kHeadDim,
+                         512,
+                         1e-5f,
+                         0.2f,
+                         format_ == Format::q8 ? Activation::silu : Activation::gelu_tanh,
+                         {values(kHeadDim / 2, 0.5f), 1},
+                         {values(kHeadDim / 3, 0.5f), 1.1f},
+                         {}};
+    weights.layers.push_back({values(hidden, 1),
+                              {matrix(kQueries + 2 * kKeys, hidden)},
+                              {},
+                              {},
+                              {},
+                              0,
+                              matrix(hidden, kQueries),
+                              {},
+                              values(hidden, 1),
+                              {matrix(2 * round_up(inner, kPanel), hidden)},
+                              matrix(hidden, inner),
+                              {}});
+    weights.layers.push_back({values(hidden, 1),
+                              {matrix(kQueries + 7, hidden), matrix(2 * kKeys - 7, hidden)},
+                              values(kQueries + 2 * kKeys, 1),
+                              values(kHeadDim, 1),
+                              values(kHeadDim, 1),
+                              21,
+                              matrix(hidden, kQueries),
+                              values(hidden, 1),
+                              values(hidden, 1),
+                              {matrix(inner, hidden), matrix(inner, hidden)},
+                              matrix(hidden, inner),
+                              values(hidden, 1)});
+    return weights;
+  }
+
+  // Logits and rankings of a prompt that crosses a page, then of trees of every size up to two tiles.
+  Floats run_model(int threads) {
+    int hidden = round_up(72, unit_);
+    StackWeights weights = stack(hidden);
+    Matrix embedding = matrix(kVocabSize, hidden), head = matrix(kVocabSize, hidden);
+    ThreadPool pool(threads);
+    Transformer model({weights, is_integer(format_), kernels_, pool}, embedding, 3, values(hidden, 1), head);
+    KvCache cache(model.cache_shape());
+    Floats seen;
+    for (int step = 0; step <= 14; ++step) {
+      int nodes = step ? step : 125;
+      TreeInput tree{&cache, {}, {}, nodes};
+      for (int node = 0; node < nodes; ++node) {
+        tree.tokens.push_back(random_() % kVocabSize);
+        tree.parents.push_back(step && node ? static_cast<int>(random_() % node) : node - 1);
+      }
+      Floats logits(nodes * model.logits_stride()), probabilities(8);
+      model.forward({tree}, logits, [] {});
+      std::vector<int32_t> best(8);
+      kernels_.top_k(logits.data(), kVocabSize, 8, best.data(), probabilities.data());
+      for (const Floats& part : {logits, probabilities, Floats(best.begin(), best.end())})
+        seen.insert(seen.end(), part.begin(), part.end());
+      std::vector<int> path;
+      for (int node = nodes - 1; node >= 0; node = tree.parents[node]) path.insert(path.begin(), node);
+      cache.commit(path, pool);
+    }
+    return seen;
+  }
+
+  // The largest sums that the 16-bit lanes can meet: each row times itself and its negative, or
+  // GGUF's least and greatest codes times rows that are all 1 or all -1.
+  Floats run_worst_case() {
+    constexpr int kRows = 96;
+    int width = round_up(kBlock, unit_);
+    Floats rows = values(kRows * width, 1);
+    for (int row = 0; row < kBlock; ++row) {
+      std::fill_n(&rows[row * width], width, row % 2 ? 0.f : row ? -1.f : 1.f);
+      if (!from_gguf_) rows[row * width + row] *= 2, rows[row * width + row] += row % 2;
+    }
+    std::transform(rows.begin(), rows.begin() + rows.size() / 2, rows.begin() + rows.size() / 2, std::negate());
+    std::vector<FloatInput> blocks(kRows * width / kBlock);
+    Floats scales(kRows, 1), products(kRows * kRows);
+    Product product{from_gguf_ ? repack(kRows, width, true) : pack(format_, rows, kRows, width),
+                    {reinterpret_cast<uint8_t*>(blocks.data()), scales.data(), kRows},
+                    Epilogue::store,
+                    products.data(),
+                    kRows};
+    for (int row = 0; row < kRows; ++row)
+      kernels_.encode(&rows[row * width], nullptr, format_, 0, width / kBlock, product.rows, row);
+    for (int panel = 0; panel < kRows / kPanel; ++panel) kernels_.multiply(product, panel);
+    return products;
+  }
+
+ private:
+  const Kernels& kernels_;
+  Format format_;
+  bool from_gguf_;
+  int unit_;  // of a row's width
+  std::mt19937 random_{7};
+  std::deque<std::vector<uint8_t>> memory_;
+};
+
+}  // namespace forerun
