@@ -105,12 +105,12 @@ def test_the_default_is_the_native_core_unless_it_lacks_the_architecture(tiny, t
 def test_a_gpu_is_taken_unless_a_quant_is_named_or_the_model_does_not_fit(tiny, monkeypatch):
     asked = []
 
-    def too_small(self, checkpoint, device):
+    def too_small(config, checkpoint, device):
         asked.append(device)
         raise MemoryError("it does not fit on cuda")
 
     monkeypatch.setattr(choice, "_has_gpu", lambda: True)
-    monkeypatch.setattr(choice.Choice, "_torch", too_small)
+    monkeypatch.setattr(choice, "_load_torch", too_small)
     assert (LLM(tiny, "q4").backend, LLM(tiny, device="cpu").backend, asked) == ("native", "native", [])
     with pytest.warns(UserWarning, match="does not fit on cuda, so it runs on the CPU"):
         assert (LLM(tiny).backend, asked) == ("native", ["cuda"])
