@@ -1,20 +1,23 @@
 """`forerun serve` beside llama-server under load, through the openai client. docs/benchmarks.md shows how to run it."""
 
 import argparse
+import json
 import random
 import statistics
 import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
+from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from support.servers import Endpoint, serving, until, user
-from support.traffic import one_request
+from support.servers import CHAT, Endpoint, serving, until, user
+from support.traffic import ABANDONED, STRESS, abandon, one_request
 from versus_llama import server as llama_server
 
 from forerun import LLM
@@ -111,13 +114,54 @@ def second_turn(options, prompts, home):
 
 
 def soak(options, prompts, home):
-    with serving(home, *model_options(options), "--cache-gb", 0.25) as server, ThreadPoolExecutor(12) as pool:
-        outcomes = Counter()
-        for first in range(0, 2000, 250):
-            outcomes.update(pool.map(lambda number: one_request(server, number, 24), range(first, first + 250)))
+    """Sixty keys, of which eight send nine requests in ten."""
+    keys = [word for key in range(60) for word in ("--api-key", key)]
+    with serving(home, *model_options(options), "--cache-gb", 0.25, *keys, key="0") as server:
+        tenants, outcomes = [Endpoint(server.port, str(key)) for key in range(60)], Counter()
+
+        def send(number):
+            key = random.Random(-number).randrange(60 if number % 10 == 7 else 8)
+            return one_request(tenants[key], number, 24, stress=True)
+
+        for first in range(0, 10_000, 1000):
+            with ThreadPoolExecutor(12) as pool:
+                outcomes.update(pool.map(send, range(first, first + 1000)))
             until(lambda: server.idle)
-            print(f"{first + 250} requests: {server.metric('process_resident_memory_bytes') / 1e6:.0f} MB, idle")
+            memory, files = server.metric("process_resident_memory_bytes"), server.metric("process_open_fds")
+            print(f"{first + 1000} requests: {memory / 1e6:.0f} MB, {files:.0f} open files, idle", flush=True)
         print(dict(outcomes), f"{server.metric('forerun_answers_total', outcome='failed'):.0f} answers failed")
+        print(server.log.read_text().count("Traceback"), "tracebacks in the log")
+
+
+def neighbours(options, prompts, home):
+    """What each stress input does to another client's stream."""
+    rng, short = random.Random(0), {"messages": user("hi"), "max_tokens": 24}
+    long = " ".join(prompt.text for prompt in prompts if len(prompt.text) > 2500)[:33_000]
+    with serving(home, *model_options(options), "--no-learn") as server, ThreadPoolExecutor(20) as pool:
+        bodies = {name: json.dumps(short | make(rng)).encode() for name, make in STRESS.items()}
+        bodies["a prompt of some 7,500 tokens"] = json.dumps(short | {"messages": user(long), "max_tokens": 1}).encode()
+        actions = {"nothing": partial(sleep, 5)} | {
+            name: partial(server.ask, CHAT, one) for name, one in bodies.items()
+        }
+        for name, make in ABANDONED.items():
+            leave = partial(abandon, server, json.dumps(short | make(rng)).encode())
+            actions[f"60 that leave, with {name}"] = lambda leave=leave: list(pool.map(leave, [0.5] * 60))
+        for number, (name, action) in enumerate(actions.items()):
+            story = {"messages": user(f"Write a long story about {number + 2} rivers."), "temperature": 0.7, "seed": 0}
+            with closing(server.send(CHAT, story | {"stream": True, "ignore_eos": True})) as connection:
+                arrivals = (perf_counter() for line in connection.getresponse() if line.strip())
+                before = list(islice(arrivals, 150))[20:]
+                acting, during = pool.submit(action), before[-1:]
+                while not acting.done() or len(during) < 10:
+                    during.append(next(arrivals))
+            speeds = [(len(times) - 1) / (times[-1] - times[0]) for times in (before, during)]
+            gaps = [1000 * max(later - earlier for earlier, later in pairwise(times)) for times in (before, during)]
+            print(
+                f"{name}, for {during[-1] - during[0]:.1f} s: {speeds[1]:.0f} tokens/s against {speeds[0]:.0f} before; "
+                f"longest wait {gaps[1]:.0f} ms against {gaps[0]:.0f}",
+                flush=True,
+            )
+            acting.result()
 
 
 def model_options(options):
@@ -125,7 +169,7 @@ def model_options(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (load, http_cost, second_turn, soak)}
+    parts = {part.__name__: part for part in (load, http_cost, second_turn, soak, neighbours)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("prompts", type=Path)

@@ -1,16 +1,18 @@
 """`forerun.accelerate`, held to the model's own `generate`."""
 
 import copy
+import gc
 import warnings
 
 import pytest
 import torch
 import transformers
-from support.families import FAMILIES, tiny_model, tiny_tokenizer
+from support.families import FAMILIES, saved, tiny_model, tiny_tokenizer
 from support.heads import random_student, save_student
 from support.models import REAL_MODEL
 
 import forerun
+from forerun.drafters.auto import AutoDrafter
 from forerun.heads.design import Design
 from forerun.models.checkpoint import Checkpoint
 
@@ -247,3 +249,18 @@ def test_it_can_be_undone_and_a_copy_is_plain():
     assert "generate" not in vars(forerun.restore(model))
     with pytest.raises(forerun.InputError, match="not a str"):
         forerun.accelerate("gpt2")
+
+
+def test_restore_frees_the_table_and_so_does_a_model_that_is_cast(tmp_path):
+    def tables():
+        return sum(type(one) is AutoDrafter and one.has_table for one in gc.get_objects())
+
+    gc.collect()
+    before, ids = tables(), torch.tensor([[1, 2, 3]])
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved(tiny_model(), tmp_path / "model"))
+    generate = forerun.accelerate(model).generate  # a reference that the caller may keep
+    for dtype in torch.float32, torch.float64:
+        model.to(dtype).generate(ids, max_new_tokens=9)
+        assert tables() == before + 1
+    forerun.restore(model)
+    assert (tables(), generate is model.generate) == (before, False)

@@ -9,6 +9,7 @@ void bind_drafter(nanobind::module_& module);
 }  // namespace forerun
 
 NB_MODULE(_native, module) {
+  nanobind::set_leak_warnings(false);  // the engine's thread still holds its model when Python exits
   forerun::bind_cpu(module);
   forerun::bind_mapping_guard(module);
   forerun::bind_model(module);

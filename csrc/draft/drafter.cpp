@@ -100,7 +100,8 @@ DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach,
       Cursor cursor = ngrams.advanced(next.cursor, candidate.token, match);
       bool copied = cursor.gap == 0 || match.length >= 2;
       int place = cursor.gap == 0 ? cursor.place - 1 : match.place;
-      Source origin = candidate.head_probability > candidate.probability / 2 ? kHeads : kRecycled;
+      bool heads_alone = (uses_ & ~kUseNoise) == 0;
+      Source origin = heads_alone || candidate.head_probability > candidate.probability / 2 ? kHeads : kRecycled;
       Source source = !copied ? origin : place < ngrams.text_start() ? kPredicted : kCopied;
       frontier.push({reach, candidate.token, node, next.depth + 1, request.head_child(next.head_node, candidate.token),
                      cursor, source});

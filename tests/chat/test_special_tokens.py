@@ -52,7 +52,8 @@ def test_a_message_cannot_forge_a_turn_on_a_real_tokenizer():
 def test_no_field_and_no_way_of_cutting_a_token_makes_one(tmp_path, seed):
     rng = random.Random(seed)
     template = (
-        "{{ tools | tojson(ensure_ascii=true) }}{{ note }}{% for m in messages %}<s>{{ m.name }}|{{ m.content | trim }}"
+        "{{ tools | default([]) | tojson(ensure_ascii=true) }}{{ note }}"
+        "{% for m in messages %}<s>{{ m.name }}|{{ m.content | trim }}"
         "|{{ m.tool_calls | default([]) | tojson }}</s>{% endfor %}" + rng.choice(["", "{# <tool_call> #}"])
     )
     model = model_with(tmp_path / "model", byte_tokenizer(), template)

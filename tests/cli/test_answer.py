@@ -1,4 +1,6 @@
 import io
+import os
+import pty
 import re
 import signal
 import subprocess
@@ -6,7 +8,9 @@ import subprocess
 import pytest
 from support.models import command, forerun, write_model
 
-from forerun import LLM
+from forerun import LLM, Output, Stats
+from forerun.chat.events import Finished, Token
+from forerun.core.tree import Source
 
 
 def expected(model, prompt, **options):
@@ -97,3 +101,25 @@ def test_ctrl_c_and_a_closed_pipe_end_a_run_quietly(tmp_path, home, end, status)
         assert run.wait(60) == status
         assert b"Traceback" not in run.stderr.read()
     assert not list(home.rglob("*.partial"))
+
+
+def test_explain_has_a_colour_for_every_source(cli, tiny, monkeypatch):
+    def from_every_source(*_, **__):
+        yield from (Token(0, 1, source, None, "x", []) for source in Source)
+        yield Finished(0, Output("", [], "stop", Stats(), None), "", [], 0)
+
+    monkeypatch.setattr(LLM, "_events", from_every_source)
+    status, coloured, errors = cli("run", "hi", "--model", tiny, "--explain")
+    assert (status, len(set(re.findall(r"\[(\d+)mx", coloured))), "forced: 1" in errors) == (0, len(Source), True)
+
+
+def test_a_terminal_gets_control_characters_as_text_and_a_pipe_gets_them_as_they_are(tiny):
+    arguments = "run", "hi", "--model", tiny, "--max-tokens", 300, "--temperature", 100, "--seed", 2
+    piped = forerun(*arguments)[1]
+    screen, terminal = pty.openpty()
+    subprocess.run(command(*arguments), stdout=terminal, check=True)
+    shown = os.read(screen, 9999).decode().replace("\r\n", "\n")
+    assert "\x1b" in piped
+    assert shown.count("\\x1b") == piped.count("\x1b")
+    assert not re.search("[\0-\x08\x0b-\x1f\x7f-\x9f]", shown)
+    assert "\x1b" not in forerun("run", "hi", "--prediction", "\x1b[2J")[2]

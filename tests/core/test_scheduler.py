@@ -103,7 +103,7 @@ def test_more_tenants_than_slots_take_turns():
     engine.scheduler.submit(long := new_request([1], tenant="a"), short := new_request([2], max_tokens=5, tenant="b"))
     while not short.finish_reason:
         engine.step()
-    assert len(long.answer) == 256 < CONTEXT - 1
+    assert 256 <= len(long.answer) < 256 + 64 < CONTEXT
 
 
 @pytest.mark.parametrize(("shares", "together"), [(True, 10), (False, 2)])

@@ -9,7 +9,7 @@ from pathlib import Path
 import openai
 import pytest
 from support.models import write_model
-from support.schemas import LONG_CONST, chain, doubling, response_format
+from support.schemas import LONG_CONST, SLOW_TO_COMPILE, chain, doubling, response_format
 from support.servers import CHAT, COMPLETE, Endpoint, serving, until, user
 
 ENDLESS = {"prompt": "on and on", "max_tokens": 150_000, "ignore_eos": True}
@@ -29,6 +29,10 @@ def refusal(server, **fields):
 def test_no_schema_ends_the_server(small, schema):
     assert "limit" in refusal(small, **response_format(schema))
     assert small.chat("hi", **response_format({"const": 7})).choices[0].message.content == "7"
+
+
+def test_a_schema_that_takes_too_long_is_refused(small):
+    assert "limit of 5 seconds" in refusal(small, **response_format(SLOW_TO_COMPILE))
 
 
 def test_a_tool_s_schema_has_the_same_guard(small):
@@ -73,7 +77,7 @@ def test_work_on_a_request_stops_when_its_client_leaves(small):
     before, answered = workers(), small.metric("forerun_answers_total")
     with ExitStack() as stack:
         for _ in range(30):
-            stack.callback(small.send(CHAT, {"messages": user("hi")} | response_format(doubling(40))).close)
+            stack.callback(small.send(CHAT, {"messages": user("hi")} | response_format(SLOW_TO_COMPILE)).close)
         until(lambda: len(workers()) == 2)
     until(lambda: not workers())
     assert before

@@ -49,3 +49,4 @@ def doubling(times):
 
 LONG_CONST = {"const": "river apple why " * 3750}
 ENDLESS = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
+SLOW_TO_COMPILE = {"type": "object", "patternProperties": {f"^p{at}x": {} for at in range(3000)}}

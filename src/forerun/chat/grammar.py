@@ -26,6 +26,7 @@ _NO_END = "look for a $ref that always leads back to itself, such as a required 
 _CAUSES = {
     "NoExtension": f"no JSON value satisfies it; {_NO_END}",
     "ff_tokens": f"it forces a text that is endless, or too long; {_NO_END}",
+    "schema too large": "written out, with every allOf and anyOf combined, it is past the limit of its size",
     "Current row has": "it leaves too many choices open at once; require more of its properties, or have fewer",
 }
 

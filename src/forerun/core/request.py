@@ -105,7 +105,7 @@ class Request:
         self.finish_reason = self.finish_reason or "cancelled"
 
     def fail(self, error: BaseException) -> None:
-        self.error, self.finish_reason = self.error or error, "cancelled"
+        self.error, self.finish_reason = error, "cancelled"
 
     def release(self, cache: Any) -> None:
         """It leaves the batch, for good or because it is preempted."""

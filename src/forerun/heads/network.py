@@ -1,4 +1,4 @@
-"""The heads in PyTorch. csrc/heads.cpp is the same arithmetic in the native core.
+"""The heads in PyTorch. csrc/models/heads.cpp is the same arithmetic in the native core.
 
 A state is the model's last hidden state before its final norm, and a token is its row of the LM head.
 Both are brought to unit RMS: the state is otherwise hundreds of times longer, and drowns the token.

@@ -39,9 +39,12 @@ class ThreadedRunner(Runner):
             self._abort_submitted()
 
     def close(self) -> None:
-        """Ends the thread, and the jobs that are left. It does not wait, as the garbage collector may call it."""
+        """Ends the thread, and the jobs that are left."""
         self._stopped = self._stopped or EngineStoppedError("the engine has been closed")
-        self._wake.put(None)
+        if threading.get_ident() != self._paused_by:
+            self._wake.put(None)
+            if threading.current_thread() is not self._thread:  # the garbage collector may call this there
+                self._thread.join()  # or it could be freeing the model while Python shuts down, which aborts
         super().close()
 
     def pause(self) -> None:

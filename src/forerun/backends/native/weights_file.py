@@ -42,7 +42,7 @@ class MappedWeights:
 
     def __init__(self, path: Path, header: bytes, size: int) -> None:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False  # passes may go on while Python exits
         self._stat, self._changed = os.fstat(self._descriptor), False
         trailer = os.pread(self._descriptor, _TRAILER.size + 1, size)
         if len(trailer) != _TRAILER.size or os.pread(self._descriptor, len(header), 0) != header:
