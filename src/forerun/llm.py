@@ -26,7 +26,7 @@ class Stream(Iterator[str]):
 
     def __init__(self, events: Generator[Token | Finished, None, None]) -> None:
         self.output: Output | None = None
-        self.source = "model"  # who drafted the latest piece: model, recycled, copied, predicted or heads
+        self.source = "model"  # who drafted the latest piece: the name of a Source, in lower case
         self._events = events
 
     def __next__(self) -> str:

@@ -55,7 +55,7 @@ class TableFile:
                 if (version := int(archive["version"])) > VERSION:
                     raise NewerTableError(f"{path} has format {version}, which needs a newer Forerun")
                 table = cls(
-                    archive["slots"],
+                    np.ascontiguousarray(archive["slots"]),
                     archive["weights"],
                     int(archive["lessons"]),
                     set(archive["warmed"].astype(np.uint64).tolist()),
@@ -70,5 +70,4 @@ class TableFile:
             raise
         except Exception as error:  # a damaged archive can raise almost anything
             raise DamagedTableError(f"{path} is damaged ({error})") from None
-        table.slots = np.ascontiguousarray(table.slots)
         return table

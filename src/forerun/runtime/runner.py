@@ -1,5 +1,6 @@
 """Jobs go in, events come out. Only the thread that steps touches the engine: all others leave it a message."""
 
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -171,6 +172,8 @@ class Runner:
                 self.engine.scheduler.sweep()
             for request in (job.request for job in jobs if job.request.finish_reason):
                 del self._live[request]
+                if request.error:
+                    traceback.clear_frames(request.error.__traceback__)  # they hold caches
                 if self._drafters:
                     self._drafters.release(request.tenant)
                     self._drafters.save_if_due()

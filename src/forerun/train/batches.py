@@ -22,7 +22,7 @@ class Batch:
     top_tokens: Tensor
     top_probabilities: Tensor
     positions: Tensor
-    roots: Tensor  # the rows that heads guess from
+    roots: Tensor  # the rows that heads draft from
     room: Tensor  # [root]: how many rows of its passage follow
     in_answer: Tensor  # [root]
 

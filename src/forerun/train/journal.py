@@ -46,6 +46,10 @@ class Journal:
     def is_past(self, share: float) -> bool:
         return monotonic() > self.deadline(share)
 
+    def fix_shards(self, names: list[str]) -> list[str]:
+        self.shards = names
+        return names
+
     def save(self) -> None:
         with storage.replacing(self._path, durable=False) as file:
             file.write(

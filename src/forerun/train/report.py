@@ -7,7 +7,7 @@ from io import BytesIO
 
 @dataclass(frozen=True)
 class Accuracy:
-    """For each head, the share of held-out positions where it guessed the model's likeliest token."""
+    """For each head, the share of held-out positions where it drafted the model's likeliest token."""
 
     top_1: list[float]
     top_5: list[float]

@@ -129,7 +129,7 @@ class _Run:
     def _features(self) -> list[Shard]:
         """The shards to train on. Computes those that are missing."""
         plan, journal = self._plan, self._journal
-        if journal.shards is None:
+        if (names := journal.shards) is None:
             self._collect("held-out", math.inf, _HELD_OUT_TIME, again=False)
             if not (plan.tokens or plan.minutes):
                 self._collect("training", math.inf, _FEATURES_TIME, again=False)
@@ -138,16 +138,13 @@ class _Run:
             )
             shards = self._store.shards("training")
             before = accumulate((shard.train_tokens for shard in shards), initial=0)
-            journal.shards = [
-                shard.path.name
-                for shard, total in zip(shards, before, strict=False)
-                if total < (plan.tokens or math.inf)
-            ]
+            needed = (shard for shard, total in zip(shards, before, strict=False) if total < (plan.tokens or math.inf))
+            names = journal.fix_shards([shard.path.name for shard in needed])
             if self._accelerator.is_main_process:
                 journal.save()
-        if missing := [name for name in journal.shards if not (self._store.folder / name).exists()]:
+        if missing := [name for name in names if not (self._store.folder / name).exists()]:
             raise InputError(f"{self._store.folder} has lost {missing[0]}; delete {plan.out / WORK} to start again")
-        return [Shard(self._store.folder / name) for name in journal.shards]
+        return [Shard(self._store.folder / name) for name in names]
 
     def _collect(self, part: str, tokens: float, time_share: float, *, again: bool) -> None:
         accelerator, journal = self._accelerator, self._journal

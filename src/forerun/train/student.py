@@ -109,13 +109,13 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def hits(self, batch: Batch) -> Tensor:
-        """For each head, in answers: how often the model's likeliest token was its first guess, how often among its
+        """For each head, in answers: how often the model's likeliest token was its first choice, how often among its
         first five, and how often it was asked."""
         rows, valid = batch.targets(self.network.design.depth)
         draft_head, counts = self.lm_head[self.vocabulary], []
         for outputs, targets, asked in zip(self.outputs(batch), rows, valid & batch.in_answer, strict=True):
             logits = functional.linear(outputs[asked], draft_head)
-            guesses = self.vocabulary[logits.topk(min(5, len(draft_head))).indices]
-            right = guesses == batch.top_tokens[targets[asked], :1]
+            drafted = self.vocabulary[logits.topk(min(5, len(draft_head))).indices]
+            right = drafted == batch.top_tokens[targets[asked], :1]
             counts.append(torch.stack([right[:, 0].sum(), right.sum(), asked.sum()]))
         return torch.stack(counts)

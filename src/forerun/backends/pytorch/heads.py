@@ -58,13 +58,13 @@ class TorchHeads:
         self._carried, self._level = self._network.augment(inputs, embedded, positions, attend, rows), 0
         for run in runs:
             run.cache.commit(range(len(run.tokens)))
-        return self._guess(embedded[rows])
+        return self._run_head(embedded[rows])
 
     def descend(self, parents: list[int], tokens: list[int]) -> TopK:
         self._carried, self._level = self._carried[self._tensor(parents)], self._level + 1
-        return self._guess(self._embed(tokens))
+        return self._run_head(self._embed(tokens))
 
-    def _guess(self, embedded: Tensor) -> TopK:
+    def _run_head(self, embedded: Tensor) -> TopK:
         self._carried, output = self._network.step(self._level, self._carried, embedded, self._network.read(embedded))
         logits = functional.linear(output, self._draft_head).float()
         # A vocabulary may have fewer tokens than a ranking has places.
