@@ -132,6 +132,15 @@ void keep_freed_memory() {
 #endif
 }
 
+// Left to itself, glibc raises its threshold to the largest block ever freed. A server's draft tables and request
+// bodies then fragment its heaps, which grow by hundreds of megabytes.
+void return_large_blocks() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 2 << 20);
+  mallopt(M_TRIM_THRESHOLD, 8 << 20);
+#endif
+}
+
 using RotaryParts = std::tuple<std::vector<float>, float>;
 
 void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim, int max_context, float epsilon,
@@ -194,6 +203,7 @@ void bind_cpu(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
   module.def("packed_bytes", checked_bytes);
   module.def("keep_freed_memory", keep_freed_memory);
+  module.def("return_large_blocks", return_large_blocks);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);

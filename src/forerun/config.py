@@ -142,8 +142,21 @@ class GenerationConfig(SamplingParams):
         return () if self.stop is None else (self.stop,) if isinstance(self.stop, str) else self.stop
 
 
+class EngineOptions(TypedDict, total=False):
+    """EngineConfig's fields as an editor sees them in `LLM`, less those that it names itself."""
+
+    heads: str | Path | None
+    backend: str
+    device: str | None
+    learn: bool
+    progress: bool
+    parse_special: bool
+    max_batch: int
+    cache_gb: float | None
+
+
 class GenerationOptions(TypedDict, total=False):
-    """GenerationConfig's fields as an editor sees them in `generate`, less those that it names itself."""
+    """The same for GenerationConfig and `generate`."""
 
     top_k: int
     top_p: float

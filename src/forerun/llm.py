@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 from forerun.chat.events import Finished, Output, Token
 from forerun.chat.request import GenerationRequest, Message, as_prompt
-from forerun.config import DEFAULT_MODEL, EngineConfig, GenerationConfig, GenerationOptions
+from forerun.config import DEFAULT_MODEL, EngineConfig, EngineOptions, GenerationConfig, GenerationOptions
 from forerun.errors import InputError
 from forerun.runtime.build import Builder
 from forerun.runtime.job import Job, JobMaker
@@ -56,7 +56,7 @@ class LLM:
         drafter: str = "auto",
         tree_nodes: int | None = None,
         threads: int | None = None,
-        **options: Any,
+        **options: Unpack[EngineOptions],
     ) -> None:
         self._config = config = EngineConfig(
             model=model, quant=quant, drafter=drafter, tree_nodes=tree_nodes, threads=threads, **options

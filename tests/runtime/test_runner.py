@@ -15,7 +15,7 @@ from support.servers import until
 
 import forerun
 from forerun import LLM, ForerunError
-from forerun.config import GenerationConfig, GenerationOptions
+from forerun.config import EngineConfig, EngineOptions, GenerationConfig, GenerationOptions
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +38,13 @@ def test_one_place_builds_an_engine():
     ]
 
 
-def test_an_editor_sees_every_option_of_generate():
-    named = inspect.signature(LLM.generate).parameters.keys()
-    assert {field.name for field in dataclasses.fields(GenerationConfig)} - named == set(
-        GenerationOptions.__annotations__
-    )
+@pytest.mark.parametrize(
+    ("call", "config", "typed"),
+    [(LLM, EngineConfig, EngineOptions), (LLM.generate, GenerationConfig, GenerationOptions)],
+)
+def test_an_editor_sees_every_option(call, config, typed):
+    named = inspect.signature(call).parameters.keys()
+    assert {field.name for field in dataclasses.fields(config)} - named == set(typed.__annotations__)
 
 
 BUSY_NEIGHBOUR = """

@@ -13,6 +13,7 @@ from support.schemas import LONG_CONST, SLOW_TO_COMPILE, chain, doubling, respon
 from support.servers import CHAT, COMPLETE, Endpoint, serving, until, user
 
 ENDLESS = {"prompt": "on and on", "max_tokens": 150_000, "ignore_eos": True}
+RESIDENT = "process_resident_memory_bytes"
 
 
 def refusal(server, **fields):
@@ -23,7 +24,7 @@ def refusal(server, **fields):
 
 @pytest.mark.parametrize(
     "schema",
-    [chain(1000), chain(5000, anchors=True), chain(20_000, lambda ref: {"anyOf": [ref]}, anchors=True), doubling(40)],
+    [chain(1000), chain(5000, anchors=True), chain(12_000, lambda ref: {"anyOf": [ref]}, anchors=True), doubling(40)],
     ids=["pointers", "anchors", "branches", "doubling"],
 )
 def test_no_schema_ends_the_server(small, schema):
@@ -61,6 +62,14 @@ def test_what_is_far_too_long_is_refused(small, real):
     assert "at most 50000" in refusal(small, messages=user("") * 250_000)
     assert "over 16384 tokens" in refusal(real, messages=user("a b " * 900_000))
     assert "prediction has over" in refusal(real, prediction={"type": "content", "content": "a b " * 900_000})
+
+
+def test_many_choices_of_a_large_schema_take_little_memory(small):
+    assert "the limit is 1048576" in refusal(small, **response_format({"description": "x" * 2**20}))
+    large, before = response_format({"enum": [1, 2], "description": "x" * 10**6}), small.metric(RESIDENT)
+    stream = small.chat("hi", n=128, stream=True, **large)
+    peak = max(small.metric(RESIDENT) for chunk in stream if chunk.choices[0].index % 16 == 0)
+    assert peak - before < 150e6  # 128 pairs of matchers are 256 MB
 
 
 def test_a_long_constant_is_written_out(small):

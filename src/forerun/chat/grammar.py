@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import count
 from time import monotonic, thread_time
 from typing import TYPE_CHECKING
@@ -84,12 +85,20 @@ class Grammar:
     """
 
     def __init__(self, vocabulary: Vocabulary, start: LLMatcher) -> None:
-        self._vocabulary = vocabulary
-        self._answer, self._drafts = start.deep_copy(), start.deep_copy()
+        self._vocabulary, self._start = vocabulary, start
         self._behind: list[int] = []  # tokens that the second matcher has yet to see
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._mask: Future[Mask] | None = None
         self._deadline, self._slow = 0.0, False
+
+    # A copy can take megabytes, so it is made only once the answer has left the queue.
+    @cached_property
+    def _answer(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    @cached_property
+    def _drafts(self) -> LLMatcher:
+        return self._start.deep_copy()
 
     def ready(self) -> bool:
         mask = self._mask or self._begin([])

@@ -15,7 +15,8 @@ from forerun.config import GenerationConfig
 from forerun.errors import ForerunError, InputError
 from forerun.text.special import SpecialTokens, pattern_of
 
-_SAMPLE_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+MAX_GRAMMAR_CHARACTERS = 2**20
+_SAMPLE_ROLES = ("user assistant user", "system user", "user assistant tool")
 
 
 class ChatText(NamedTuple):
@@ -43,11 +44,12 @@ class Renderer:
         self._template, self._special = template, special
         tags = special.ids.keys() - special.control
         self.tags = {tag: special.ids[tag] for tag in sorted(tags) if special.ids[tag] not in end_ids}
-        # Some tokenizers do not mark the tags between turns as special.
-        sample = ""
-        with suppress(ForerunError):
-            sample = template.render(_SAMPLE_CHAT, finished=True) if tags else ""
-        self._protected = frozenset(() if parse_special else special.control | {tag for tag in tags if tag in sample})
+        # Some tokenizers do not mark the tags between turns as special, so the template is asked which they are.
+        samples = ""
+        for roles in _SAMPLE_ROLES if tags else ():
+            with suppress(ForerunError):
+                samples += template.render([{"role": role, "content": "a"} for role in roles.split()], finished=True)
+        self._protected = frozenset(() if parse_special else special.control | {tag for tag in tags if tag in samples})
 
     def render(self, request: GenerationRequest) -> RenderedRequest:
         grammar = self.grammar(request, self.tags)
@@ -59,8 +61,14 @@ class Renderer:
 
     def grammar(self, request: GenerationRequest, tags: Mapping[str, int]) -> str | None:
         if use := request.tools:
-            return tools.grammar(use, request.schema, tags)
-        return None if request.schema is None else f"start: {json_rule(request.schema)}"
+            lark = tools.grammar(use, request.schema, tags)
+        elif request.schema is not None:
+            lark = f"start: {json_rule(request.schema)}"
+        else:
+            return None
+        if len(lark) > MAX_GRAMMAR_CHARACTERS:
+            raise InputError(f"the schemas together have {len(lark)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
+        return lark
 
     def prompt(self, prompt: Prompt) -> RenderedPrompt:
         if not isinstance(prompt, ChatRequest):
@@ -69,22 +77,33 @@ class Renderer:
             replace(prompt, messages=plain_messages(prompt.messages)), self._template.source or ""
         )
         # Digits go through any filter of a template unchanged. Put after a token's first character, they disarm it.
-        mark, special = str(secrets.randbits(96)), self._special
-        starts = re.compile(f"(?={pattern_of(self._protected)}).", re.DOTALL)
-
-        def escaped(value: Any) -> Any:
-            if isinstance(value, str):
-                return starts.sub(rf"\g<0>{mark}", value)
-            if isinstance(value, Mapping):
-                return {escaped(key): escaped(item) for key, item in value.items()}
-            return [escaped(item) for item in value] if isinstance(value, list | tuple) else value
-
-        try:
-            chat = replace(chat, messages=escaped(chat.messages), variables=escaped(chat.variables))
-        except RecursionError:
-            raise InputError("a message or a variable of the template is nested too deeply") from None
-        text = self._template.render(chat.messages, finished=chat.finished, variables=chat.variables)
-        if mark not in text and not (special.normalized and self._protected):
+        mark, special, protected = str(secrets.randbits(96)), self._special, self._protected
+        text = self._marked(chat, mark, protected, protected & special.control)
+        # A template that edits or joins texts could assemble a token from pieces. It shows as one more than there is
+        # with every first character disarmed, which is not done at once, as templates look for such text as </think>.
+        firsts, armed = frozenset(token[0] for token in protected), re.compile(f"{pattern_of(protected)}(?!{mark})")
+        strict = self._marked(chat, mark, firsts, firsts)
+        if len(armed.findall(text)) > len(armed.findall(strict)):
+            text = strict
+        if mark not in text and not (special.normalized and protected):
             return ChatText(text, aliased=False)
         text = re.sub(f"{pattern_of(frozenset(special.ids))}(?!{mark})", lambda found: special.alias(found[0]), text)
         return ChatText(text.replace(mark, ""), aliased=True)
+
+    def _marked(self, chat: ChatRequest, mark: str, texts: frozenset[str], in_answers: frozenset[str]) -> str:
+        """The model's own turns keep the tags that it can write, such as </think>."""
+        starts, own = (re.compile(f"(?={pattern_of(these)}).", re.DOTALL) for these in (texts, in_answers))
+        try:
+            messages = [_mark(one, own if one["role"] == "assistant" else starts, mark) for one in chat.messages]
+            variables = _mark(chat.variables, starts, mark)
+        except RecursionError:
+            raise InputError("a message or a variable of the template is nested too deeply") from None
+        return self._template.render(messages, finished=chat.finished, variables=variables)
+
+
+def _mark(value: Any, starts: re.Pattern[str], mark: str) -> Any:
+    if isinstance(value, str):
+        return starts.sub(lambda found: found[0] + mark, value)
+    if isinstance(value, Mapping):
+        return {_mark(key, starts, mark): _mark(item, starts, mark) for key, item in value.items()}
+    return [_mark(item, starts, mark) for item in value] if isinstance(value, list | tuple) else value

@@ -109,7 +109,7 @@ class Request:
 
     def release(self, cache: Any) -> None:
         """It leaves the batch, for good or because it is preempted."""
-        self.sampler.drop_noise()
+        self.sampler.release(finished=bool(self.finish_reason))
         if self._takes_cache and self.finish_reason in ("stop", "length"):
             self._takes_cache(cache)
 

@@ -100,8 +100,10 @@ class Sampler:
             self._noise.append(gumbel_noise(self.seed, self._position + len(self._noise), self._vocab_size))
         return self._noise[:positions]
 
-    def drop_noise(self) -> None:
+    def release(self, *, finished: bool) -> None:
+        """Frees what is large."""
         self._noise = []
+        self.constraint = None if finished else self.constraint
 
     def pick(self, logits: Floats | int) -> int:
         if isinstance(logits, int):

@@ -112,7 +112,7 @@ class Scheduler:
         """How many more tokens of which prompts to compute. The nearest to its end goes first."""
         pending = [slot for slot in slots if not slot.decoding]
         spare = self.pacer.rows if paced else self._backend.prefill_rows
-        reserved = spare // 4  # for the oldest, so that short prompts cannot starve a long one
+        reserved = -(-spare // 4)  # for the oldest, so that short prompts cannot starve a long one
         for slot in sorted(pending, key=lambda slot: slot.known - slot.prefilled):
             reserved = 0 if slot is pending[0] else reserved
             if spare > reserved:

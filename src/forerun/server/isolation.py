@@ -10,7 +10,7 @@ import resource
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import cache
@@ -44,23 +44,32 @@ class Workers:
 
     async def run(self, work: Callable[[], _Result]) -> _Result:
         """Reserve a worker first."""
-        task = asyncio.ensure_future(to_process.run_sync(_within_limits, work, cancellable=True))
-        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # or asyncio would log its message
         try:
-            return await asyncio.shield(task)
-        except BrokenWorkerProcess:
+            return await to_the_end(to_process.run_sync(_within_limits, work, cancellable=True), _GRACE_SECONDS)
+        except BrokenWorkerProcess as error:
+            if error.args:  # only a failure to start has a message
+                raise ApiError(503, "the server could not start a worker process") from None
             limits = f"{_CPU_SECONDS} seconds, {_MEMORY_BYTES >> 30} GiB of memory or {STACK_BYTES >> 20} MiB of stack"
             raise ApiError(400, f"the request or its schema is too complex: it passed the limit of {limits}") from None
-        finally:
-            if not task.done():
-                asyncio.get_running_loop().call_later(_GRACE_SECONDS, task.cancel)
-                await asyncio.wait([task])
+
+
+async def to_the_end(work: Awaitable[_Result], grace_seconds: float = _CPU_SECONDS) -> _Result:
+    """If its caller is cancelled, it waits a while for the work, so that the worker stays reserved meanwhile."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())  # or asyncio would log its message
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if not task.done():
+            asyncio.get_running_loop().call_later(grace_seconds, task.cancel)
+            await asyncio.wait([task])
 
 
 @cache
 def _confine() -> None:
     os.nice(5)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches it too, while the server drains
+    for number in signal.SIGINT, signal.SIGTERM:  # they often go to the whole group, while the server drains
+        signal.signal(number, signal.SIG_IGN)
     threading.stack_size(STACK_BYTES)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold the request's text
     with suppress(OSError, ValueError):  # only Linux says how large the process is

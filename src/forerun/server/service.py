@@ -9,13 +9,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from prometheus_client import Metric
 
+from forerun import _native
 from forerun.chat.events import Aborted, Event, Finished, Token
 from forerun.config import ServerConfig
 from forerun.errors import ContextError, ForerunError, InputError, ModelLostError
@@ -24,7 +24,7 @@ from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
 from forerun.server.call import Call, Chunk, Json, Reply, ReplyContext
 from forerun.server.errors import ApiError, failure, queue_is_full
-from forerun.server.isolation import SMALL_BODY_BYTES, STACK_BYTES, WORKERS, Workers
+from forerun.server.isolation import SMALL_BODY_BYTES, STACK_BYTES, Workers, to_the_end
 from forerun.server.metrics import Metrics
 from forerun.server.prepare import Prepared, prepare, prepare_small
 
@@ -37,6 +37,7 @@ class Service:
     def __init__(self, config: ServerConfig) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         threading.stack_size(4 * STACK_BYTES)  # so that a grammar which a worker survived is safe here
+        _native.return_large_blocks()
         self._config = config = replace(config, cache_gb=config.cache_gb or default_cache_gb())
         builder = Builder(config)
         self._model = model = Model(config)
@@ -49,7 +50,6 @@ class Service:
         )
         self._maker = JobMaker(model, runner.max_context, bounds_predictions=True)
         self._metrics, self._workers = Metrics(scheduler), Workers()
-        self._threads = ThreadPoolExecutor(WORKERS, "jobs")
         self._load = Counter[str | None]()  # each tenant's answers, from their arrival to their end
         self._model_lost = False
         self._started = int(time.time())
@@ -118,7 +118,7 @@ class Service:
             return await asyncio.to_thread(self._jobs, call, small)
         async with self._workers.reserved(call.tenant):
             prepared = await self._workers.run(partial(prepare, call, renderer))
-            return await asyncio.wrap_future(self._threads.submit(self._jobs, call, prepared))
+            return await to_the_end(asyncio.to_thread(self._jobs, call, prepared))
 
     def _jobs(self, call: Call, prepared: Prepared) -> tuple[bool, list[Job], Reply]:
         model, request = self._model, prepared.request

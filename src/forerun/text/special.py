@@ -30,7 +30,7 @@ class SpecialTokens:
         added = {
             number: token
             for number, token in tokenizer.get_added_tokens_decoder().items()
-            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+            if token.special or token.content[:1] + token.content[-1:] in ("<>", "[]")
         }
         return cls(
             {token.content: number for number, token in added.items()},
@@ -63,7 +63,7 @@ def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
     return json.dumps(settings)
 
 
-@lru_cache(8)
+@lru_cache(16)
 def pattern_of(tokens: frozenset[str]) -> str:
     """A regular expression for the longest of them. It is a trie, since some models have thousands."""
     return _trie(sorted(tokens)) if tokens else "(?!)"
