@@ -16,7 +16,26 @@ if not os.path.exists("/dev/nvidiactl"):
 CPP_CHECKS = {"checks_of_kernels": kernel_checks.POSSIBLE, "checks_with_sanitizers": kernel_checks.CAN_SANITIZE}
 
 
+# Left out of `pytest -m "not slow"`: compilers, clusters, training, PyTorch, and real models.
+SLOW = (
+    *(f"backends/test_{name}" for name in ("accuracy", "contract", "other_cpus", "sanitizers", "torch", "tuned_check")),
+    *(f"server/test_{name}" for name in ("cluster", "guards", "stress")),
+    *(
+        "bench/",
+        "checkpoint/test_hub",
+        "released/test_commands",
+        "test_dropin",
+        "test_field_faults",
+        "train/test_train",
+    ),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker("slow")
     items.sort(key=lambda item: any(name in item.fixturenames for name in CPP_CHECKS))
 
 

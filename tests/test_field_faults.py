@@ -78,7 +78,7 @@ def test_max_tokens_is_exact(llm):
 
 
 def test_the_context_is_filled_and_never_exceeded(llm, monkeypatch):
-    monkeypatch.setattr(llm._model.backend, "max_context", 29)  # LOOP has 25 tokens
+    monkeypatch.setattr(llm._maker, "_max_context", 29)  # LOOP has 25 tokens
     output = llm.generate(LOOP)
     assert (len(output.token_ids), output.finish_reason, output.stats.steps) == (4, "length", 1)
 

@@ -133,7 +133,7 @@ def test_top_k(backend):
         ([1, 2], [-1, 1], 1, "before its children"),
         ([1, 2], [-1, -1], 1, "before its children"),
         ([1], [0], 1, "before its children"),
-        ([1], [-1], 2, "n_logits"),
+        ([1], [-1], 2, "scored"),
         ([1] * 321, list(range(-1, 320)), 0, "context"),
         ([1] * 1025, [-1] + [0] * 1024, 0, "1024"),
     ],

@@ -63,6 +63,8 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
         if not work.is_dir():
             raise InputError(f"every process must see the same folder {plan.out}; put it on a shared file system")
         result = _Run(plan, model, examples, accelerator, started).finish(threads)
+        # A process that exits right after its last step can abort, while PyTorch's threads still free its tensors.
+        accelerator.wait_for_everyone()
         accelerator.end_training()
     if result:
         shutil.rmtree(work)
