@@ -8,14 +8,12 @@
 
 namespace forerun::FORERUN_ISA {
 
-constexpr ptrdiff_t kPlaneAhead = 512;   // bytes prefetched in each plane of an integer format
+constexpr ptrdiff_t kPlaneAhead = 2048;  // bytes prefetched in each plane of an integer format
 constexpr ptrdiff_t kFloatAhead = 4096;  // and in the one stream of a float format
 constexpr int kRowsPerSweep = 120;       // their sums stay in the first-level cache
 
-using Sums = float[kPanel];
-
 template <Format Kind, int First, int End, int Rows>
-[[gnu::always_inline]] inline void add_quads(const IntegerBlock& block, const ByteInput* inputs, Sums* sums) {
+[[gnu::always_inline]] inline void add_quads(const IntegerBlock& block, const ByteInput* inputs, Vector* sums) {
   Ints dots[Rows][kParts];
   dot<Kind, First, End>(block, inputs, dots);
   Scales scales = scales_of(Kind, block);
@@ -23,55 +21,84 @@ template <Format Kind, int First, int End, int Rows>
   for (int row = 0; row < Rows; ++row) {
     Vector product = by_part([&](int p) { return to_floats(dots[row][p]); }) * (First ? scales.second : scales.first);
     if (has_minimum(Kind)) product = fma(scales.second, splat(inputs[row].sum), product);
-    store(sums[row], fma(product, splat(inputs[row].scale), load(sums[row])));
+    sums[row] = fma(product, splat(inputs[row].scale), sums[row]);
   }
 }
 
 template <Format Kind, int Rows>
-[[gnu::always_inline]] inline void integer_tile(const IntegerBlock& block, const ByteInput* inputs, Sums* sums) {
+[[gnu::always_inline]] inline void integer_tile(const IntegerBlock& block, const ByteInput* inputs, Vector* sums) {
   constexpr int kQuads = kBlock / 4;
   add_quads<Kind, 0, has_halves(Kind) ? kQuads / 2 : kQuads, Rows>(block, inputs, sums);
   if constexpr (has_halves(Kind)) add_quads<Kind, kQuads / 2, kQuads, Rows>(block, inputs, sums);
 }
 
-template <Format Kind, int LastRows>
-[[gnu::noinline]] void integer_sweep(IntegerBlock block, int blocks, const ByteInput* inputs, int stride, int rows,
-                                     Sums* sums) {
+// Calls body(block, inputs) for each block of a panel, while the later ones arrive.
+template <Format Kind, class Body>
+[[gnu::always_inline]] inline void for_blocks(const Product& product, int panel, int first, Body body) {
   constexpr int kPlanes = code_bits(Kind);
+  IntegerBlock block = integer_block(product.weights, first_block(product.weights, panel));
+  auto* inputs = reinterpret_cast<const ByteInput*>(product.rows.blocks) + first;
+  int blocks = ceil_div(product.weights.inputs, kBlock), stride = product.rows.count;
   for (int done = 1; done <= blocks; ++done, inputs += stride) {
 #pragma GCC unroll 8
     for (int plane = 0; plane < kPlanes; ++plane) prefetch(block.codes + plane * block.plane, kPlaneAhead);
     prefetch(block.scales, kPlaneAhead);
     if (has_spans(Kind)) prefetch(block.factors, kPlaneAhead);
-    int row = 0;
-    for (; row < rows - LastRows; row += kTile) integer_tile<Kind, kTile>(block, inputs + row, sums + row);
-    integer_tile<Kind, LastRows>(block, inputs + row, sums + row);
+    body(block, inputs);
     block.codes += kCacheLine, block.factors += factor_count(Kind);
     if (done % blocks_per_scale(Kind) == 0) block.scales += scale_count(Kind);
   }
 }
 
+// All the rows, tile after tile in each block.
+template <Format Kind, int LastRows>
+[[gnu::noinline]] void sweep_in_memory(const Product& product, int panel, int first, int rows, Vector* sums) {
+  for_blocks<Kind>(product, panel, first,
+                   [&](const IntegerBlock& block, const ByteInput* inputs) __attribute__((always_inline)) {
+                     int row = 0;
+                     for (; row < rows - LastRows; row += kTile)
+                       integer_tile<Kind, kTile>(block, inputs + row, sums + row);
+                     integer_tile<Kind, LastRows>(block, inputs + row, sums + row);
+                   });
+}
+
+// One tile's rows, whose sums never leave their registers.
+template <Format Kind, int Rows>
+[[gnu::noinline]] void sweep_in_registers(const Product& product, int panel, int first, Vector* sums) {
+  Vector totals[Rows] = {};
+  for_blocks<Kind>(product, panel, first,
+                   [&](const IntegerBlock& block, const ByteInput* inputs)
+                       __attribute__((always_inline)) { integer_tile<Kind, Rows>(block, inputs, totals); });
+#pragma GCC unroll 16
+  for (int row = 0; row < Rows; ++row) sums[row] = totals[row];
+}
+
 template <Format Kind>
-void integer_panel(const Product& product, int panel, int first, int count, Sums* sums) {
-  const Matrix& weights = product.weights;
-  with_count((count - 1) % kTile + 1, [&](auto last) {
-    integer_sweep<Kind, last.value>(
-        integer_block(weights, first_block(weights, panel)), ceil_div(weights.inputs, kBlock),
-        reinterpret_cast<const ByteInput*>(product.rows.blocks) + first, product.rows.count, count, sums);
-  });
+void integer_panel(const Product& product, int panel, int first, int count, Vector* sums) {
+  if constexpr (kSumsFitRegisters) {
+    for (int row = 0, tiles = ceil_div(count, kTile); tiles > 0; --tiles)
+      with_count(ceil_div(count - row, tiles), [&](auto rows) {
+        sweep_in_registers<Kind, rows.value>(product, panel, first + row, sums + row);
+        row += rows.value;
+      });
+  } else {
+    with_count((count - 1) % kTile + 1,
+               [&](auto last) { sweep_in_memory<Kind, last.value>(product, panel, first, count, sums); });
+  }
 }
 
 template <class T>
-void float_panel(const Product& product, int panel, int first, int count, Sums* sums) {
+void float_panel(const Product& product, int panel, int first, int count, Vector* sums) {
   auto* inputs = reinterpret_cast<const FloatInput*>(product.rows.blocks) + first;
   auto* block = reinterpret_cast<const FloatBlock<T>*>(product.weights.data) + first_block(product.weights, panel);
   for (int start = 0; start < product.weights.inputs; start += kBlock, ++block, inputs += product.rows.count)
-    multiply_floats<T>({inputs->values, kBlock, block->values[0], kPanel, 0, kBlock, sums[0], kPanel, kFloatAhead},
+    multiply_floats<T>({inputs->values, kBlock, block->values[0], kPanel, 0, kBlock, reinterpret_cast<float*>(sums),
+                        kPanel, kFloatAhead},
                        count, 1);
 }
 
-inline void panel_sums(const Product& product, int panel, int first, int count, Sums* sums) {
-  for (int row = 0; row < count; ++row) store(sums[row], splat(0));
+inline void panel_sums(const Product& product, int panel, int first, int count, Vector* sums) {
+  for (int row = 0; row < count; ++row) sums[row] = splat(0);
   switch (product.weights.format) {
     case Format::f32: return float_panel<float>(product, panel, first, count, sums);
     case Format::f16: return float_panel<Half>(product, panel, first, count, sums);
@@ -95,18 +122,21 @@ inline Vector activate(Activation activation, Vector x) {
 }
 
 inline void multiply(const Product& product, int panel) {
-  alignas(kCacheLine) Sums sums[kRowsPerSweep], gates[kRowsPerSweep];
+  alignas(kCacheLine) Vector sums[kRowsPerSweep], gates[kRowsPerSweep];
   bool gated = product.epilogue == Epilogue::gate;
   for (int first = 0; first < product.rows.count; first += kRowsPerSweep) {
     int count = least(kRowsPerSweep, product.rows.count - first);
+    // Another core read these lines last. Claiming them now saves a wait at the end.
+    for (int row = 0; row < count; ++row)
+      __builtin_prefetch(product.out + (first + row) * product.stride + panel * kPanel, 1);
     if (gated) panel_sums(product, 2 * panel, first, count, gates);
     panel_sums(product, gated ? 2 * panel + 1 : panel, first, count, sums);
     for (int row = 0; row < count; ++row) {
       float* out = product.out + (first + row) * product.stride + panel * kPanel;
       Vector scale = splat(product.rows.scales[first + row]);
-      Vector value = load(sums[row]) * scale;
+      Vector value = sums[row] * scale;
       if (gated || product.epilogue == Epilogue::gate_by_out)
-        value = value * activate(product.activation, gated ? load(gates[row]) * scale : load(out));
+        value = value * activate(product.activation, gated ? gates[row] * scale : load(out));
       store(out, product.epilogue == Epilogue::add ? load(out) + value : value);
     }
   }

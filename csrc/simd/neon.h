@@ -11,6 +11,7 @@ using Floats = float32x4_t;
 using Ints = int32x4_t;
 constexpr int kWidth = 4;
 constexpr int kTile = 5;
+constexpr bool kSumsFitRegisters = false;
 constexpr int kParts = kPanel / kWidth;
 
 inline Floats splat_part(float value) { return vdupq_n_f32(value); }

@@ -12,6 +12,7 @@ using Floats = float;
 using Ints = int32_t;
 constexpr int kWidth = 1;
 constexpr int kTile = 1;
+constexpr bool kSumsFitRegisters = false;
 constexpr int kParts = kPanel;
 
 inline Floats splat_part(float value) { return value; }

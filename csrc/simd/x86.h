@@ -1,4 +1,4 @@
-// Registers and integer dot products for AVX2, and for AVX-512 with or without VNNI.
+// Registers and integer dot products for AVX2 and AVX-512, each with or without VNNI.
 #pragma once
 
 #ifndef FORERUN_EMULATED  // the tests supply emulated intrinsics instead
@@ -105,17 +105,31 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
                       _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+// Adds the products of each lane's four codes with the same four values.
 #ifdef FORERUN_VNNI
 constexpr bool kWideSums = true;
-inline Ints add_products(Ints sums, Ints codes, Ints values) { return _mm512_dpbusd_epi32(sums, codes, values); }
+inline Ints add_products(Ints sums, Ints codes, const int8_t* values) {
+#if defined(FORERUN_EMULATED)
+  return MM(dpbusd_epi32)(sums, codes, broadcast(values));
+#elif defined(FORERUN_AVX512)
+  // Compilers make the broadcast an instruction of its own, which costs a tenth of the speed.
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(values)));
+  return sums;
+#else
+  return _mm256_dpbusd_avx_epi32(sums, codes, broadcast(values));
+#endif
+}
 #else
 // The sums stay 16 bits wide for the whole block, which halves the work.
 // They may wrap on the way; the formats see to it that they end in range.
 constexpr bool kWideSums = false;
-inline Ints add_products(Ints sums, Ints codes, Ints values) {
-  return MM(add_epi16)(sums, MM(maddubs_epi16)(codes, values));
+inline Ints add_products(Ints sums, Ints codes, const int8_t* values) {
+  return MM(add_epi16)(sums, MM(maddubs_epi16)(codes, broadcast(values)));
 }
 #endif
+
+// Whether a tile has room for its rows' float sums beside their integer ones.
+constexpr bool kSumsFitRegisters = kWidth == 16 && kWideSums;
 
 // Nothing bounds the codes of q8_0, so for narrow sums they are taken a nibble at a time.
 constexpr bool by_nibbles(Format format) { return !kWideSums && format == Format::q8_0; }
@@ -155,12 +169,11 @@ template <Format Kind, Take Bits, int First, int End, int Rows>
     }
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
-      Ints values = broadcast(inputs[row].values + quad * 4);
       for (int part = 0; part < kParts; ++part) {
         Ints sum = quad > First               ? sums[row][part]
                    : Bits == Take::low_nibble ? MM_BITS(setzero)()
                                               : broadcast(First ? &inputs[row].second_offset : &inputs[row].offset);
-        sums[row][part] = pinned(add_products(sum, codes[part], values));
+        sums[row][part] = pinned(add_products(sum, codes[part], inputs[row].values + quad * 4));
       }
     }
     asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in

@@ -19,8 +19,8 @@ def x86_digest(checks_of_kernels):
     return checks_of_kernels["x86"].result()[1]
 
 
-def test_avx512_equals_the_scalar_kernels(checks_of_kernels):
-    assert checks_of_kernels["x86"].result()[0] == ["avx512vnni", "avx512", "avx2", "scalar"]
+def test_avx512_and_vnni_equal_the_scalar_kernels(checks_of_kernels):
+    assert checks_of_kernels["x86"].result()[0] == ["avx512vnni", "avx512", "avxvnni", "avx2", "scalar"]
 
 
 def test_neon_equals_the_scalar_kernels_and_x86(checks_of_kernels, x86_digest):
