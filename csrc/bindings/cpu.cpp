@@ -180,8 +180,8 @@ void Layers::add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gai
 
 std::vector<TreeInput> trees_of(Feeds feeds) {
   std::vector<TreeInput> trees;
-  for (auto& [cache, tokens, parents, n_logits] : feeds)
-    trees.push_back({cache, std::move(tokens), std::move(parents), n_logits});
+  for (auto& [cache, tokens, parents, n_logits, computed] : feeds)
+    trees.push_back({cache, std::move(tokens), std::move(parents), n_logits, computed});
   return trees;
 }
 

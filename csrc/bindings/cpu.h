@@ -70,7 +70,7 @@ struct Layers {
   bool half_cache;
 };
 
-using Feeds = std::vector<std::tuple<KvCache*, std::vector<int>, std::vector<int>, int>>;
+using Feeds = std::vector<std::tuple<KvCache*, std::vector<int>, std::vector<int>, int, int>>;
 
 std::vector<TreeInput> trees_of(Feeds feeds);
 

@@ -41,7 +41,7 @@ class Draft {
     request_.head_nodes.clear();
   }
 
-  // Takes the heads' top tokens after the root at first, and then after the nodes that `deepen` named.
+  // Takes the heads' top tokens after the root at first, and then after the nodes that `deepen` or `expand` named.
   void hint(Array<const int32_t, 2> top, Array<const float, 2> probabilities) {
     std::vector<HeadNode>& head_nodes = request_.head_nodes;
     if (head_nodes.empty()) head_nodes.push_back({-1, -1, {}}), level_start_ = 0, depth_ = 0;
@@ -63,6 +63,18 @@ class Draft {
     return std::tuple(std::move(parents), std::move(tokens), reach);
   }
 
+  // The nodes that a draft model should run on next: their parents' places among all that it has been given for this
+  // tree, their tokens, and the Expansion's numbers.
+  auto expand(int nodes, float min_reach, float least, int width) {
+    require(length() > 0, "a tree needs a root");
+    level_start_ = request_.head_nodes.size();
+    Expansion expansion = drafter_.expand(request_, nodes, min_reach, least, width);
+    Tokens parents, tokens;
+    for (const HeadNode& node : std::span(request_.head_nodes).subspan(level_start_))
+      parents.push_back(node.parent), tokens.push_back(node.token);
+    return std::tuple(std::move(parents), std::move(tokens), expansion.doubt, expansion.surplus);
+  }
+
   auto grow(int nodes, float min_reach) {
     require(length() > 0, "a tree needs a root");
     DraftTree tree = drafter_.grow(request_, nodes, min_reach);
@@ -78,7 +90,8 @@ class Draft {
     for (int node : path)
       require(node >= 0 && node < nodes && parents[node] == std::exchange(parent, node), "not a path");
     require(!path.empty(), "not a path");
-    drafter_.observe(request_, {tokens, parents, {}, {}}, path, checked({&last, 1})[0], rankings(top, probabilities));
+    drafter_.observe(request_, {tokens, parents, {}, {}, {}}, path, checked({&last, 1})[0],
+                     rankings(top, probabilities));
   }
 
   void observe_prompt(int end, Array<const int32_t, 2> top, Array<const float, 2> probabilities) {
@@ -153,6 +166,7 @@ void bind_drafter(nb::module_& module) {
       .def("begin", &Draft::begin)
       .def("hint", &Draft::hint)
       .def("deepen", &Draft::deepen)
+      .def("expand", &Draft::expand)
       .def("grow", &Draft::grow)
       .def("observe", &Draft::observe)
       .def("observe_prompt", &Draft::observe_prompt);

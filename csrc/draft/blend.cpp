@@ -8,7 +8,8 @@ namespace {
 
 constexpr float kSmoothing = 0.01f;  // added before a logarithm: a source that is silent has not ruled a token out
 
-// Where the weights settled with Clover-2 heads on SmolLM2-135M, over the built-in warm-up prompts.
+// Where the weights settled with Clover-2 heads on SmolLM2-135M, over the built-in warm-up prompts. A draft model
+// starts there too.
 constexpr Blend::Values kInitialWeights = {0.2, 0.45, 0.2, -0.25, 0.85, 0.55, 0.25, 0.1, 0.15, 0.1, -0.25, 0, 0, -0.6};
 
 // From 0 for a probability of 0 to 1 for certainty.
@@ -16,7 +17,7 @@ float log_scaled(float probability) { return rough_log(1 + probability / kSmooth
 
 }  // namespace
 
-Blend::Blend(bool heads_only) : weights_(heads_only ? Blend::Values{} : kInitialWeights), heads_only_(heads_only) {
+Blend::Blend(Kind kind) : weights_(kind == Kind::heads_only ? Values{} : kInitialWeights), kind_(kind) {
   mean_squares_.fill(0.05f);
 }
 
@@ -27,8 +28,9 @@ void Blend::score(std::span<Candidate> candidates, int depth, float temperature)
     heads += candidate.head_probability, best_head = std::max(best_head, candidate.head_probability);
   }
   // With weights of zero, the result is the mean of the two.
-  float share = heads_only_ ? 1 : 0.5f, none = std::max(1 - share * (others + heads), 1e-3f);
+  float share = kind_ == Kind::heads_only ? 1 : 0.5f, none = std::max(1 - share * (others + heads), 1e-3f);
   float total = none, capped = std::min(temperature, 2.f);
+  if (kind_ == Kind::draft_model) depth = 0;  // only heads get worse from level to level
   features_.clear();
   for (Candidate& candidate : candidates) {
     float other = candidate.probability, head = candidate.head_probability;

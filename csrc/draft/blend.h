@@ -1,4 +1,4 @@
-// Combines the trained heads' probability for each candidate with the calibrator's. Learns online.
+// Combines a network's probability for each candidate with the calibrator's. Learns online.
 #pragma once
 
 #include <span>
@@ -8,14 +8,15 @@
 namespace forerun {
 
 // A softmax over the candidates and "none of them", linear in a few features of the two probabilities. It is
-// small enough to fit any heads within an answer or two, so it is not stored, and tables do not depend on heads.
+// small enough to fit any network within an answer or two, so it is not stored, and tables do not depend on one.
 class Blend {
  public:
   static constexpr int kFeatures = 14;
   using Values = std::array<float, kFeatures>;
 
-  // With `heads_only`, the other sources are switched off.
-  explicit Blend(bool heads_only);
+  enum class Kind { heads, heads_only, draft_model };
+
+  explicit Blend(Kind kind);
 
   // Replaces each candidate's probability with the blend of it and its head_probability.
   void score(std::span<Candidate> candidates, int depth, float temperature);
@@ -24,7 +25,7 @@ class Blend {
 
  private:
   Values weights_;
-  bool heads_only_;
+  Kind kind_;
   int64_t tokens_seen_ = 0;
   Values mean_squares_;
   std::vector<Values> features_;  // [candidate]

@@ -30,7 +30,9 @@ Drafter::Drafter(int vocab_size, size_t slots, unsigned uses)
       vocab_size_(vocab_size),
       uses_(uses),
       evidence_(vocab_size),
-      blend_((uses & ~kUseNoise) == 0) {}
+      blend_(uses & kUseDraftModel ? Blend::Kind::draft_model
+             : uses & ~kUseNoise   ? Blend::Kind::heads
+                                   : Blend::Kind::heads_only) {}
 
 void Drafter::extend(RequestState& request, std::span<const int> tokens) {
   for (int token : tokens) append(request, token, {-1, 0});
@@ -89,19 +91,22 @@ DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach,
     tree.parents.push_back(next.parent);
     tree.reach.push_back(next.reach);
     tree.sources.push_back(next.source);
+    tree.confidence.push_back(0);
     if (node + 1 >= nodes) break;
     if (next.depth >= depth) continue;
 
     score_candidates(request, tree, node, next.cursor, next.depth, next.head_node);
     for (const Candidate& candidate : evidence_.candidates) {
       float reach = next.reach * candidate.probability;
+      tree.confidence[node] = std::max(tree.confidence[node], candidate.probability);
       if (reach < min_reach) continue;
       Match match = evidence_.match_of(candidate.token);
       Cursor cursor = ngrams.advanced(next.cursor, candidate.token, match);
       bool copied = cursor.gap == 0 || match.length >= 2;
       int place = cursor.gap == 0 ? cursor.place - 1 : match.place;
       bool heads_alone = (uses_ & ~kUseNoise) == 0;
-      Source origin = heads_alone || candidate.head_probability > candidate.probability / 2 ? kHeads : kRecycled;
+      Source network = uses_ & kUseDraftModel ? kDraftModel : kHeads;
+      Source origin = heads_alone || candidate.head_probability > candidate.probability / 2 ? network : kRecycled;
       Source source = !copied ? origin : place < ngrams.text_start() ? kPredicted : kCopied;
       frontier.push({reach, candidate.token, node, next.depth + 1, request.head_child(next.head_node, candidate.token),
                      cursor, source});
@@ -123,6 +128,22 @@ float Drafter::deepen(RequestState& request, int depth, int nodes, float min_rea
     reach += tree.reach[node];
   }
   return reach;
+}
+
+Expansion Drafter::expand(RequestState& request, int nodes, float min_reach, float least, int width) {
+  DraftTree tree = grow(request, nodes, min_reach);
+  Expansion expansion{0, 0};
+  std::vector<int> places;  // [node], among the head_nodes
+  for (int node = 0; node < std::ssize(tree.tokens); ++node) {
+    expansion.surplus += tree.reach[node] - min_reach;
+    int parent = node ? places[tree.parents[node]] : -1;
+    places.push_back(node ? request.head_child(parent, tree.tokens[node]) : request.head_nodes.empty() ? -1 : 0);
+    if (places[node] >= 0 || (node && (parent < 0 || tree.reach[node] < least)) || width-- <= 0) continue;
+    places[node] = request.head_nodes.size();
+    request.head_nodes.push_back({parent, tree.tokens[node], {}});
+    expansion.doubt += tree.reach[node] * (1 - tree.confidence[node]);
+  }
+  return expansion;
 }
 
 void Drafter::recycle(RequestState& request, std::span<const int> suffix, const Ranking& ranking) {

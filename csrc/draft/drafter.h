@@ -9,12 +9,18 @@
 namespace forerun {
 
 // The values of forerun.core.tree.Source.
-enum Source { kModel, kRecycled, kCopied, kPredicted, kHeads };
+enum Source { kModel, kRecycled, kCopied, kPredicted, kHeads, kForced, kDraftModel };
 
 struct DraftTree {
   std::vector<int> tokens, parents;
   std::vector<float> reach;  // the probability that a node is accepted, with all its ancestors
   std::vector<int> sources;
+  std::vector<float> confidence;  // the probability of the likeliest token after each node; 0 if it was not scored
+};
+
+struct Expansion {
+  float doubt;    // the expected number of the new nodes that are reached, and whose likeliest child is then wrong
+  float surplus;  // the tree's expected tokens, less min_reach for each node
 };
 
 // Not thread-safe. Tokens and nodes that it is given must be valid; the bindings check them.
@@ -31,6 +37,9 @@ class Drafter {
   // Chooses where the next head runs: appends the `width` likeliest nodes at `depth` to the request's head_nodes,
   // with empty rankings. Returns the sum of their reach.
   float deepen(RequestState& request, int depth, int nodes, float min_reach, int width);
+  // Chooses where a draft model runs next, at any depth: appends up to `width` nodes that have no ranking yet and a
+  // reach of at least `least` to the request's head_nodes. The first call appends the root too.
+  Expansion expand(RequestState& request, int nodes, float min_reach, float least, int width);
   // Learns from a verified tree: the nodes of `path` were accepted, and the model then picked `last`.
   void observe(RequestState& request, const DraftTree& tree, std::span<const int> path, int last,
                std::span<const Ranking> rankings);

@@ -20,6 +20,7 @@ enum Use : unsigned {
   kUseNoise = 64,
   kUseRejected = 128,
   kUseSkip = 256,
+  kUseDraftModel = 512,  // it, and not heads, gives the rankings of the HeadNodes
 };
 
 // A node of the coming tree that a trained head has run on, and that head's top tokens after it.

@@ -91,7 +91,7 @@ class TreeAttention {
   int node_of(int query) const { return (job_.first_query + query) / job_.group; }
 
   size_t place_of(int query, size_t stride) const {
-    return node_of(query) * stride + (job_.first_query + query) % job_.group * cache_.head_dim;
+    return (node_of(query) - job_.first_node) * stride + (job_.first_query + query) % job_.group * cache_.head_dim;
   }
 
   // Fills path[depth] past the shared prefix with the query's ancestors, and returns the path's length.

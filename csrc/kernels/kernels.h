@@ -72,6 +72,7 @@ struct Attention {
   int window;   // how many positions a query sees, its own included; 0 for all
   float scale;  // of the scores
   int group, first_query, query_count;
+  int first_node;        // that has a row in `queries` and `out`
   const float* queries;  // [node][query_stride], at the group's first head
   size_t query_stride;
   float* out;  // [node][out_stride], likewise

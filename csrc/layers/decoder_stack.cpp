@@ -70,8 +70,9 @@ void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) co
     require(std::ranges::count(trees, tree.cache, &TreeInput::cache) == 1, "a cache appears twice in one pass");
     require_tree(tree.parents, tree.tokens.size());
     require_tokens(tree.tokens, vocab_size);
-    require(tree.n_logits >= 0 && tree.n_logits <= std::ssize(tree.tokens),
-            "more nodes are to be scored than the tree has");
+    require(tree.computed >= 0 && tree.rows() > 0 && tree.cache->holds(std::span(tree.parents).first(tree.computed)),
+            "a tree that is extended must start as the cache's last one, and have new nodes");
+    require(tree.n_logits >= 0 && tree.n_logits <= tree.rows(), "more nodes are to be scored than the tree has");
     rows += tree.tokens.size();
   }
   require(rows > 0 && rows <= kMaxRows, "a pass takes from 1 to 1024 nodes");
@@ -79,24 +80,26 @@ void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) co
 
 void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
   check(trees, vocab_size);
-  for (auto* list : {&first_rows_, &depths_, &prefix_lengths_, &output_rows_}) list->clear();
+  for (auto* list : {&first_rows_, &first_nodes_, &depths_, &prefix_lengths_, &output_rows_}) list->clear();
   attention_tasks_.clear();
   int slots = 0;
+  rows_ = 0;
   for (int index = 0; index < std::ssize(trees); ++index) {
     const TreeInput& tree = trees[index];
-    int first = rows(), nodes = tree.tokens.size();
-    first_rows_.push_back(first);
-    hidden.reserve(first + nodes, width());
+    int first = depths_.size(), nodes = tree.tokens.size();
+    first_nodes_.push_back(first), first_rows_.push_back(rows_);
+    rows_ += tree.rows();
+    hidden.reserve(rows_, width());
     for (int node = 0; node < nodes; ++node) {
       int parent = first + tree.parents[node], depth = node ? depths_[parent] + 1 : 0;
       require(tree.cache->length() + depth < weights_.max_context, "a node lies past the end of the context");
       depths_.push_back(depth);
       prefix_lengths_.push_back(depth == node ? node + 1 : prefix_lengths_[parent]);
-      if (node >= nodes - tree.n_logits) output_rows_.push_back(first + node);
+      if (node >= nodes - tree.n_logits) output_rows_.push_back(rows_ - nodes + node);
     }
     tree.cache->reserve(nodes);
     slots = std::max(slots, tree.cache->length() + nodes);
-    plan_attention(index, nodes, ceil_div(pool_.size(), trees.size()));
+    plan_attention(index, tree, ceil_div(pool_.size(), trees.size()));
   }
 
   outputs.reserve(n_outputs(), width());
@@ -158,13 +161,14 @@ void DecoderStack::gather_outputs(Rows& from, Rows& to, int width) {
 }
 
 // Queries that share keys stay together, so that the cache is read once, except where a thread's share ends.
-void DecoderStack::plan_attention(int tree, int nodes, int threads) {
-  int64_t per_head = int64_t{nodes} * (weights_.heads / weights_.kv_heads), total = per_head * weights_.kv_heads;
+void DecoderStack::plan_attention(int index, const TreeInput& tree, int threads) {
+  int group = weights_.heads / weights_.kv_heads;
+  int64_t per_head = int64_t{tree.rows()} * group, total = per_head * weights_.kv_heads;
   for (int64_t thread = 1, query = 0; thread <= threads; ++thread)
     for (int64_t end = total * thread / threads; query < end;) {
       int first = query % per_head, left = std::min(end - query, per_head - first);
       int count = ceil_div(left, ceil_div(left, kMaxQueries));
-      attention_tasks_.push_back({tree, static_cast<int>(query / per_head), first, count});
+      attention_tasks_.push_back({index, static_cast<int>(query / per_head), tree.computed * group + first, count});
       query += count;
     }
 }
@@ -172,7 +176,8 @@ void DecoderStack::plan_attention(int tree, int nodes, int threads) {
 void DecoderStack::compute_rope(const std::vector<TreeInput>& trees) {
   pool_.run(rows(), [&](int row, int) {
     int index = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
-    float position = trees[index].cache->length() + depths_[row];
+    int node = trees[index].computed + row - first_rows_[index];
+    float position = trees[index].cache->length() + depths_[first_nodes_[index] + node];
     fill_cos_sin(weights_.rotary, position, cos_sin_[row]);
     if (weights_.window_rotary == weights_.rotary)
       std::copy_n(cos_sin_[row], head_dim_, window_cos_sin_[row]);
@@ -202,8 +207,8 @@ void DecoderStack::rope_and_store_kv(const std::vector<TreeInput>& trees, int in
     const TreeInput& tree = trees[task / kv_heads];
     int head = task % kv_heads;
     HeadCache cache = tree.cache->head(index, head);
-    for (int node = 0; node < std::ssize(tree.tokens); ++node) {
-      int row = first_rows_[task / kv_heads] + node;
+    for (int node = tree.computed; node < std::ssize(tree.tokens); ++node) {
+      int row = first_rows_[task / kv_heads] + node - tree.computed;
       for (int query = head * group; query < (head + 1) * group; ++query)
         kernels_.rope(bias_and_norm(layer, row, query, layer.query_norm), cos_sin[row], pairs);
       float* key = bias_and_norm(layer, row, heads + head, layer.key_norm);
@@ -219,15 +224,16 @@ void DecoderStack::attend(const std::vector<TreeInput>& trees, int layer) {
   pool_.run(attention_tasks_.size(), [&](int index, int thread) {
     const AttentionTask& task = attention_tasks_[index];
     const TreeInput& tree = trees[task.tree];
-    int row = first_rows_[task.tree], column = task.head * group * head_dim_;
+    int row = first_rows_[task.tree], root = first_nodes_[task.tree], column = task.head * group * head_dim_;
     kernels_.attend({
         .cache = tree.cache->head(layer, task.head),
-        .tree = {tree.cache->length(), tree.parents.data(), &depths_[row], &prefix_lengths_[row]},
+        .tree = {tree.cache->length(), tree.parents.data(), &depths_[root], &prefix_lengths_[root]},
         .window = weights_.layers[layer].window,
         .scale = weights_.attention_scale,
         .group = group,
         .first_query = task.first_query,
         .query_count = task.query_count,
+        .first_node = tree.computed,
         .queries = qkv_[row] + column,
         .query_stride = qkv_.stride(),
         .out = attended_[row] + column,

@@ -42,6 +42,9 @@ struct TreeInput {
   std::vector<int> tokens;
   std::vector<int> parents;  // -1 for the root, which comes first; a parent precedes its children
   int n_logits;              // how many of the last nodes need an output
+  int computed = 0;          // how many of the first nodes the cache holds from its last pass, which this one extends
+
+  int rows() const { return static_cast<int>(tokens.size()) - computed; }
 };
 
 // Not thread-safe. Scratch memory grows to the largest pass so far and is then reused.
@@ -53,10 +56,10 @@ class DecoderStack {
 
   const CacheShape& cache_shape() const { return cache_shape_; }
   int width() const { return weights_.hidden; }
-  int rows() const { return static_cast<int>(depths_.size()); }
+  int rows() const { return rows_; }
   int n_outputs() const { return static_cast<int>(output_rows_.size()); }
 
-  // Checks the trees and lays out a pass. The caller then fills `hidden` with a row for each node.
+  // Checks the trees and lays out a pass. The caller then fills `hidden` with a row for each new node.
   void begin(const std::vector<TreeInput>& trees, int vocab_size);
   // Runs the layers, and copies the output nodes' rows to `outputs`. With Finish::output_nodes, the others' rows of
   // `hidden` are left unfinished. `poll` runs between layers and may throw, which leaves the caches as they were.
@@ -71,7 +74,7 @@ class DecoderStack {
   };
 
   void check(const std::vector<TreeInput>& trees, int vocab_size) const;
-  void plan_attention(int tree, int nodes, int threads);
+  void plan_attention(int index, const TreeInput& tree, int threads);
   void compute_rope(const std::vector<TreeInput>& trees);
   float* bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm);
   void rope_and_store_kv(const std::vector<TreeInput>& trees, int layer);
@@ -86,9 +89,10 @@ class DecoderStack {
   int head_dim_;
   CacheShape cache_shape_;
 
-  std::vector<int> first_rows_;               // [tree]
-  std::vector<int> depths_, prefix_lengths_;  // [row]
-  std::vector<int> output_rows_;              // [output]
+  int rows_ = 0;
+  std::vector<int> first_rows_, first_nodes_;  // [tree]
+  std::vector<int> depths_, prefix_lengths_;   // [node]
+  std::vector<int> output_rows_;               // [output]
   std::vector<AttentionTask> attention_tasks_;
   Rows qkv_, attended_, gated_, branch_, cos_sin_, window_cos_sin_;  // [row]
   Rows attention_scratch_;                                           // [thread]

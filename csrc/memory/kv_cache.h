@@ -1,7 +1,9 @@
 // One sequence's paged KV cache. Pages are allocated as it grows, and freed with the last cache that shares them.
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -34,6 +36,10 @@ class KvCache {
   void reserve(int nodes);
   // Records that the pass has stored the nodes of the tree with these parents.
   void set_tree(const std::vector<int>& parents) { parents_ = parents; }
+  // Whether that tree starts with nodes of these parents.
+  bool holds(std::span<const int> parents) const {
+    return parents.size() <= parents_.size() && std::equal(parents.begin(), parents.end(), parents_.begin());
+  }
   // Keeps the accepted path of that tree, from its root down, and drops the other nodes.
   void commit(const std::vector<int>& path, ThreadPool& pool);
 

@@ -15,17 +15,18 @@ Transformer::Transformer(DecoderStack body, const Matrix& embedding, float embed
       final_norm_(padded_gains(final_norm)) {
   int hidden = body_.width();
   require(cache_shape().layers > 0, "the model has no layers");
-  require(embedding.inputs == hidden && head.inputs == hidden && head.outputs == embedding.outputs &&
+  require(embedding.inputs == hidden && head.inputs == hidden && head.outputs <= embedding.outputs &&
               std::ssize(final_norm) == hidden,
           "the output head does not fit the embedding");
 }
 
 void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> logits,
                           const std::function<void()>& poll) {
-  body_.begin(trees, vocab_size());
+  body_.begin(trees, embedding_.outputs);
   require(logits.size() >= size_t(body_.n_outputs()) * logits_stride(), "the buffer for the logits is too small");
   tokens_.clear();
-  for (const TreeInput& tree : trees) tokens_.insert(tokens_.end(), tree.tokens.begin(), tree.tokens.end());
+  for (const TreeInput& tree : trees)
+    tokens_.insert(tokens_.end(), tree.tokens.begin() + tree.computed, tree.tokens.end());
   Linear& linear = body_.linear;
   linear.pool.run(body_.rows(), [&](int row, int) {
     linear.kernels.unpack_row(embedding_, tokens_[row], body_.hidden[row]);

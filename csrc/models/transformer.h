@@ -12,8 +12,8 @@ class Transformer {
               const Matrix& head);
 
   const CacheShape& cache_shape() const { return body_.cache_shape(); }
-  int vocab_size() const { return head_.outputs; }
-  int logits_stride() const { return round_up(vocab_size(), kPanel); }
+  // A draft model's head may hold only some of the tokens.
+  int logits_stride() const { return round_up(head_.outputs, kPanel); }
 
   // Writes a row of logits_stride() floats for each output node. `poll` is as for DecoderStack::run.
   void forward(const std::vector<TreeInput>& trees, std::span<float> logits, const std::function<void()>& poll);

@@ -107,7 +107,21 @@ class Scenario {
     }
   }
 
+  void run_draft_model(RequestState& request, int nodes, float min_reach) {
+    std::vector<HeadNode>& head_nodes = request.head_nodes;
+    for (int rounds = below(5); rounds > 0; --rounds) {
+      int start = head_nodes.size(), width = below(7);
+      Expansion expansion = drafter_.expand(request, nodes, min_reach, 2 * min_reach, width);
+      EXPECT(expansion.doubt >= -0.001f && expansion.doubt <= width && std::ssize(head_nodes) - start <= width);
+      for (int index = start; index < std::ssize(head_nodes); ++index) {
+        EXPECT(head_nodes[index].parent < index && (head_nodes[index].parent >= 0) == (index > 0));
+        head_nodes[index].ranking = rankings_after({&head_nodes[index].token, 1})[0];
+      }
+    }
+  }
+
   void run_heads(RequestState& request, int nodes, float min_reach) {
+    if (below(2)) return run_draft_model(request, nodes, min_reach);
     std::vector<HeadNode>& head_nodes = request.head_nodes;
     head_nodes.push_back({-1, -1, rankings_after(request.ngrams.text().last(1))[0]});
     for (int depth = 1, levels = below(4), last_start = 0; depth <= levels; ++depth) {

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float32]
 _Tokens = NDArray[np.int32]
 _Bytes = NDArray[np.uint8]
-_Feeds = Sequence[tuple[KvCache, list[int], list[int], int]]
+_Feeds = Sequence[tuple[KvCache, list[int], list[int], int, int]]
 _Merger = tuple[_Floats, PackedMatrix, PackedMatrix | None] | None
 
 PANEL: int
@@ -145,6 +145,9 @@ class Draft:
     def begin(self, noise: list[_Floats], /) -> None: ...
     def hint(self, top: _Tokens, probabilities: _Floats, /) -> None: ...
     def deepen(self, nodes: int, floor: float, width: int, /) -> tuple[list[int], list[int], float]: ...
+    def expand(
+        self, nodes: int, floor: float, least: float, width: int, /
+    ) -> tuple[list[int], list[int], float, float]: ...
     def grow(self, nodes: int, floor: float, /) -> tuple[list[int], list[int], list[float], list[int]]: ...
     def observe(
         self, tokens: list[int], parents: list[int], path: list[int], last: int, top: _Tokens, probabilities: _Floats, /

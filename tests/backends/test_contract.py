@@ -155,3 +155,18 @@ def test_misuse_of_a_cache_is_an_error_and_not_a_crash(backend):
     backend.commit(cache, [0, 2])
     with pytest.raises(ValueError, match="path"):
         backend.commit(cache, [0])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tree_that_is_extended_equals_the_whole_tree(backend, seed):
+    rng, text, cache, other = random.Random(seed), tokens(58), backend.open(), backend.open()
+    backend.forward([chain(cache, text)])
+    backend.commit(cache, list(range(58)))
+    nodes, parents = tokens(11, seed), [-1, *(rng.randrange(max(0, node - 3), node) for node in range(1, 11))]
+    whole = np.array(backend.forward([Feed(twin := backend.fork(cache, 58), nodes, parents, 11)]))
+    for start, end in (0, 2), (2, 3), (3, 11):  # the last crosses a page
+        feed = Feed(cache, nodes[:end], parents[:end], end - start, computed=start)
+        assert_same(backend, np.array(backend.forward([chain(other, [1]), feed]))[1:], whole[start:end])
+    for one in cache, twin:
+        backend.commit(one, path_to(10, parents))
+    assert_same(backend, *np.array(backend.forward([chain(cache, [4]), chain(twin, [4])])))

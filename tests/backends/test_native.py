@@ -9,6 +9,7 @@ import pytest
 from support.models import chain, load, logits_of
 
 from forerun import _native
+from forerun.core.protocols import Feed
 
 
 @pytest.fixture(params=["none", "q8", "q4"])
@@ -67,3 +68,11 @@ def test_a_forked_child_starts_its_own_workers(tiny):
     child.start()
     child.join(120)
     assert child.exitcode == 0
+
+
+def test_only_the_last_tree_can_be_extended(tiny):
+    backend = load(tiny).backend
+    backend.forward([chain(cache := backend.open(), [1, 2, 3])])
+    for parents, computed in ([-1, 0, 0, 1], 3), ([-1, 0, 1, 2, 3], 4), ([-1, 0, 1], 3), ([-1, 0], -1):
+        with pytest.raises(ValueError, match="extended"):
+            backend.forward([Feed(cache, [1] * len(parents), parents, 0, computed=computed)])

@@ -127,7 +127,7 @@ def test_refining_is_kept_up_only_where_it_pays(monkeypatch, refined_chance, pri
     class Refiner(ChainDrafter):
         refines = True
 
-        def refine(self, requests, nodes, floor):
+        def refine(self, requests, nodes, floor, token_seconds):
             now[0] += price
             refined.append(1)
             return ChainDrafter([refined_chance]).propose(requests, nodes, floor)

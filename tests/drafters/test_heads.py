@@ -38,7 +38,7 @@ class Watched(HeadsDrafter):
         self.said += [(list(request.tokens), top.probabilities[row]) for row, request in enumerate(requests)]
         return top
 
-    def refine(self, requests, nodes, floor):
+    def refine(self, requests, nodes, floor, token_seconds=0):
         trees = super().refine(requests, nodes, floor)
         for request, tree in zip(requests, trees, strict=True):
             parent, known = 0, len(request.tokens)

@@ -46,7 +46,7 @@ class FakeBackend(Backend):
     def forward(self, feeds):
         self.passes.append([len(feed.tokens) for feed in feeds])
         rows = []
-        for cache, tokens, parents, n_logits, _ in feeds:
+        for cache, tokens, parents, n_logits, *_ in feeds:
             histories = []
             for token, parent in zip(tokens, parents, strict=True):
                 histories.append([*(cache.tokens if parent < 0 else histories[parent]), token])

@@ -16,7 +16,7 @@ from forerun.llm import LLM, Stream
 from forerun.prompts import decode_text, read_text
 from forerun.text.tokenizer import MAX_CHARACTERS
 
-_COLOURS = {source.name.lower(): colour for source, colour in zip(Source, (39, 32, 36, 35, 33, 34), strict=True)}
+_COLOURS = {source.name.lower(): colour for source, colour in zip(Source, (39, 32, 36, 35, 33, 34, 31), strict=True)}
 
 
 def add_commands(commands: Commands) -> None:

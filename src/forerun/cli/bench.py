@@ -18,13 +18,17 @@ from forerun.runtime.build import Builder
 from forerun.runtime.model import Model
 
 _MAX_TOKENS, _BUILT_IN_MAX_TOKENS = 128, 64
+_WITH_DRAFT_MODEL = "auto+draft"
 
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "bench", bench)
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="JSONL or plain text (default: built-in ones)")
     parser.add_argument(
-        "--drafters", "--drafter", metavar="NAME[:NODES],...", help="default: none, auto, and those of --heads"
+        "--drafters",
+        "--drafter",
+        metavar="NAME[:NODES],...",
+        help="default: none, auto, and those of --heads and --draft-model",
     )
     parser.add_argument(
         "--heads",
@@ -39,7 +43,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the speed-ups, and step costs by tree size")
     add_flags(parser, LoadConfig)
-    add_flags(parser, EngineConfig, only=["tree_nodes"])
+    add_flags(parser, EngineConfig, only=["tree_nodes", "draft_model"])
     add_prompt_flags(parser, max_tokens=f"{_MAX_TOKENS}; {_BUILT_IN_MAX_TOKENS} for the built-in prompts")
     add_sampling_flags(parser)
     parser.set_defaults(seed=0, max_tokens=None)
@@ -108,19 +112,32 @@ def _builders(options: argparse.Namespace) -> dict[str, Builder]:
         raise InputError("--heads: give one folder for each architecture")
     builders = {BASELINE: Builder(EngineConfig(drafter=BASELINE))}
     default = ["auto", *(label for kind in heads for label in (kind, f"auto+{kind}"))]
+    default += [_WITH_DRAFT_MODEL] * bool(options.draft_model)
     for label in default if options.drafters is None else "".join(options.drafters.lower().split()).split(","):
         name, colon, size = label.partition(":")
         name, plus, kind = name.partition("+")
         if (colon and not size.isdecimal()) or (plus and name != "auto"):
             raise InputError(f"--drafters: {label!r} is not NAME or NAME:NODES")
-        if plus and kind not in heads:
+        drafts = f"{name}+{kind}" == _WITH_DRAFT_MODEL
+        if drafts and not options.draft_model:
+            raise InputError(f"--drafters: {label!r} needs --draft-model")
+        if plus and not drafts and kind not in heads:
             raise InputError(f"--drafters: {label!r} needs --heads of the architecture {kind!r}")
         nodes = int(size) if size else None if name == BASELINE else options.tree_nodes
         trained = heads.get(kind or name)
-        builders[label] = Builder(EngineConfig(drafter=name, tree_nodes=nodes, heads=trained.name if trained else None))
+        builders[label] = Builder(
+            EngineConfig(
+                drafter=name,
+                tree_nodes=nodes,
+                heads=trained.name if trained else None,
+                draft_model=options.draft_model if drafts else None,
+            )
+        )
     for kind, trained in heads.items():
         if all(builder.config.heads != trained.name for builder in builders.values()):
             raise InputError(f"no drafter uses the heads {trained.name}; add {kind} or auto+{kind} to --drafters")
+    if options.draft_model and not any(builder.config.draft_model for builder in builders.values()):
+        raise InputError(f"no drafter uses the draft model; add {_WITH_DRAFT_MODEL} to --drafters")
     return builders
 
 
@@ -150,6 +167,11 @@ def _summary(report: dict[str, Any]) -> str:
         "",
         table_of(rows),
     ]
+    overall = {row["drafter"]: row["tokens_per_second"] for row in rows if row["task"] == OVERALL}
+    if overall.get("auto") and overall.get(_WITH_DRAFT_MODEL):
+        ratio = overall[_WITH_DRAFT_MODEL] / overall["auto"]
+        verdict = "pays" if ratio > 1.03 else "does not pay"
+        lines.append(f"\nThe draft model {verdict} here: with it, auto ran at {ratio:.2f}x its speed without.")
     if report["settings"]["batch"] == 1 and plain["tokens"] and "weights_gb" in about:
         lines.append(
             f"\nPlain decoding read {plain['tokens_per_second'] * about['weights_gb']:.1f} GB/s of weights; "

@@ -16,6 +16,7 @@ _MOST_NODES = 128  # in one request's tree
 _MOST_DRAFT_TOKENS = 256  # in one step
 _LEAD_TOKENS = 12  # a request this far ahead of another is e times less likely to end last
 _TIMINGS_AT_ONCE = 6
+_RATE_MEMORY = 0.97  # for each step
 _MAX_ROW_SHARE = 0.5  # of a token's cost. Above it, better drafts cannot pay even for finding that out
 _SHORT_GAP = 4  # steps without refining, after which the next still costs about the usual
 
@@ -95,7 +96,7 @@ class FixedBudget:
         self.least_nodes = nodes
 
     def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
-        return _fitted(drafter.refine(requests, self.least_nodes, 0.0), requests)
+        return _fitted(drafter.refine(requests, self.least_nodes, 0.0, math.inf), requests)
 
     def record(self, pass_seconds: float, drafting_seconds: float) -> None:
         pass
@@ -119,6 +120,8 @@ class AdaptiveBudget:
         self._catching_up = False
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
         self._timed = 0
+        self._seconds, self._tokens = 0.0, 1e-9  # of the recent steps, drafting included
+        self._expected_tokens = 0.0  # of the last step
         self._curve: list[float] = []
         self._curve_for: tuple[int, int] | None = None
 
@@ -146,12 +149,13 @@ class AdaptiveBudget:
         backoff = self._refining[count.bit_length(), min(int(4 * math.log(speed_up)), 4)] if may_pay else None
         if backoff and not backoff.skips():
             start, rough = perf_counter(), speed_up
-            trees, speed_up = prune(_fitted(drafter.refine(requests, nodes, floor), requests), values, costs)
+            refined = drafter.refine(requests, nodes, floor, self._seconds / self._tokens)
+            trees, speed_up = prune(_fitted(refined, requests), values, costs)
             self._refinement = backoff, speed_up / rough, perf_counter() - start
             self._catching_up, self._unrefined = self._unrefined > _SHORT_GAP, 0
 
         sizes = [len(tree) for tree in trees]
-        self._largest = max(sizes)
+        self._largest, self._expected_tokens = max(sizes), sum(sum(tree.reach) for tree in trees)
         self._step = count, context, count * self._largest if self._padded else sum(sizes), speed_up
         return trees
 
@@ -168,6 +172,8 @@ class AdaptiveBudget:
         if self._catching_up:  # which says little of what the next steps will cost
             return
         seconds = pass_seconds + drafting_seconds
+        self._seconds = _RATE_MEMORY * self._seconds + seconds
+        self._tokens = _RATE_MEMORY * self._tokens + self._expected_tokens
         if self._refinement:
             backoff, gain, price = self._refinement
             backoff.record(gain * (1 - price / seconds))

@@ -26,6 +26,7 @@ class Feed(NamedTuple, Generic[CacheT]):
     parents: list[int]
     n_logits: int  # how many of the last nodes need logits
     sampler: Sampler | None = None  # that will pick from those logits
+    computed: int = 0  # how many of the first nodes were in this cache's last pass. A back end need not run them again
 
     @classmethod
     def chain(cls, cache: CacheT, tokens: list[int], n_logits: int, sampler: Sampler | None = None) -> "Feed[CacheT]":
@@ -75,6 +76,9 @@ class Backend(Protocol[CacheT]):
 
     def load_heads(self, heads: Any) -> "Heads[Any]": ...
 
+    def load_draft_model(self, checkpoint: Any, shortlist: NDArray[np.int32], progress: bool) -> "Backend[Any]":
+        """Another model on the same threads or device. Its `top_k` need only rank the tokens of the shortlist."""
+
     def open(self) -> CacheT:
         """An empty cache. Its memory is freed with the last reference to it."""
 
@@ -116,6 +120,26 @@ class Heads(Protocol[CacheT]):
         """The next head's candidates after each token. A parent is a row of the last level's."""
 
 
+class Query(NamedTuple):
+    """New nodes of a request's tree. Parents count all the nodes so far, and -1 starts a new tree at its root."""
+
+    request: Request
+    parents: list[int]
+    tokens: list[int]
+
+
+class DraftNetwork(Protocol):
+    """A network that ranks the tokens after any node, and keeps for each request what it has computed."""
+
+    def rank(self, queries: Sequence[Query]) -> TopK:
+        """A row for each new node, query after query."""
+
+    def unread(self, request: Request) -> int:
+        """How many rows it would have to compute before the root's."""
+
+    def forget(self, request: Request) -> None: ...
+
+
 class Drafter(ABC):
     """Only proposes: nothing that it returns can change an answer.
 
@@ -131,8 +155,8 @@ class Drafter(ABC):
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
         """For each request, a tree of at most `nodes` nodes. Nodes with a reach under `floor` are of no use."""
 
-    def refine(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
-        """Better trees than `propose` gives, at a price in time that may not be worth paying."""
+    def refine(self, requests: Sequence[Request], nodes: int, floor: float, token_seconds: float) -> list[Tree]:
+        """Better trees than `propose` gives, at a price in time. One more token is worth `token_seconds`."""
         return self.propose(requests, nodes, floor)
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:

@@ -13,6 +13,7 @@ class Source(IntEnum):
     PREDICTED = 3
     HEADS = 4
     FORCED = 5  # by a grammar
+    DRAFT_MODEL = 6
 
 
 @dataclass(slots=True)

@@ -26,6 +26,7 @@ class Use(enum.IntFlag):
     REJECTED = 128
     SKIP = 256
     ALL = 511
+    DRAFT_MODEL = 512
 
 
 class AutoDrafter(Drafter):

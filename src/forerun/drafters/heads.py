@@ -54,7 +54,7 @@ class HeadsDrafter(AutoDrafter):
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
         return super().propose(requests, nodes, floor) if self.refines else self.refine(requests, nodes, floor)
 
-    def refine(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
+    def refine(self, requests: Sequence[Request], nodes: int, floor: float, token_seconds: float = 0) -> list[Tree]:
         drafts = [self._begin(request) for request in requests]
         if nodes > 1:
             self._hint(drafts, self._start(requests), nodes, floor)

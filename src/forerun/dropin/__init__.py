@@ -16,6 +16,7 @@ def accelerate(
     tree_nodes: int | None = None,
     *,
     heads: str | Path | None = None,
+    draft_model: str | Path | None = None,
     learn: bool = True,
 ) -> _Model:
     """Makes a transformers model's `generate` faster, in place. docs/transformers.md says what it serves."""
@@ -23,10 +24,12 @@ def accelerate(
         raise InputError(f"accelerate takes a transformers model that can generate, not a {type(model).__name__}")
     from forerun.dropin.generate import Generate
 
-    builder = Builder(EngineConfig(drafter=drafter, tree_nodes=tree_nodes, heads=heads, learn=learn))
+    builder = Builder(
+        EngineConfig(drafter=drafter, tree_nodes=tree_nodes, heads=heads, draft_model=draft_model, learn=learn)
+    )
     generate = Generate(restore(model), builder)
-    if builder.heads:
-        generate.prepare()  # heads for another model are refused now
+    if builder.heads or draft_model:
+        generate.prepare()  # heads or a draft model for another model are refused now
     vars(model)["generate"] = generate
     return model
 

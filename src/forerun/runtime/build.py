@@ -12,12 +12,15 @@ from forerun.core.prefixes import PAGE_TOKENS
 from forerun.core.protocols import Backend, Drafter, Heads
 from forerun.core.scheduler import Limits
 from forerun.drafters.auto import AutoDrafter
+from forerun.drafters.draft_model import DraftModel
 from forerun.drafters.heads import HeadsDrafter
 from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.network import NetworkDrafter
 from forerun.drafters.recycling import TEMPLATE, RecyclingDrafter
 from forerun.drafters.table_store import TableName, TableStore, load_starter
 from forerun.errors import InputError, check_integer
 from forerun.heads.files import TrainedHeads
+from forerun.runtime.draft_checkpoint import DraftCheckpoint
 from forerun.runtime.runner import Runner
 from forerun.runtime.tenants import Loaded, TenantDrafters
 from forerun.runtime.threaded import ThreadedRunner
@@ -41,6 +44,9 @@ class Builder:
             raise InputError(f"the drafter {name!r} needs heads (--heads); `forerun train --arch {name}` makes them")
         if heads and name not in ("auto", kind := heads.design.architecture):
             raise InputError(f"the heads {heads.name} are for the drafters {kind!r} and 'auto', not {name!r}")
+        if config.draft_model is not None and (heads or name != "auto"):
+            raise InputError("a draft model goes with the drafter 'auto' only, and not with heads")
+        self._draft_model = None if config.draft_model is None else DraftCheckpoint(config.draft_model)
 
     def build(
         self,
@@ -63,9 +69,10 @@ class Builder:
         # The default bounds a batch, and leaves a request that runs alone the model's whole context.
         max_context = min(backend.max_context, cache_tokens - PAGE_TOKENS) if config.cache_gb else backend.max_context
         heads = backend.load_heads(self.heads) if self.heads else None
+        draft = self._draft_model.load(backend, table.tokenizer, config.progress) if self._draft_model else None
 
         def load(tenant: str | None, with_table: bool) -> Loaded:
-            drafter = new_drafter(with_table) if new_drafter else self._drafter(backend.vocab_size, heads, with_table)
+            drafter = new_drafter(with_table) if new_drafter else self._drafter(backend, heads, draft, with_table)
             if not isinstance(drafter, AutoDrafter) or (heads and config.drafter != "auto"):
                 return Loaded(drafter, None)
             if not (drafter.has_table and table.model_label):
@@ -88,8 +95,12 @@ class Builder:
             Engine(backend, drafters, budget, limits), drafters, max_context
         )
 
-    def _drafter(self, vocab_size: int, heads: Heads[Any] | None, with_table: bool) -> Drafter:
-        name = self.config.drafter
+    def _drafter(
+        self, backend: Backend[Any], heads: Heads[Any] | None, draft: Backend[Any] | None, with_table: bool
+    ) -> Drafter:
+        name, vocab_size = self.config.drafter, backend.vocab_size
+        if draft:
+            return NetworkDrafter(vocab_size, DraftModel(draft, vocab_size), table=with_table)
         if heads:
             return HeadsDrafter(vocab_size, heads, alone=name != "auto", table=with_table)
         if name == "auto":

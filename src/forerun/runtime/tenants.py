@@ -100,8 +100,8 @@ class TenantDrafters(Drafter):
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
         return self._trees(requests, nodes, lambda drafter, own: drafter.propose(own, nodes, floor))
 
-    def refine(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
-        return self._trees(requests, nodes, lambda drafter, own: drafter.refine(own, nodes, floor))
+    def refine(self, requests: Sequence[Request], nodes: int, floor: float, token_seconds: float) -> list[Tree]:
+        return self._trees(requests, nodes, lambda drafter, own: drafter.refine(own, nodes, floor, token_seconds))
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
         if request.drafts:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.native.heads import NativeHeads
+from forerun.backends.native.parts import rows_of
 from forerun.backends.native.weights import PackedWeights
 from forerun.core.protocols import Backend, Feed, Logits, TopK
 from forerun.core.sampling import Floats
@@ -14,28 +16,44 @@ from forerun.heads.files import TrainedHeads
 from forerun.models.checkpoint import Checkpoint
 
 _HEADS_QUANT = "q4"
+_DRAFT_QUANT = "q4"
 
 
 class NativeBackend(Backend[_native.KvCache]):
     name = "native"
 
-    def __init__(self, checkpoint: Checkpoint, quant: str, isa: str, threads: int, progress: bool = False) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        quant: str,
+        isa: str,
+        threads: int,
+        progress: bool = False,
+        *,
+        cpu: _native.Cpu | None = None,
+        shortlist: NDArray[np.int32] | None = None,
+    ) -> None:
+        """A draft model is given the `cpu` of the model that it drafts for, and has logits for its `shortlist` only."""
         config = checkpoint.config
         self.vocab_size, self.max_context = config.vocab_size, config.max_context
         self.isa, self.threads = isa, threads
-        self._checkpoint, self.quant = checkpoint, quant
+        self._checkpoint, self.quant, self._shortlist = checkpoint, quant, shortlist
         try:
-            self.cpu = _native.Cpu(isa, threads)
+            self.cpu = cpu or _native.Cpu(isa, threads)
         except RuntimeError as error:
             raise InputError(f"cannot start {threads} threads: {error}") from None
         self.weights = weights = PackedWeights(checkpoint, quant, self.cpu, progress)
+        head = weights.matrix("head")
+        if shortlist is not None:
+            with weights.reading():
+                head = rows_of(self.cpu, head, config.hidden, shortlist, _native.Format.q4)
         self._model = _native.Model(
             self.cpu,
             weights.layers(config),
             embedding=weights.matrix("head" if config.tied_head else "embedding"),
             embedding_scale=config.hidden**0.5 if config.family.scaled_embedding else 1,
             final_norm=weights.gains("head"),
-            head=weights.matrix("head"),
+            head=head,
         )
         self.token_bytes = self.open().token_bytes
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
@@ -52,6 +70,11 @@ class NativeBackend(Backend[_native.KvCache]):
         quant = _HEADS_QUANT if self.weights.quantised else "none"
         return NativeHeads(heads, vocabulary, checkpoint.config, self.cpu, self.weights, quant)
 
+    def load_draft_model(self, checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool) -> "NativeBackend":
+        quant = "none" if checkpoint.files.gguf else _DRAFT_QUANT
+        shortlist = shortlist[shortlist < checkpoint.config.vocab_size]
+        return NativeBackend(checkpoint, quant, self.isa, self.threads, progress, cpu=self.cpu, shortlist=shortlist)
+
     def open(self) -> _native.KvCache:
         return self._model.open()
 
@@ -64,9 +87,9 @@ class NativeBackend(Backend[_native.KvCache]):
             # Room to spare costs nothing until it is written, and spares the page faults of growing again.
             self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
         with self.weights.reading():
-            self._model.forward([feed[:4] for feed in feeds], self._logits)
-        self._states_shape = sum(len(feed.tokens) for feed in feeds), self._states_shape[1]
-        return self._logits[:rows, : self.vocab_size]
+            self._model.forward([(*feed[:4], feed.computed) for feed in feeds], self._logits)
+        self._states_shape = sum(len(feed.tokens) - feed.computed for feed in feeds), self._states_shape[1]
+        return self._logits[:rows, : self.vocab_size if self._shortlist is None else len(self._shortlist)]
 
     def states(self) -> Floats:
         states = np.empty(self._states_shape, np.float32)
@@ -80,4 +103,4 @@ class NativeBackend(Backend[_native.KvCache]):
         top = TopK.empty(len(logits), k)
         if k:
             self.cpu.top_k(np.asarray(logits), *top)
-        return top
+        return top if self._shortlist is None else TopK(self._shortlist[top.tokens], top.probabilities)

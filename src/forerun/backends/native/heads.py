@@ -6,17 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.native.parts import PackedParts, Part, Vector
+from forerun.backends.native.parts import PackedParts, Part, Vector, rows_of
 from forerun.backends.native.plan import plan_layers, plan_part, tensors_in
 from forerun.backends.native.weights import PackedWeights
 from forerun.core.protocols import Feed, TopK
 from forerun.core.sampling import Floats
-from forerun.errors import ModelError
 from forerun.heads.design import decoder_groups
 from forerun.heads.files import VOCABULARY, TrainedHeads
 from forerun.models.config import ModelConfig
-
-_SLAB_ROWS = 1024
 
 
 def _plan(heads: TrainedHeads, config: ModelConfig, quant: str) -> dict[str, Part | Vector]:
@@ -36,19 +33,6 @@ def _plan(heads: TrainedHeads, config: ModelConfig, quant: str) -> dict[str, Par
         add(f"heads.{level}", f"heads.{level}.linear", hidden, design.head_inputs(level, hidden))
     heads.tensors.check_all_used({VOCABULARY, *tensors_in(parts), *(f"{name}.norm.weight" for name in parts)})
     return parts
-
-
-def _rows_of(
-    cpu: _native.Cpu, matrix: _native.PackedMatrix, width: int, rows: NDArray[np.int32], kind: _native.Format
-) -> _native.PackedMatrix:
-    packed = np.zeros(_native.packed_bytes(kind, len(rows), width), np.uint8)
-    for first in range(0, len(rows), _SLAB_ROWS):
-        chosen = rows[first : first + _SLAB_ROWS].tolist()
-        slab = np.empty((len(chosen), width), np.float32)
-        cpu.unpack(matrix, chosen, slab)
-        if not cpu.pack(slab, first, len(rows), kind, packed):
-            raise ModelError("the model's LM head holds a weight that is far too large")
-    return _native.PackedMatrix(packed, kind, len(rows), width)
 
 
 class NativeHeads:
@@ -73,7 +57,7 @@ class NativeHeads:
         self.depth, self._vocabulary, self._cpu = design.depth, vocabulary, cpu
         model_head, self._reading = model.matrix("head"), model.reading
         with self._reading():
-            draft_head = _rows_of(cpu, model_head, config.hidden, vocabulary, packed.part("heads.0").format)
+            draft_head = rows_of(cpu, model_head, config.hidden, vocabulary, packed.part("heads.0").format)
         self._core = _native.Heads(
             cpu,
             packed.layers(config.block(design.block_layers)),
@@ -95,7 +79,7 @@ class NativeHeads:
     def start(self, runs: Sequence[Feed[_native.KvCache]], states: Floats) -> TopK:
         top = TopK.empty(sum(run.n_logits for run in runs), _native.RANKS)
         with self._reading():
-            self._core.start([run[:4] for run in runs], states, *top)
+            self._core.start([(*run[:4], 0) for run in runs], states, *top)
         return TopK(self._vocabulary[top.tokens], top.probabilities)
 
     def descend(self, parents: list[int], tokens: list[int]) -> TopK:

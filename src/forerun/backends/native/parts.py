@@ -15,6 +15,7 @@ from forerun.errors import ModelError
 from forerun.models.config import ModelConfig
 
 _SLAB_WEIGHTS = 1 << 21  # read at a time, which bounds the memory
+_SLAB_ROWS = 1024
 _ACTIVATIONS = {"silu": Activation.silu, "gelu_pytorch_tanh": Activation.gelu_tanh}
 
 
@@ -118,6 +119,19 @@ class Part:
                 yield np.stack([piece.reshape(-1, PANEL, width) for piece in pieces], 1).reshape(-1, width)
             else:
                 yield np.concatenate(pieces)
+
+
+def rows_of(
+    cpu: _native.Cpu, matrix: _native.PackedMatrix, width: int, rows: NDArray[np.int32], kind: _native.Format
+) -> _native.PackedMatrix:
+    packed = np.zeros(_native.packed_bytes(kind, len(rows), width), np.uint8)
+    for first in range(0, len(rows), _SLAB_ROWS):
+        chosen = rows[first : first + _SLAB_ROWS].tolist()
+        slab = np.empty((len(chosen), width), np.float32)
+        cpu.unpack(matrix, chosen, slab)
+        if not cpu.pack(slab, first, len(rows), kind, packed):
+            raise ModelError("the model's LM head holds a weight that is far too large")
+    return _native.PackedMatrix(packed, kind, len(rows), width)
 
 
 class PackedParts:

@@ -4,7 +4,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.backends.pytorch.cache import TreeCache
@@ -14,7 +16,7 @@ from forerun.core.protocols import MAX_ROWS, Backend, Feed, Logits, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
 from forerun.heads.files import TrainedHeads
-from forerun.models.checkpoint import fingerprint_of
+from forerun.models.checkpoint import Checkpoint, fingerprint_of
 from forerun.models.json_config import parse_config
 
 _MAX_CONTEXT = 2**24
@@ -106,6 +108,11 @@ class TorchBackend(Backend[TorchCacheT]):
         )
         vocabulary = heads.vocabulary_for(self.model.name_or_path or "this", fingerprint, config)
         return TorchHeads(heads, vocabulary, config, self.model.get_output_embeddings().weight.detach())
+
+    def load_draft_model(self, checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool) -> Backend[Any]:
+        from forerun.backends.pytorch.loading import load_backend  # which imports this module
+
+        return load_backend(checkpoint, self.device)
 
     def _check(self, feeds: Sequence[Feed[TorchCacheT]]) -> None:
         """On a GPU, an index that is out of range would take the whole process down."""
