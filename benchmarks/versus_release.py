@@ -70,7 +70,7 @@ def worker(folder, settings):
 
 @contextlib.contextmanager
 def both(options, model, quant):
-    settings = {"model": model, "quant": quant, "threads": options.threads}
+    settings = {"model": model, "quant": quant, "threads": options.threads, "drafter": options.drafter}
     with worker(options.release.resolve(), settings) as release, worker(options.current.resolve(), settings) as current:
         yield {"release": release, "current": current}
 
@@ -110,7 +110,7 @@ def tokens(options, prompts):
 
 
 def speed(options, prompts):
-    """Time `auto`, with the two taking turns."""
+    """Time a drafter, with the two taking turns."""
     import cpuinfo
 
     print(f"{options.model}, {options.quant}; {cpuinfo.get_cpu_info().get('brand_raw', 'unknown CPU')}", flush=True)
@@ -148,6 +148,8 @@ def report(method, release, current):
             f"by prompt {min(ratios):.2f} to {max(ratios):.2f}, median {statistics.median(ratios):.3f}",
             flush=True,
         )
+    old, new = (sum(answer["whole"] - answer["decode"] for answer in answers) for answers in (release, current))
+    print(f"  prompts      release {old:6.2f} s, current {new:6.2f}: {old / new:.3f}x", flush=True)
     return len(pairs) - equal
 
 
@@ -164,6 +166,7 @@ def main():
         add("--count", type=int, default=count, help="how many of the prompts (default: %(default)s)")
         add("--max-tokens", type=int, default=max_tokens)
         add("--threads", type=int)
+        add("--drafter", default="auto")
         if part is tokens:
             add("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct"], help="a .gguf runs as stored")
             add("--quants", nargs="+", default=["none", "q8", "q4"])
