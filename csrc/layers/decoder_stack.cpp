@@ -81,7 +81,7 @@ void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) co
 void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
   check(trees, vocab_size);
   for (auto* list : {&first_rows_, &first_nodes_, &depths_, &prefix_lengths_, &output_rows_}) list->clear();
-  attention_tasks_.clear();
+  rope_tasks_.clear(), attention_tasks_.clear();
   int slots = 0;
   rows_ = 0;
   for (int index = 0; index < std::ssize(trees); ++index) {
@@ -99,6 +99,7 @@ void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
     }
     tree.cache->reserve(nodes);
     slots = std::max(slots, tree.cache->length() + nodes);
+    plan_rope(index, tree);
     plan_attention(index, tree, ceil_div(pool_.size(), trees.size()));
   }
 
@@ -160,6 +161,16 @@ void DecoderStack::gather_outputs(Rows& from, Rows& to, int width) {
     if (from[output_rows_[index]] != to[index]) std::copy_n(from[output_rows_[index]], width, to[index]);
 }
 
+// The keys of a panel share their cache lines, so tasks end where panels do.
+void DecoderStack::plan_rope(int index, const TreeInput& tree) {
+  int past = tree.cache->length(), nodes = tree.tokens.size();
+  for (int head = 0; head < weights_.kv_heads; ++head)
+    for (int node = tree.computed, end; node < nodes; node = end) {
+      end = std::min<int>(nodes, round_up(past + node + 1, kPanel) - past);
+      rope_tasks_.push_back({index, head, node, end});
+    }
+}
+
 // Queries that share keys stay together, so that the cache is read once, except where a thread's share ends.
 void DecoderStack::plan_attention(int index, const TreeInput& tree, int threads) {
   int group = weights_.heads / weights_.kv_heads;
@@ -203,12 +214,12 @@ void DecoderStack::rope_and_store_kv(const std::vector<TreeInput>& trees, int in
   int heads = weights_.heads, kv_heads = weights_.kv_heads, group = heads / kv_heads;
   int pairs = (layer.window ? weights_.window_rotary : weights_.rotary).inv_freq.size();
   Rows& cos_sin = layer.window ? window_cos_sin_ : cos_sin_;
-  pool_.run(trees.size() * kv_heads, [&](int task, int) {
-    const TreeInput& tree = trees[task / kv_heads];
-    int head = task % kv_heads;
+  pool_.run(rope_tasks_.size(), [&](int task, int) {
+    auto [tree_index, head, first_node, end_node] = rope_tasks_[task];
+    const TreeInput& tree = trees[tree_index];
     HeadCache cache = tree.cache->head(index, head);
-    for (int node = tree.computed; node < std::ssize(tree.tokens); ++node) {
-      int row = first_rows_[task / kv_heads] + node - tree.computed;
+    for (int node = first_node; node < end_node; ++node) {
+      int row = first_rows_[tree_index] + node - tree.computed;
       for (int query = head * group; query < (head + 1) * group; ++query)
         kernels_.rope(bias_and_norm(layer, row, query, layer.query_norm), cos_sin[row], pairs);
       float* key = bias_and_norm(layer, row, heads + head, layer.key_norm);

@@ -69,11 +69,15 @@ class DecoderStack {
   Linear linear;
 
  private:
+  struct RopeTask {
+    int tree, head, first_node, end_node;
+  };
   struct AttentionTask {
     int tree, head, first_query, query_count;
   };
 
   void check(const std::vector<TreeInput>& trees, int vocab_size) const;
+  void plan_rope(int index, const TreeInput& tree);
   void plan_attention(int index, const TreeInput& tree, int threads);
   void compute_rope(const std::vector<TreeInput>& trees);
   float* bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm);
@@ -93,6 +97,7 @@ class DecoderStack {
   std::vector<int> first_rows_, first_nodes_;  // [tree]
   std::vector<int> depths_, prefix_lengths_;   // [node]
   std::vector<int> output_rows_;               // [output]
+  std::vector<RopeTask> rope_tasks_;
   std::vector<AttentionTask> attention_tasks_;
   Rows qkv_, attended_, gated_, branch_, cos_sin_, window_cos_sin_;  // [row]
   Rows attention_scratch_;                                           // [thread]

@@ -92,8 +92,10 @@ void ThreadPool::dispatch(int count, const void* context, Call call) {
   }
 }
 
+// The caller visits every share, so that no task is left. If the workers did too, each loop would end with threads
+// squared cache misses, so they visit only those that lie a power of two away.
 void ThreadPool::work(int thread) {
-  for (int offset = 0; offset < size(); ++offset) {
+  for (int offset = 0; offset < size(); offset += thread == 0 || offset == 0 ? 1 : offset) {
     Share& share = shares_[(thread + offset) % size()];
     while (share.next.load(std::memory_order_relaxed) < share.end) {
       int task = share.next.fetch_add(1, std::memory_order_relaxed);

@@ -6,7 +6,12 @@ from forerun.backends.native.cpu import instruction_set, usable_cores
 SIBLINGS = {
     f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)
 }
+ATOMS = "sys/devices/cpu_atom/cpus"
 GROUP = {"proc/self/cgroup": "0::/pod/job\n"}
+
+
+def capacities(*ratings):
+    return {f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity": str(rating) for cpu, rating in enumerate(ratings)}
 
 
 @pytest.mark.parametrize(
@@ -14,6 +19,11 @@ GROUP = {"proc/self/cgroup": "0::/pod/job\n"}
     [
         ({}, 8),
         (SIBLINGS, 4),
+        ({ATOMS: "4,6-7\n"}, 5),
+        ({ATOMS: "2-7\n"}, 8),
+        ({ATOMS: "\n"}, 8),
+        (capacities(*[400] * 3, *[850] * 4, 1024), 5),
+        (capacities(*[1024] * 8), 8),
         (GROUP | {"sys/fs/cgroup/pod/job/cpu.max": "max 100000"}, 8),
         (GROUP | {"sys/fs/cgroup/pod/job/cpu.max": "600000 100000", "sys/fs/cgroup/pod/cpu.max": "250000 100000"}, 2),
         (GROUP | {"sys/fs/cgroup/cpu.max": "50000 100000"}, 1),

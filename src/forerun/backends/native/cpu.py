@@ -2,10 +2,14 @@
 
 import math
 import os
+import re
 from pathlib import Path
 
 from forerun import _native
 from forerun.errors import InputError
+
+_LEAST_PERFORMANCE_CORES = 4  # with fewer, the efficiency cores are most of the CPU
+_LITTLE_CAPACITY = 512  # Linux rates its fastest core at 1,024
 
 
 def instruction_set() -> str:
@@ -26,9 +30,24 @@ def thread_count(threads: int | None) -> int:
 
 
 def usable_cores(cpus: set[int], root: Path) -> int:
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / topology.format(cpu)) or cpu for cpu in cpus}
-    return max(1, math.floor(min(len(cores), _quota(root))))
+    def count_cores(cpus: set[int]) -> int:
+        return len({_about(cpu, "topology/thread_siblings_list", root) or cpu for cpu in cpus})
+
+    performance = count_cores(cpus - _efficiency_cpus(cpus, root))
+    cores = performance if performance >= _LEAST_PERFORMANCE_CORES else count_cores(cpus)
+    return max(1, math.floor(min(cores, _quota(root))))
+
+
+def _efficiency_cpus(cpus: set[int], root: Path) -> set[int]:
+    """Arm's little cores and Intel's E-cores. Every loop of a pass would end by waiting for one of them."""
+    slow = {cpu for cpu in cpus if int(_about(cpu, "cpu_capacity", root) or _LITTLE_CAPACITY) < _LITTLE_CAPACITY}
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_atom/cpus")):
+        slow.update(range(int(first), int(last or first) + 1))
+    return slow
+
+
+def _about(cpu: int, name: str, root: Path) -> str:
+    return _read(root / f"sys/devices/system/cpu/cpu{cpu}" / name)
 
 
 def _quota(root: Path) -> float:
