@@ -25,6 +25,8 @@ MODES = {
     "ngram-simple": "--spec-type ngram-simple",
     "ngram-mod": "--spec-type ngram-mod",
     "ngram-cache": "--spec-type ngram-cache",
+    "draft-short": "--spec-type draft-simple --spec-draft-n-max 3",
+    "draft": "--spec-type draft-simple",
 }
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -63,27 +65,34 @@ def main():
     parser.add_argument("--quant")
     parser.add_argument("--per-task", type=int, default=2)
     parser.add_argument("--drafters", default="auto")
-    parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
+    parser.add_argument("--draft-model", help="a GGUF file, for both programs")
+    parser.add_argument("--modes", nargs="+", choices=list(MODES)[1:], help="default: all that can run")
     parser.add_argument("--plot", type=Path, help="a PNG of Forerun's side")
     options = parser.parse_args()
+    flags = {mode: flags.split() for mode, flags in MODES.items() if not mode.startswith("draft")}
+    configs = {name: EngineConfig(drafter=name) for name in ["none", *options.drafters.split(",")]}
+    if draft := options.draft_model:
+        flags |= {mode: [*MODES[mode].split(), "--model-draft", draft] for mode in MODES if mode not in flags}
+        configs["auto+draft"] = EngineConfig(draft_model=draft)
+    if not set(options.modes or ()) <= set(flags):
+        parser.error("the draft modes need --draft-model")
 
     model = Model(LoadConfig(model=options.model, quant=options.quant))
     about = machine.describe(model.backend)
-    contenders = {
-        name: Contender(Builder(EngineConfig(drafter=name)), model) for name in ["none", *options.drafters.split(",")]
-    }
+    contenders = {name: Contender(Builder(config), model) for name, config in configs.items()}
     totals = defaultdict(Counter)
     with contextlib.ExitStack() as stack:
         slots = stack.enter_context(tempfile.TemporaryDirectory())
         command = [options.llama_server, "-m", options.gguf, "-t", str(about["threads"]), "-c", "8192", "-np", "1"]
         servers = {
-            mode: stack.enter_context(server([*command, "--slot-save-path", slots, *MODES[mode].split()]))
-            for mode in ["plain", *options.modes]
+            mode: stack.enter_context(server([*command, "--slot-save-path", slots, *flags[mode]]))
+            for mode in (["plain", *options.modes] if options.modes else flags)
         }
         for batch in batches(read_prompts(Path(options.prompts)), options.per_task, 1):
             for mode, post in servers.items():
                 # Only the plain server processes the prompt; the others take its cache, which halves the run.
-                if mode != "plain":
+                # That cache would leave a draft model without the prompt.
+                if mode.startswith("ngram"):
                     post("/slots/0?action=restore", filename="prompt")
                 reply = post("/v1/chat/completions", messages=batch[0].prompt(), temperature=0, max_tokens=128)
                 if mode == "plain":
