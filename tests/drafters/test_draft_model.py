@@ -153,6 +153,31 @@ def test_rounds_are_made_only_where_they_pay(monkeypatch, knows, repeats, least,
     assert least <= oracle.now / 0.1 / 400 <= most
 
 
+class SlowReader:
+    """Has 200 tokens of each request to read, and counts how often it is run."""
+
+    runs = 0
+
+    def rank(self, queries):
+        self.runs += 1
+        rows = sum(len(query.tokens) for query in queries)
+        return TopK(np.zeros((rows, 8), np.int32), np.zeros((rows, 8), np.float32))
+
+    def unread(self, request):
+        return 200
+
+
+@pytest.mark.parametrize(
+    ("batch", "room", "token_seconds", "reads"),
+    [(1, 200, 0.03, True), (1, 200, 0, True), (1, 5, 0.03, False), (4, 200, 0.01, False), (4, 200, 0, False)],
+)
+def test_it_reads_a_text_only_where_that_can_be_repaid(batch, room, token_seconds, reads):
+    network = SlowReader()
+    drafter = NetworkDrafter(5000, network)
+    drafter.refine([new_request([1, 2, 3], max_tokens=room) for _ in range(batch)], 16, 0.15, token_seconds)
+    assert bool(network.runs) == reads
+
+
 def test_bench_says_whether_it_pays(cli, sharp):
     status, output, _ = cli(
         "bench", "--model", sharp, "--draft-model", sharp, "--max-tokens", 8, "--per-task", 1, "--raw"

@@ -1,5 +1,6 @@
 """A network as one more source of the `auto` drafter, asked only while its answers are worth their time."""
 
+import math
 from collections.abc import Sequence
 from time import perf_counter
 
@@ -15,6 +16,9 @@ _LEAST_REACH = 1.7  # of a node that the network runs on, in units of the least 
 _ROWS_PER_PASS = 8  # a pass with so many more rows takes twice as long
 _MEMORY = 0.99  # for each round
 _PROBING_SHARE = 0.005  # of the time goes to rounds that seem not to pay, in case that has changed
+_MAX_SAVINGS = 2.0  # seconds
+_ROWS_PER_TOKEN = 16  # of the network, in the time of one of the model's tokens, until that has been measured
+_LIKELY_GAIN = 0.2  # the share of the time that a good network saves a request that runs alone
 _TRUST = 0.6  # in the expected gain; from 0.35 to 1 measures alike
 
 
@@ -33,17 +37,21 @@ class NetworkDrafter(AutoDrafter):
         self._gain, self._doubt = 4.0, 8.0  # of the recent rounds; hopeful at first
         self._row_seconds = 0.0
         self._credit = 0.0  # seconds that probing may take
+        self._savings = 0.0  # seconds that catching up may take in a batch: what the rounds have gained, and a trickle
 
     def refine(self, requests: Sequence[Request], nodes: int, floor: float, token_seconds: float) -> list[Tree]:
         drafts = [self._begin(request) for request in requests]
         last_doubt = last_surplus = 0.0
         self._credit = min(self._credit + _PROBING_SHARE * token_seconds, 1)
+        self._save(_PROBING_SHARE * token_seconds * len(requests))
         for finished in range(_MAX_ROUNDS + 1 if nodes > 1 else 0):
             found = [draft.expand(nodes, floor, _LEAST_REACH * floor, _WIDTH) for draft in drafts]
             doubt, surplus = sum(one[2] for one in found), sum(one[3] for one in found)
             if finished:
                 self._gain = _MEMORY * self._gain + surplus - last_surplus
                 self._doubt = _MEMORY * self._doubt + last_doubt
+                if surplus > last_surplus:
+                    self._save((surplus - last_surplus) * token_seconds)
             queries = [Query(request, *one[:2]) for request, one in zip(requests, found, strict=True)]
             if finished == _MAX_ROUNDS or not self._run_if_worth(queries, drafts, doubt, token_seconds, not finished):
                 break
@@ -54,12 +62,24 @@ class NetworkDrafter(AutoDrafter):
         super().forget(request)
         self._network.forget(request)
 
+    def _save(self, seconds: float) -> None:
+        self._savings = min(max(self._savings + seconds, 0), _MAX_SAVINGS)
+
+    def _may_catch_up(self, queries: list[Query], unread: int, token_seconds: float) -> bool:
+        """A batch has few cheap rows for each request, so there the reading often costs more than it ever returns."""
+        if token_seconds == math.inf:
+            return True
+        seconds = unread * (self._row_seconds or token_seconds / _ROWS_PER_TOKEN)
+        if len(queries) > 1:
+            return seconds < self._savings
+        return seconds <= _LIKELY_GAIN * queries[0].request.room * token_seconds
+
     def _run_if_worth(
         self, queries: list[Query], drafts: list[_native.Draft], doubt: float, token_seconds: float, first: bool
     ) -> bool:
         rows = _ROWS_PER_PASS + sum(len(query.tokens) for query in queries)
         unread = sum(self._network.unread(query.request) for query in queries) if first else 0
-        if not doubt:
+        if not doubt or (unread > rows and not self._may_catch_up(queries, unread, token_seconds)):
             return False
         # Catching up is left out of the price: it serves the later steps too.
         if _TRUST * self._gain / self._doubt * doubt * token_seconds < rows * self._row_seconds:
@@ -68,7 +88,8 @@ class NetworkDrafter(AutoDrafter):
             self._credit = 0
         start = perf_counter()
         top, row = self._network.rank([query for query in queries if query.tokens]), 0
-        seconds = (perf_counter() - start) / (rows + unread)
+        self._save(-(elapsed := perf_counter() - start))
+        seconds = elapsed / (rows + unread)
         self._row_seconds += (
             (min(seconds, 2 * self._row_seconds) - self._row_seconds) / 8 if self._row_seconds else seconds
         )
