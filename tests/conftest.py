@@ -16,18 +16,19 @@ if not os.path.exists("/dev/nvidiactl"):
 CPP_CHECKS = {"checks_of_kernels": kernel_checks.POSSIBLE, "checks_with_sanitizers": kernel_checks.CAN_SANITIZE}
 
 
-# Left out of `pytest -m "not slow"`: compilers, clusters, training, PyTorch, and real models.
+# Left out of `pytest -m "not slow"`: compilers, clusters, training, PyTorch, real models, and other processes.
 SLOW = (
     *(f"backends/test_{name}" for name in ("accuracy", "contract", "other_cpus", "sanitizers", "torch", "tuned_check")),
-    *(f"server/test_{name}" for name in ("cluster", "guards", "stress")),
-    *(
-        "bench/",
-        "checkpoint/test_hub",
-        "released/test_commands",
-        "test_dropin",
-        "test_field_faults",
-        "train/test_train",
-    ),
+    *(f"server/test_{name}" for name in ("cluster", "guards", "models", "stress")),
+    *(f"released/test_{name}" for name in ("commands", "server")),
+    "backends/test_weights_file",
+    "bench/",
+    "checkpoint/test_hub",
+    "cli/test_info",
+    "drafters/test_draft_model.py::test_tokens_are",
+    "test_dropin",
+    "test_field_faults",
+    "train/",
 )
 
 
