@@ -30,13 +30,13 @@ class ChainDrafter(Drafter):
         return trees
 
 
-def simulate(cost, chances, steps=400, drafting=0.0, budget=None, speed=lambda step: 1):
+def simulate(cost, chances, steps=400, drafting=0.0, budget=None, speed=lambda step: 1, drafter=ChainDrafter):
     """The speed-up over plain decoding, and each step's tree sizes."""
     rng, budget = random.Random(0), budget or AdaptiveBudget()
     requests = [new_request([1] * 50) for _ in chances]
     tokens, seconds, sizes = 0, 0, []
     for step in range(steps):
-        drafted = budget.draft(ChainDrafter(chances), requests, beside_prompt=False)
+        drafted = budget.draft(drafter(chances), requests, beside_prompt=False)
         trees = drafted or [Tree.root(0) for _ in chances]
         sizes.append([len(tree) for tree in trees])
         took = cost(sum(sizes[-1]))
@@ -70,12 +70,53 @@ def test_the_size_follows_a_machine_that_changes():
     assert simulate(MACHINES["laptop"], [0.7], budget=budget)[0] > 0.9 * best_possible(MACHINES["laptop"], 0.7)
 
 
+def measured_shape(machine):
+    costs = PassCosts()
+    simulate(MACHINES[machine], [0.7], steps=60, budget=AdaptiveBudget(costs))
+    return costs.shape
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_known_costs_give_the_first_steps_the_right_size(machine):
+    budget = AdaptiveBudget(PassCosts(measured_shape(machine)))
+    assert simulate(MACHINES[machine], [0.7], steps=8, budget=budget)[0] > 0.94 * best_possible(MACHINES[machine], 0.7)
+
+
+@pytest.mark.parametrize(("known", "machine"), [("starved", "laptop"), ("accelerator", "starved")])
+def test_known_costs_that_no_longer_hold_are_corrected(known, machine):
+    budget = AdaptiveBudget(PassCosts(measured_shape(known)))
+    simulate(MACHINES[machine], [0.7], steps=100, budget=budget)
+    assert simulate(MACHINES[machine], [0.7], budget=budget)[0] > 0.9 * best_possible(MACHINES[machine], 0.7)
+
+
 def test_useless_and_slow_drafting_is_rested():
     assert simulate(MACHINES["laptop"], [0.01], drafting=0.2)[0] > 0.97
 
 
 def test_a_full_batch_checks_next_to_no_guesses():
     assert simulate(MACHINES["laptop"], [0.6] * 16)[0] > 0.98
+
+
+def test_a_full_batch_never_starts_a_draft_model():
+    class Refiner(ChainDrafter):
+        refines = True
+
+        def refine(self, requests, nodes, floor, token_seconds):
+            pytest.fail("it would first read every request's text")
+
+    assert simulate(MACHINES["laptop"], [0.6] * 16, drafter=Refiner)[0] > 0.98
+
+
+def test_one_slow_refinement_does_not_stop_the_rough_trees(monkeypatch):
+    class Refiner(ChainDrafter):
+        refines = True
+
+    clock = iter([0, 9, *[0] * 40])
+    monkeypatch.setattr("forerun.core.budget.perf_counter", lambda: next(clock))
+    budget, requests = AdaptiveBudget(), [new_request([1] * 50)]
+    budget.draft(Refiner([0.7]), requests, beside_prompt=False)
+    budget.record(1, 9)
+    assert budget.draft(Refiner([0.7]), requests, beside_prompt=False)
 
 
 def test_no_guess_delays_a_prompt():

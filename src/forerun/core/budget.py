@@ -18,11 +18,18 @@ _LEAD_TOKENS = 12  # a request this far ahead of another is e times less likely 
 _TIMINGS_AT_ONCE = 6
 _RATE_MEMORY = 0.97  # for each step
 _MAX_ROW_SHARE = 0.5  # of a token's cost. Above it, better drafts cannot pay even for finding that out
+_NEAR_ROWS = 16  # the rows past the roots by which a row's cost is judged
 _SHORT_GAP = 4  # steps without refining, after which the next still costs about the usual
 
 
 def _fitted(trees: Sequence[Tree], requests: Sequence[Request]) -> list[Tree]:
     return [tree.within(request.room) for tree, request in zip(trees, requests, strict=True)]
+
+
+def _row_share(costs: Sequence[float], requests: int) -> float:
+    """The cost of the cheapest further row, as a share of what a token costs with no drafts."""
+    cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, _NEAR_ROWS + 1))
+    return min(requests * cheapest_row / costs[0], 1.0)
 
 
 def token_values(requests: Sequence[Request], row_share: float) -> list[float]:
@@ -107,15 +114,16 @@ class AdaptiveBudget:
 
     least_nodes = 1
 
-    def __init__(self, *, may_skip: bool = True, padded: bool = False) -> None:
+    def __init__(self, costs: PassCosts | None = None, *, may_skip: bool = True, padded: bool = False) -> None:
         self._padded = padded
-        self._costs = PassCosts()
+        self._costs = costs or PassCosts()
         self._largest = 1  # the last step's largest tree
         self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
         self._drafting = Backoff(memory=8, tolerated_loss=0.005, max_skips=15 if may_skip else 0)
         # Refining pays best at a light load, and where the rough trees are poor. Each kind of step has its own backoff.
         self._refining = defaultdict[tuple[int, int], Backoff](lambda: Backoff(32, 0.002, max_skips=63, gain=0.05))
         self._refinement: tuple[Backoff, float, float] | None = None  # the last step's, its expected gain, its seconds
+        self._refining_may_pay = False
         self._unrefined = 0  # steps in a row
         self._catching_up = False
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
@@ -137,15 +145,19 @@ class AdaptiveBudget:
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
         if self._curve_for != (load := (count, int(context) // 64)):
             self._curve, self._curve_for = self._costs.curve(count, context, _MOST_DRAFT_TOKENS), load
+            # Starting to refine can mean reading every request's text, which is too much to stake on a lucky draw.
+            self._refining_may_pay = (
+                drafter.refines
+                and _row_share(self._costs.likeliest_curve(count, context, _NEAR_ROWS), count) < _MAX_ROW_SHARE
+            )
         costs = self._curve
-        cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, 17))
-        row_share = min(count * cheapest_row / costs[0], 1.0)
+        row_share = _row_share(costs, count)
         values = token_values(requests, row_share)
         floor, prune = row_share / max(values), _prune_evenly if self._padded else _prune
         trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), values, costs)
 
         self._refinement, self._catching_up = None, False
-        may_pay = drafter.refines and row_share < _MAX_ROW_SHARE
+        may_pay = self._refining_may_pay and row_share < _MAX_ROW_SHARE
         backoff = self._refining[count.bit_length(), min(int(4 * math.log(speed_up)), 4)] if may_pay else None
         if backoff and not backoff.skips():
             start, rough = perf_counter(), speed_up
@@ -174,10 +186,12 @@ class AdaptiveBudget:
         seconds = pass_seconds + drafting_seconds
         self._seconds = _RATE_MEMORY * self._seconds + seconds
         self._tokens = _RATE_MEMORY * self._tokens + self._expected_tokens
+        speed_up *= pass_seconds / seconds
         if self._refinement:
             backoff, gain, price = self._refinement
-            backoff.record(gain * (1 - price / seconds))
-        self._drafting.record(speed_up * pass_seconds / seconds)
+            backoff.record(net_gain := gain * (1 - price / seconds))
+            speed_up /= min(max(net_gain, 1e-3), 1)  # a loss by refining is no reason to skip the rough trees too
+        self._drafting.record(speed_up)
 
 
 Budget = FixedBudget | AdaptiveBudget

@@ -1,5 +1,7 @@
 """What a pass costs on this machine, learned from the passes that decoding makes anyway."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +17,9 @@ _NOISE = 0.06  # of one timing
 _DRIFT = 0.03  # of the machine's speed, from one pass to the next
 _FORGETTING = 1e-4  # the share of the first doubt that returns with each pass
 _TILT = 0.02  # of all slopes together, as arithmetic and memory are slowed by different neighbours
+_TRUSTING_TIMINGS = 64  # over which the trust in an earlier process's shape fades
 _LEAST_WEIGHT = 0.002
+_WEIGHT_RANGE = (-1, 20)
 _ABSURD = 30  # a timing that is off by this factor says nothing about the shape
 
 
@@ -28,18 +32,37 @@ def _prior() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     return np.array([1, *slopes, 0.1, 0.01]), doubt
 
 
+def _curve(weights: NDArray[np.float64], requests: int, context: float, drafts: int) -> list[float]:
+    weights = np.maximum(weights, _LEAST_WEIGHT)
+    weights[-2:] *= context / 1000
+    costs = _TERMS[requests : requests + drafts + 1] @ weights + requests * weights[-2]
+    return costs.tolist()  # type: ignore[no-any-return]
+
+
 class PassCosts:
     """A Kalman filter over the terms above.
 
     A change in the machine's speed scales all terms together, so it is not mistaken for a change of shape.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shape: Sequence[float] | None = None) -> None:
+        """`shape` is that of an earlier process's costs. It may no longer hold, so it is doubted as any first guess."""
         self._weights, doubt = _prior()
-        self._covariance = doubt + np.outer(self._weights, self._weights)
         self._returning_doubt = _FORGETTING * doubt
+        if shape is not None:
+            known = np.array(shape, np.float64)
+            if known.shape != self._weights[1:].shape or not np.array_equal(known, known.clip(*_WEIGHT_RANGE)):
+                raise ValueError("this is not the shape of a pass's costs")
+            self._weights[1:] = known
+        self._covariance = doubt + np.outer(self._weights, self._weights)
+        self._known, self.timings = shape is not None, 0
         self._unit = 0.0  # seconds; set by the first timing
         self._random = np.random.default_rng(0)
+
+    @property
+    def shape(self) -> list[float]:
+        """The terms in units of the constant, which hold however fast the machine is at the moment."""
+        return self._weights[1:].tolist()  # type: ignore[no-any-return]
 
     def curve(self, requests: int, context: float, drafts: int) -> list[float]:
         """The relative cost of a pass with 0, 1, ..., `drafts` draft tokens. `context` is the mean length.
@@ -47,14 +70,16 @@ class PassCosts:
         It is drawn from the curves that the timings leave plausible (Thompson sampling), so sizes in doubt get tried.
         """
         shape_doubt = np.linalg.cholesky(self._covariance)[:, 1:]
-        weights = np.maximum(
-            self._weights + shape_doubt @ self._random.standard_normal(len(self._weights) - 1), _LEAST_WEIGHT
-        )
-        weights[-2:] *= context / 1000
-        costs = _TERMS[requests : requests + drafts + 1] @ weights + requests * weights[-2]
-        return costs.tolist()  # type: ignore[no-any-return]
+        if self._known:
+            shape_doubt *= min(self.timings / _TRUSTING_TIMINGS, 1)
+        drawn = self._weights + shape_doubt @ self._random.standard_normal(len(self._weights) - 1)
+        return _curve(drawn, requests, context, drafts)
+
+    def likeliest_curve(self, requests: int, context: float, drafts: int) -> list[float]:
+        return _curve(self._weights, requests, context, drafts)
 
     def record(self, requests: int, context: float, rows: int, seconds: float) -> None:
+        self.timings += 1
         terms = _TERMS[rows].copy()
         terms[-2:] = requests * context / 1000, rows * context / 1000
         weights, covariance = self._weights, self._covariance
@@ -75,7 +100,7 @@ class PassCosts:
         scale = min(max(float(weights[0]), 0.5), 2.0)
         self._unit *= scale
         covariance /= scale**2
-        np.minimum(np.maximum(weights / scale, -1), 20, out=weights)
+        np.minimum(np.maximum(weights / scale, _WEIGHT_RANGE[0]), _WEIGHT_RANGE[1], out=weights)
         weights[0] = 1
         if covariance.trace() > 1e4:
             self._covariance = self._returning_doubt / _FORGETTING

@@ -20,6 +20,7 @@ from forerun.drafters.recycling import TEMPLATE, RecyclingDrafter
 from forerun.drafters.table_store import TableName, TableStore, load_starter
 from forerun.errors import InputError, check_integer
 from forerun.heads.files import TrainedHeads
+from forerun.runtime.cost_store import CostStore
 from forerun.runtime.draft_checkpoint import DraftCheckpoint
 from forerun.runtime.runner import Runner
 from forerun.runtime.tenants import Loaded, TenantDrafters
@@ -82,7 +83,9 @@ class Builder:
             return Loaded(drafter, store if config.learn else None)
 
         drafters = TenantDrafters(load) if new_drafter or config.drafter != "none" else None
-        budget: Budget = AdaptiveBudget(may_skip=not new_drafter, padded=backend.pads_trees)
+        cost_store = CostStore(table.model_label, backend.summary) if table.model_label else None
+        costs = cost_store.costs if cost_store else None
+        budget: Budget = AdaptiveBudget(costs, may_skip=not new_drafter, padded=backend.pads_trees)
         if drafters and config.tree_nodes:
             budget = FixedBudget(config.tree_nodes)
         limits = Limits(
@@ -92,7 +95,7 @@ class Builder:
             paces_prompts=threaded,
         )
         return (ThreadedRunner if threaded else Runner)(
-            Engine(backend, drafters, budget, limits), drafters, max_context
+            Engine(backend, drafters, budget, limits), drafters, max_context, cost_store if config.learn else None
         )
 
     def _drafter(

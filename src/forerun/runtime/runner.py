@@ -13,6 +13,7 @@ from forerun.core.engine import Engine
 from forerun.core.request import Request
 from forerun.drafters.table_store import TableStore
 from forerun.errors import ForerunError
+from forerun.runtime.cost_store import CostStore
 from forerun.runtime.job import Job
 from forerun.runtime.tenants import Loaded, TenantDrafters
 
@@ -24,8 +25,11 @@ _POLL_SECONDS = 0.001  # while every job waits for its grammar or its table
 class Runner:
     """Its caller steps it. A job's error ends that job alone."""
 
-    def __init__(self, engine: Engine, drafters: TenantDrafters | None, max_context: int) -> None:
+    def __init__(
+        self, engine: Engine, drafters: TenantDrafters | None, max_context: int, cost_store: CostStore | None
+    ) -> None:
         self.engine, self.max_context, self._drafters = engine, max_context, drafters
+        self._cost_store = cost_store
         self._inbox: deque[Callable[[], object]] = deque()
         self._submitted: deque[tuple[Sequence[Job], Sink]] = deque()
         self._wake = SimpleQueue[None]()
@@ -115,9 +119,11 @@ class Runner:
             yield ended
 
     def save(self) -> None:
-        """Stores what the drafters have learned. Any thread may call it."""
+        """Stores what the drafters and the budget have learned. Any thread may call it."""
         if self._drafters:
             self._drafters.save()
+        if self._cost_store:
+            self._cost_store.save()
 
     def close(self) -> None:
         self.save()

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from forerun.chat.events import Event
 from forerun.core.engine import Engine
 from forerun.errors import ForerunError
+from forerun.runtime.cost_store import CostStore
 from forerun.runtime.job import Job
 from forerun.runtime.runner import Runner, Sink
 from forerun.runtime.tenants import SAVE_SECONDS, TenantDrafters
@@ -22,8 +23,10 @@ class EngineStoppedError(ForerunError):
 
 
 class ThreadedRunner(Runner):
-    def __init__(self, engine: Engine, drafters: TenantDrafters | None, max_context: int) -> None:
-        super().__init__(engine, drafters, max_context)
+    def __init__(
+        self, engine: Engine, drafters: TenantDrafters | None, max_context: int, cost_store: CostStore | None
+    ) -> None:
+        super().__init__(engine, drafters, max_context, cost_store)
         self._stopped: EngineStoppedError | None = None
         self._paused_by: int | None = None
         self._start()
