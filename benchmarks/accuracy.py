@@ -1,4 +1,4 @@
-"""How far each format's predictions lie from transformers' in float32 (KL), beside llama.cpp's formats."""
+"""How far each format's predictions lie from transformers' in float32 (KL), beside llama.cpp on the same files."""
 
 import argparse
 import subprocess
@@ -24,6 +24,7 @@ def main():
     parser.add_argument("prompts", type=Path)
     parser.add_argument("gguf", nargs="+", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--quants", nargs="*", default=["none", "q8", "q4"])
     options = parser.parse_args()
 
     model = Model(LoadConfig(model=options.model))
@@ -40,15 +41,19 @@ def main():
         wanted, found = (values[:, SHARED_START:].double().log_softmax(-1) for values in (expected, logits))
         divergence = (wanted.exp() * (wanted - found)).sum(-1)
         largest = (logits - expected).abs().max()
-        print(f"{name}: KL mean {divergence.mean():.3g}, median {divergence.median():.3g}; logits off by {largest:.2g}")
+        print(f"{name}: KL mean {divergence.mean():.4g}, median {divergence.median():.3g}; logits off by {largest:.2g}")
 
-    for quant in "none", "q8", "q4":
-        backend = Model(LoadConfig(model=options.model, quant=quant)).backend
-        report(quant, np.stack([backend.forward([Feed.chain(backend.open(), text, LENGTH)]).copy() for text in texts]))
+    def report_own(name, config):
+        backend = Model(config).backend
+        report(name, np.stack([backend.forward([Feed.chain(backend.open(), text, LENGTH)]).copy() for text in texts]))
+
+    for quant in options.quants:
+        report_own(quant, LoadConfig(model=options.model, quant=quant))
     for path in options.gguf:
+        report_own(f"{path.name}, Forerun", LoadConfig(model=path))
         tokens = np.array(texts, np.int32).tobytes()
         done = subprocess.run([options.llama_logits, path, str(LENGTH)], input=tokens, capture_output=True, check=True)
-        report(path.name, np.frombuffer(done.stdout, np.float32))
+        report(f"{path.name}, llama.cpp", np.frombuffer(done.stdout, np.float32))
 
 
 if __name__ == "__main__":

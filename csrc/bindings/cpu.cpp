@@ -23,7 +23,7 @@ constexpr int kMaxDimension = 1 << 24;
 
 const Kernels& kernels_named(const std::string& name) {
   for (const Kernels* kernels : usable_kernels())
-    if (name == kernels->name) return *kernels;
+    if (name == kernels->name && enable(*kernels)) return *kernels;
   throw std::invalid_argument("this CPU cannot run the kernels '" + name + "'");
 }
 

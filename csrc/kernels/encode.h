@@ -7,6 +7,9 @@
 //   - a half has a norm of at most 178 in the inputs and 184 in the weights, and 178 * 184 fits.
 // Codes of up to 5 bits, and half a block of 6, fit as they are.
 // The bounds cost precision. The Hadamard transform wins back more, by spreading a block's outliers.
+//
+// In the K formats a span has one scale, and what shares a factor has a product that fits 16 bits whatever the
+// weights are. That bound rarely matters: the inputs must all be about as large as the span's largest.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -69,23 +72,57 @@ void encode_bytes(const float* in, const float* gain, Format format, int first, 
       int32_t values[kBlock], sums[kPanel];
       store(values, low);
       store(values + kPanel, high);
-      bool halves = !Bounded && has_halves(format);
-      store(sums, sum_across<8, 4, 1>(halves ? low : low + high));
+      store(sums, sum_across<8, 4, 1>(low + high));
       ByteInput& input = inputs[(first + i) * stride];
       narrow(values, input.values);
-      input.offset = offset_for(format, sums[0], sums[2]);
+      input.offsets[0] = offset_for(format, sums[0], sums[2]);
       input.scale = Bounded ? steps[i] / kBlock : steps[i];
       input.sum = sums[0] + sums[2];
-      if (halves) {
-        store(sums, sum_across<8, 4, 1>(high));
-        input.second_offset = offset_for(format, sums[0], sums[2]);
-      }
     }
+  }
+}
+
+inline float span_step(const Vector (&blocks)[kSpan][2], Format format) {
+  Vector peak = splat(1e-15f), mass = splat(0);
+  for (auto& [low, high] : blocks) {
+    peak = max(peak, max(abs(low), abs(high)));
+    if (has_halves(format))  // its levels have both signs
+      mass = max(mass, max(sum_across<8, 4, 2, 1>(abs(low)), sum_across<8, 4, 2, 1>(abs(high))));
+    else  // the larger of the positive inputs' sum and the negative ones'
+      mass = max(
+          mass, (sum_across<8, 4, 2, 1>(abs(low) + abs(high)) + abs(sum_across<8, 4, 2, 1>(low + high))) * splat(0.5f));
+  }
+  int largest_level = has_halves(format) ? code_zero(format) : (1 << code_bits(format)) - 1;
+  float most_mass = 32767 / largest_level - kBlock / 2 - 1;  // rounding adds up to a half to each
+  return most(max_of(peak) * (1.f / 127), first_lane(mass) / most_mass);
+}
+
+inline void encode_span(const float* in, const float* gain, Format format, int first, SpanInput& input) {
+  Vector blocks[kSpan][2];
+  for (int i = 0; i < kSpan; ++i) load_block(in, gain, first + i, blocks[i]);
+  input.scale = span_step(blocks, format);
+  Vector inverse = splat(1 / input.scale);
+  for (int i = 0; i < kSpan; ++i) {
+    Vector halves[2] = {round(blocks[i][0] * inverse), round(blocks[i][1] * inverse)};
+    int32_t values[kBlock], sums[kPanel];
+    for (int half = 0; half < 2; ++half) {
+      store(values + half * kPanel, halves[half]);
+      if (!has_halves(format)) continue;
+      store(sums, sum_across<8, 4, 1>(halves[half]));
+      input.offsets[2 * i + half] = offset_for(format, sums[0], sums[2]);
+    }
+    narrow(values, input.values + i * kBlock);
+    if (has_minimum(format)) input.sums[i] = static_cast<int>(sum_of(halves[0] + halves[1]));
   }
 }
 
 inline void encode(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows,
                    int row) {
+  if (has_spans(format)) {
+    for (auto* inputs = reinterpret_cast<SpanInput*>(rows.blocks) + row; first < end; first += kSpan)
+      encode_span(in, gain, format, first, inputs[size_t(first / kSpan) * rows.count]);
+    return;
+  }
   if (is_integer(format)) {
     auto* inputs = reinterpret_cast<ByteInput*>(rows.blocks) + row;
     return (format == Format::q8 ? encode_bytes<true> : encode_bytes<false>)(in, gain, format, first, end, inputs,

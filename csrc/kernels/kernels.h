@@ -12,7 +12,7 @@ struct FloatRows {
 };
 
 struct EncodedRows {
-  uint8_t* blocks;      // [block][row] of FloatInput or ByteInput
+  uint8_t* blocks;      // of FloatInput, ByteInput or SpanInput
   const float* scales;  // [row]; they multiply the products
   int count;
 };
@@ -96,6 +96,7 @@ struct Kernels {
   void (*unpack_row)(const Matrix& matrix, int row, float* out);
   float (*inverse_rms)(const float* in, int size, float epsilon);  // needs no padding
   // Encodes the blocks from `first` up to `end` of one row, times `gain` unless that is null.
+  // In the K formats they are whole spans.
   void (*encode)(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows,
                  int row);
   // Fills the panel'th 16 columns of the output.

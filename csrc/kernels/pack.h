@@ -3,7 +3,6 @@
 
 #include "kernels/encode.h"
 #include "kernels/kernels.h"
-#include "kernels/scales.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -150,11 +149,16 @@ inline void unpack_block(const Matrix& matrix, size_t index, int lane, float* ou
   if (matrix.format == Format::f16) return copy(float_block<Half>(matrix, index));
   if (matrix.format == Format::bf16) return copy(float_block<BFloat>(matrix, index));
   IntegerBlock block = integer_block(matrix, index);
-  Scales scales = scales_of(matrix.format, block);
-  float first = lane_of(scales.first, lane), second = lane_of(scales.second, lane);
+  Format format = matrix.format;
+  float scale = lane_of(load(block.scales), lane);
+  float minimum = has_minimum(format) ? lane_of(load(block.scales + kPanel), lane) : 0;
+  if (has_minimum(format))
+    minimum = has_spans(format) ? -minimum * factor(format, block, lane, kSpan + index % kSpan)
+                                : minimum + scale * code_zero(format);
   for (int i = 0; i < kBlock; ++i) {
-    float scale = has_halves(matrix.format) && i >= kBlock / 2 ? second : first;
-    out[i] = scale * level(matrix.format, block, lane, i) + (has_minimum(matrix.format) ? second : 0);
+    int which = has_halves(format) ? index % kSpan * 2 + i / kPanel : index % kSpan;
+    out[i] =
+        scale * (has_spans(format) ? factor(format, block, lane, which) : 1) * level(format, block, lane, i) + minimum;
   }
   if (matrix.format != Format::q8) return;
   Vector halves[2] = {load(out), load(out + kPanel)};

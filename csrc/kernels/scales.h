@@ -1,4 +1,4 @@
-// What turns a block's levels into weights, in each integer format.
+// From whole sums to floats. Only these steps round, so every tiling of a product ends in them.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -6,17 +6,33 @@
 
 namespace forerun::FORERUN_ISA {
 
-// weight = first * level, plus `second` if the format has a minimum. If it has halves, `second` is the later one's
-// scale.
-struct Scales {
-  Vector first, second;
-};
+template <Format Kind>
+class Scales {
+ public:
+  [[gnu::always_inline]] explicit Scales(const IntegerBlock& block) : scale_(load(block.scales)) {
+    if (!has_minimum(Kind)) return;
+    Vector minimum = load(block.scales + kPanel);
+    minimum_ = has_spans(Kind) ? splat(0) - minimum : fma(scale_, splat(code_zero(Kind)), minimum);
+  }
 
-// The products are exact: a float16 times a byte fits a float.
-[[gnu::always_inline]] inline Scales scales_of(Format format, const IntegerBlock& block) {
-  Vector first = load(block.scales), second = has_minimum(format) ? load(block.scales + kPanel) : first;
-  if (has_spans(format)) first = first * load(block.factors), second = second * load(block.factors + kPanel);
-  return {first, has_minimum(format) ? fma(first, splat(code_zero(format)), second) : second};
-}
+  [[gnu::always_inline]] Vector add_block(Vector sum, const Ints (&dots)[kParts], const ByteInput& input) const {
+    return add(sum, dots, splat(input.sum), input.scale);
+  }
+
+  [[gnu::always_inline]] Vector add_span(Vector sum, const Ints (&totals)[kParts], const SpanInput& input,
+                                         const Ints (&factors)[kFactors][kParts]) const {
+    Vector sums{};
+    if (has_minimum(Kind)) sums = by_part([&](int p) { return to_floats(weighted_sums(factors, p, input.sums)); });
+    return add(sum, totals, sums, input.scale);
+  }
+
+ private:
+  [[gnu::always_inline]] Vector add(Vector sum, const Ints (&dots)[kParts], Vector input_sums, float step) const {
+    Vector product = by_part([&](int p) { return to_floats(dots[p]); }) * scale_;
+    return fma(has_minimum(Kind) ? fma(minimum_, input_sums, product) : product, splat(step), sum);
+  }
+
+  Vector scale_, minimum_{};
+};
 
 }  // namespace forerun::FORERUN_ISA

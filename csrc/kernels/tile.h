@@ -5,6 +5,29 @@
 
 namespace forerun::FORERUN_ISA {
 
+constexpr ptrdiff_t kPlaneAhead = 2048;  // bytes prefetched in each plane of an integer format
+
+// Prefetches a block at each call. Where several tiles go over the same blocks, each does a share of it, so that
+// memory streams at an even pace.
+template <Format Kind>
+class Prefetcher {
+ public:
+  Prefetcher(const IntegerBlock& first, ptrdiff_t ahead, int tiles)
+      : first_(first), ahead_(ahead), pace_(ceil_div(kCacheLine, tiles)) {}
+
+  [[gnu::always_inline]] void operator()() {
+    constexpr int kPlanes = code_bits(Kind);
+#pragma GCC unroll 8
+    for (int plane = 0; plane < kPlanes; ++plane) prefetch(first_.codes + plane * first_.plane, ahead_);
+    prefetch(first_.factors, ahead_ * scaling_bytes(Kind) / (blocks_per_scale(Kind) * kCacheLine));
+    ahead_ += pace_;
+  }
+
+ private:
+  IntegerBlock first_;
+  size_t ahead_, pace_;
+};
+
 template <int N>
 struct Count {
   static constexpr int value = N;
@@ -16,6 +39,14 @@ template <int Most = kTile, class Body>
   if constexpr (Most > 1)
     if (count < Most) return with_count<Most - 1>(count, body);
   body(Count<Most>{});
+}
+
+// Calls body<format>().
+template <Format Kind = Format::q8, class Body>
+[[gnu::always_inline]] inline void with_integer_format(Format format, Body body) {
+  if constexpr (Kind < kLastFormat)
+    if (format > Kind) return with_integer_format<Format{static_cast<int>(Kind) + 1}>(format, body);
+  body.template operator()<Kind>();
 }
 
 // out[row][16 columns...] += sum over k, in order, of left[row][k] * right[column][k][16].

@@ -22,11 +22,12 @@ void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& 
   scales_.resize(count);
   EncodedRows encoded{reinterpret_cast<uint8_t*>(encoded_[0]), scales_.data(), count};
   constexpr int kLeastBlocks = 64;  // fewer are not worth another thread's cache misses
-  int blocks = ceil_div(weights.inputs, kBlock);
-  int tasks = std::clamp<int64_t>(int64_t{blocks} * count / kLeastBlocks, 1, std::min(blocks, pool.size()));
+  int blocks = ceil_div(weights.inputs, kBlock), unit = blocks_per_scale(weights.format), units = blocks / unit;
+  int tasks = std::clamp<int64_t>(int64_t{blocks} * count / kLeastBlocks, 1, std::min(units, pool.size()));
   pool.run(tasks, [&](int task, int) {
     for (int row = 0; row < count; ++row)
-      kernels.encode(in[row], gain, weights.format, blocks * task / tasks, blocks * (task + 1) / tasks, encoded, row);
+      kernels.encode(in[row], gain, weights.format, units * task / tasks * unit, units * (task + 1) / tasks * unit,
+                     encoded, row);
     // The norm's factor is the same for a whole row, so it can wait until after the product.
     for (int row = task; row < count; row += tasks)
       scales_[row] = gain ? kernels.inverse_rms(in[row], weights.inputs, epsilon) : 1;

@@ -7,7 +7,10 @@
 
 namespace forerun {
 
-// Those that this CPU can run, fastest first. The scalar reference is always last.
+// Those that this CPU can run, the default first. The scalar reference is always last.
 std::vector<const Kernels*> usable_kernels();
+
+// Must succeed before these kernels run.
+bool enable(const Kernels& kernels);
 
 }  // namespace forerun

@@ -1,4 +1,4 @@
-// Registers and integer dot products for NEON with the dot-product extension.
+// Registers and integer dot products for NEON with the dot-product extension, and with i8mm too.
 #pragma once
 
 #include <arm_neon.h>
@@ -10,7 +10,11 @@ namespace forerun::FORERUN_ISA {
 using Floats = float32x4_t;
 using Ints = int32x4_t;
 constexpr int kWidth = 4;
+#ifdef FORERUN_I8MM
+constexpr int kTile = 4;  // rows go in pairs
+#else
 constexpr int kTile = 5;
+#endif
 constexpr bool kSumsFitRegisters = false;
 constexpr int kParts = kPanel / kWidth;
 
@@ -18,11 +22,6 @@ inline Floats splat_part(float value) { return vdupq_n_f32(value); }
 inline Floats load_part(const float* from) { return vld1q_f32(from); }
 inline Floats load_part(const Half* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))); }
 inline Floats load_part(const BFloat* from) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16)); }
-inline Floats load_part(const int8_t* from) {
-  int32_t word;
-  __builtin_memcpy(&word, from, sizeof word);
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word))))));
-}
 inline void store_part(float* to, Floats value) { vst1q_f32(to, value); }
 inline void store_part(Half* to, Floats value) { vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(value))); }
 inline void store_part(int32_t* to, Floats value) { vst1q_s32(to, vcvtnq_s32_f32(value)); }
@@ -55,9 +54,9 @@ inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum
   return code_bits(format) == 8 ? 0 : -code_zero(format) * (first_sum + second_sum);
 }
 
-template <Format Kind, int Quad>
-[[gnu::always_inline]] inline int8x16_t codes_of(const IntegerBlock& block, int part) {
-  auto line = [&](int plane) { return vld1q_u8(block.codes + plane * block.plane + part * sizeof(Ints)); };
+// The codes of a quad, from line(plane), which may have its lanes in any order.
+template <Format Kind, int Quad, class Line>
+[[gnu::always_inline]] inline int8x16_t codes_of(Line line) {
   if constexpr (code_bits(Kind) == 8) {
     return vreinterpretq_s8_u8(veorq_u8(line(Quad), vdupq_n_u8(0x80)));
   } else {
@@ -69,12 +68,18 @@ template <Format Kind, int Quad>
   }
 }
 
-template <Format Kind, int Quad, int End, int Rows>
-[[gnu::always_inline]] inline void dot_from(const IntegerBlock& block, const ByteInput* inputs,
+template <Format Kind, int Quad>
+[[gnu::always_inline]] inline int8x16_t codes_of(const IntegerBlock& block, int part) {
+  return codes_of<Kind, Quad>(
+      [&](int plane) { return vld1q_u8(block.codes + plane * block.plane + part * sizeof(Ints)); });
+}
+
+template <Format Kind, int Quad, int End, int Rows, class Input>
+[[gnu::always_inline]] inline void dot_from(const IntegerBlock& block, const Input* inputs, int index,
                                             int8x16_t (&values)[Rows], Ints (&sums)[Rows][kParts]) {
   if (Quad % 4 == 0) {
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) values[row] = vld1q_s8(inputs[row].values + Quad * 4);
+    for (int row = 0; row < Rows; ++row) values[row] = vld1q_s8(inputs[row].values + index * kBlock + Quad * 4);
   }
 #pragma GCC unroll 4
   for (int part = 0; part < kParts; ++part) {
@@ -84,16 +89,81 @@ template <Format Kind, int Quad, int End, int Rows>
       sums[row][part] = vdotq_laneq_s32(sums[row][part], codes, values[row], Quad % 4);
   }
   asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
-  if constexpr (Quad + 1 < End) dot_from<Kind, Quad + 1, End>(block, inputs, values, sums);
+  if constexpr (Quad + 1 < End) dot_from<Kind, Quad + 1, End>(block, inputs, index, values, sums);
 }
 
-template <Format Kind, int First, int End, int Rows>
-[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
+#ifdef FORERUN_I8MM
+// One instruction takes two quads, of two rows and of two outputs. So sums[row + i][part] holds outputs 2i and 2i + 1
+// of that part, first for `row` and then for the next.
+template <Format Kind, int Quad, int End, int Rows, class Input>
+[[gnu::always_inline]] inline void pairs_from(const IntegerBlock& block, const Input* inputs, int index,
+                                              Ints (&sums)[Rows][kParts]) {
+  int8x16_t values[Rows / 2];
+  auto eight = [&](int row) { return vld1_s8(inputs[row].values + index * kBlock + Quad * 4); };
+#pragma GCC unroll 4
+  for (int pair = 0; pair < Rows / 2; ++pair) values[pair] = vcombine_s8(eight(2 * pair), eight(2 * pair + 1));
+#pragma GCC unroll 4
+  for (int part = 0; part < kParts; ++part) {
+    Ints first = vreinterpretq_s32_s8(codes_of<Kind, Quad>(block, part));
+    Ints second = vreinterpretq_s32_s8(codes_of<Kind, Quad + 1>(block, part));
+    int8x16_t codes[2] = {vreinterpretq_s8_s32(vzip1q_s32(first, second)),
+                          vreinterpretq_s8_s32(vzip2q_s32(first, second))};
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) sums[row][part] = vmmlaq_s32(sums[row][part], values[row / 2], codes[row % 2]);
+  }
+  asm volatile("" ::: "memory");
+  if constexpr (Quad + 2 < End) pairs_from<Kind, Quad + 2, End>(block, inputs, index, sums);
+}
+#endif
+
+template <Format Kind, int First, int End, int Rows, class Input>
+[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const Input* inputs, int index,
+                                       Ints (&sums)[Rows][kParts]) {
+  auto offset = [&](int row) { return code_zero(Kind) ? inputs[row].offsets[2 * index + (First > 0)] : 0; };
+#ifdef FORERUN_I8MM
+  if constexpr (Rows == 4) {  // fewer rows do not repay the pairing of the quads
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row)
+      for (Ints& sum : sums[row]) sum = vcombine_s32(vdup_n_s32(offset(row & ~1)), vdup_n_s32(offset(row | 1)));
+    pairs_from<Kind, First, End>(block, inputs, index, sums);
+#pragma GCC unroll 16
+    for (int i = 0; i < Rows / 2 * kParts; ++i) {
+      Ints &a = sums[i / kParts * 2][i % kParts], &b = sums[i / kParts * 2 + 1][i % kParts];
+      Ints low = vcombine_s32(vget_low_s32(a), vget_low_s32(b));
+      b = vcombine_s32(vget_high_s32(a), vget_high_s32(b)), a = low;
+    }
+    return;
+  }
+#endif
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row)
-    for (Ints& sum : sums[row]) sum = vdupq_n_s32(First ? inputs[row].second_offset : inputs[row].offset);
+    for (Ints& sum : sums[row]) sum = vdupq_n_s32(offset(row));
   int8x16_t values[Rows];
-  dot_from<Kind, First, End>(block, inputs, values, sums);
+  dot_from<Kind, First, End>(block, inputs, index, values, sums);
+}
+
+inline Ints add_scaled(Ints total, Ints sums, Ints factors) { return vmlaq_s32(total, sums, factors); }
+
+template <Format Kind>
+[[gnu::always_inline]] inline void expand_factors(const IntegerBlock& block, Ints (&factors)[kFactors][kParts]) {
+  for (int part = 0; part < kParts; ++part) {
+    auto stored = [&](int line) { return vld1q_u8(block.factors + line * kCacheLine + part * sizeof(Ints)); };
+    auto line = [&](int line) {
+      if (has_halves(Kind)) return stored(line);
+      if (line < 3) return vandq_u8(stored(line), vdupq_n_u8(0x3F));
+      return vshrq_n_u8(vsriq_n_u8(stored(2), vsriq_n_u8(stored(1), stored(0), 2), 2), 2);
+    };
+#pragma GCC unroll 16
+    for (int i = 0; i < kFactors; ++i)
+      factors[i][part] = vshrq_n_s32(vshlq_s32(vreinterpretq_s32_u8(line(i / 4)), vdupq_n_s32(24 - i % 4 * 8)), 24);
+  }
+}
+
+inline Ints weighted_sums(const Ints (&factors)[kFactors][kParts], int part, const int16_t* sums) {
+  Ints total = vdupq_n_s32(0);
+#pragma GCC unroll 8
+  for (int i = 0; i < kSpan; ++i) total = vmlaq_n_s32(total, factors[kSpan + i][part], sums[i]);
+  return total;
 }
 
 }  // namespace forerun::FORERUN_ISA

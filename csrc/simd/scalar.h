@@ -17,7 +17,6 @@ constexpr int kParts = kPanel;
 
 inline Floats splat_part(float value) { return value; }
 inline Floats load_part(const float* from) { return *from; }
-inline Floats load_part(const int8_t* from) { return *from; }
 inline Floats load_part(const BFloat* from) { return std::bit_cast<float>(uint32_t{from->bits} << 16); }
 
 inline Floats load_part(const Half* from) {
@@ -60,15 +59,30 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
 
 inline int32_t offset_for(Format, uint32_t, uint32_t) { return 0; }
 
-template <Format Kind, int First, int End, int Rows>
-inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
+template <Format Kind, int First, int End, int Rows, class Input>
+inline void dot(const IntegerBlock& block, const Input* inputs, int index, Ints (&sums)[Rows][kParts]) {
   for (int row = 0; row < Rows; ++row)
     for (int output = 0; output < kPanel; ++output) {
       Ints sum = 0;
 #pragma GCC unroll 32
-      for (int i = 4 * First; i < 4 * End; ++i) sum += level(Kind, block, output, i) * inputs[row].values[i];
+      for (int i = 4 * First; i < 4 * End; ++i)
+        sum += level(Kind, block, output, i) * inputs[row].values[index * kBlock + i];
       sums[row][output] = sum;
     }
+}
+
+inline Ints add_scaled(Ints total, Ints sums, Ints factors) { return total + sums * factors; }
+
+template <Format Kind>
+inline void expand_factors(const IntegerBlock& block, Ints (&factors)[kFactors][kParts]) {
+  for (int i = 0; i < kFactors; ++i)
+    for (int output = 0; output < kPanel; ++output) factors[i][output] = factor(Kind, block, output, i);
+}
+
+inline Ints weighted_sums(const Ints (&factors)[kFactors][kParts], int part, const int16_t* sums) {
+  Ints total = 0;
+  for (int i = 0; i < kSpan; ++i) total += factors[kSpan + i][part] * sums[i];
+  return total;
 }
 
 }  // namespace forerun::FORERUN_ISA

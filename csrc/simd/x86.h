@@ -26,7 +26,6 @@ constexpr int kWidth = 16;
 constexpr int kTile = 12;
 inline Shorts load_shorts(const void* from) { return _mm256_loadu_si256(static_cast<const Shorts*>(from)); }
 inline void store_shorts(void* to, Shorts value) { _mm256_storeu_si256(static_cast<Shorts*>(to), value); }
-inline __m128i load_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 inline Floats from_bits(Ints bits) { return _mm512_castsi512_ps(bits); }
 inline bool any_greater(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }
 #else
@@ -39,7 +38,6 @@ constexpr int kWidth = 8;
 constexpr int kTile = 6;
 inline Shorts load_shorts(const void* from) { return _mm_loadu_si128(static_cast<const Shorts*>(from)); }
 inline void store_shorts(void* to, Shorts value) { _mm_storeu_si128(static_cast<Shorts*>(to), value); }
-inline __m128i load_bytes(const void* from) { return _mm_loadl_epi64(static_cast<const __m128i*>(from)); }
 inline Floats from_bits(Ints bits) { return _mm256_castsi256_ps(bits); }
 inline bool any_greater(Floats a, Floats b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0; }
 #endif
@@ -53,7 +51,6 @@ inline Floats load_part(const Half* from) { return MM(cvtph_ps)(load_shorts(from
 inline Floats load_part(const BFloat* from) {
   return from_bits(MM(slli_epi32)(MM(cvtepu16_epi32)(load_shorts(from)), 16));
 }
-inline Floats load_part(const int8_t* from) { return MM(cvtepi32_ps)(MM(cvtepi8_epi32)(load_bytes(from))); }
 inline void store_part(float* to, Floats value) { MM(storeu_ps)(to, value); }
 inline void store_part(Half* to, Floats value) { store_shorts(to, MM(cvtps_ph)(value, _MM_FROUND_TO_NEAREST_INT)); }
 inline void store_part(int32_t* to, Floats value) {
@@ -108,23 +105,40 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
 // Adds the products of each lane's four codes with the same four values.
 #ifdef FORERUN_VNNI
 constexpr bool kWideSums = true;
+// In assembly, since compilers copy the sums around these intrinsics, and broadcast by an instruction of its own.
 inline Ints add_products(Ints sums, Ints codes, const int8_t* values) {
 #if defined(FORERUN_EMULATED)
-  return MM(dpbusd_epi32)(sums, codes, broadcast(values));
+  sums = MM(dpbusd_epi32)(sums, codes, broadcast(values));
 #elif defined(FORERUN_AVX512)
-  // Compilers make the broadcast an instruction of its own, which costs a tenth of the speed.
-  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(values)));
-  return sums;
+  asm volatile("vpdpbusd %2%{1to16%}, %1, %0"
+               : "+v"(sums)
+               : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(values)));
 #else
-  return _mm256_dpbusd_avx_epi32(sums, codes, broadcast(values));
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(broadcast(values)));
 #endif
+  return sums;
+}
+
+// A factor meets the low 16 bits of a sum, which hold all of it.
+inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
+#if defined(FORERUN_EMULATED)
+  total = MM(dpwssd_epi32)(total, sums, factors);
+#elif defined(FORERUN_AVX512)
+  asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(sums), "v"(factors));
+#else
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(total) : "x"(sums), "xm"(factors));
+#endif
+  return total;
 }
 #else
 // The sums stay 16 bits wide for the whole block, which halves the work.
 // They may wrap on the way; the formats see to it that they end in range.
 constexpr bool kWideSums = false;
 inline Ints add_products(Ints sums, Ints codes, const int8_t* values) {
-  return MM(add_epi16)(sums, MM(maddubs_epi16)(codes, broadcast(values)));
+  return pinned(MM(add_epi16)(sums, MM(maddubs_epi16)(codes, broadcast(values))));
+}
+inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
+  return MM(add_epi32)(total, MM(madd_epi16)(sums, factors));
 }
 #endif
 
@@ -157,9 +171,10 @@ template <Format Kind>
 
 enum class Take { code, low_nibble, high_nibble };
 
-template <Format Kind, Take Bits, int First, int End, int Rows>
-[[gnu::always_inline]] inline void dot_of(const IntegerBlock& block, const ByteInput* inputs,
+template <Format Kind, Take Bits, int First, int End, int Rows, class Input>
+[[gnu::always_inline]] inline void dot_of(const IntegerBlock& block, const Input* inputs, int index,
                                           Ints (&sums)[Rows][kParts]) {
+  constexpr bool kFromZero = Bits == Take::low_nibble || code_zero(Kind) == 0;
 #pragma GCC unroll 8
   for (int quad = First; quad < End; ++quad) {
     Ints codes[kParts];
@@ -170,34 +185,77 @@ template <Format Kind, Take Bits, int First, int End, int Rows>
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
       for (int part = 0; part < kParts; ++part) {
-        Ints sum = quad > First               ? sums[row][part]
-                   : Bits == Take::low_nibble ? MM_BITS(setzero)()
-                                              : broadcast(First ? &inputs[row].second_offset : &inputs[row].offset);
-        sums[row][part] = pinned(add_products(sum, codes[part], inputs[row].values + quad * 4));
+        Ints sum = quad > First ? sums[row][part]
+                   : kFromZero  ? MM_BITS(setzero)()
+                                : broadcast(inputs[row].offsets + 2 * index + (First > 0));
+        sums[row][part] = add_products(sum, codes[part], inputs[row].values + index * kBlock + quad * 4);
       }
     }
     asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
   }
-  if constexpr (!kWideSums) {
+  if constexpr (!kWideSums && !has_spans(Kind)) {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row)
       for (Ints& sum : sums[row]) sum = MM(madd_epi16)(sum, MM(set1_epi16)(Bits == Take::high_nibble ? 16 : 1));
   }
 }
 
-// Each row's exact products with the block's levels, over the quads from First up to End.
-template <Format Kind, int First, int End, int Rows>
-[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const ByteInput* inputs, Ints (&sums)[Rows][kParts]) {
+// Each row's exact products with the block's levels, over the quads from First up to End of its index'th block.
+// In the K formats, only add_scaled can read them.
+template <Format Kind, int First, int End, int Rows, class Input>
+[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const Input* inputs, int index,
+                                       Ints (&sums)[Rows][kParts]) {
   if constexpr (by_nibbles(Kind)) {
     Ints low[Rows][kParts];
-    dot_of<Kind, Take::low_nibble, First, End>(block, inputs, low);
-    dot_of<Kind, Take::high_nibble, First, End>(block, inputs, sums);
+    dot_of<Kind, Take::low_nibble, First, End>(block, inputs, index, low);
+    dot_of<Kind, Take::high_nibble, First, End>(block, inputs, index, sums);
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row)
       for (int part = 0; part < kParts; ++part) sums[row][part] = MM(add_epi32)(sums[row][part], low[row][part]);
   } else {
-    dot_of<Kind, Take::code, First, End>(block, inputs, sums);
+    dot_of<Kind, Take::code, First, End>(block, inputs, index, sums);
   }
+}
+
+// Widens two of each lane's bytes to its two halves. A `high` of -1 gives 0.
+template <bool Signed>
+[[gnu::always_inline]] inline Ints widened(Ints bytes, int low, int high) {
+  auto half = [](int lane, int byte) {
+    return byte < 0 ? 0x8080u : Signed ? 0x80u | (4 * lane + byte) << 8 : 0x8000u | (4 * lane + byte);
+  };
+  uint32_t order[kWidth];
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kWidth; ++lane) order[lane] = half(lane % 4, low) | half(lane % 4, high) << 16;
+  Ints halves = MM(shuffle_epi8)(bytes, load_ints(order));
+  return Signed ? MM(srai_epi16)(halves, 8) : halves;
+}
+
+// The scales' factors as add_scaled takes them, and then the minimums' as weighted_sums does: in pairs.
+template <Format Kind>
+[[gnu::always_inline]] inline void expand_factors(const IntegerBlock& block, Ints (&factors)[kFactors][kParts]) {
+  for (int part = 0; part < kParts; ++part) {
+    auto stored = [&](int line) { return load_ints(block.factors + line * kCacheLine + part * sizeof(Ints)); };
+    auto line = [&](int line) {
+      if (has_halves(Kind)) return stored(line);
+      if (line < 3) return bits_of(stored(line), 0, 0x3F);
+      return MM_BITS(or)(MM_BITS(or)(bits_of(stored(0), 6, 0x03), bits_of(stored(1), 4, 0x0C)),
+                         bits_of(stored(2), 2, 0x30));
+    };
+#pragma GCC unroll 16
+    for (int i = 0; i < kFactors; ++i) {
+      if (has_halves(Kind) || i < kSpan)
+        factors[i][part] = widened<has_halves(Kind)>(line(i / 4), i % 4, kWideSums ? -1 : i % 4);
+      else if (i % 2 == 0)
+        factors[i][part] = widened<false>(line(i / 4), i % 4, i % 4 + 1);
+    }
+  }
+}
+
+inline Ints weighted_sums(const Ints (&factors)[kFactors][kParts], int part, const int16_t* sums) {
+  Ints total = MM(madd_epi16)(broadcast(sums), factors[kSpan][part]);
+#pragma GCC unroll 4
+  for (int i = 2; i < kSpan; i += 2) total = add_scaled(total, broadcast(sums + i), factors[kSpan + i][part]);
+  return total;
 }
 
 }  // namespace forerun::FORERUN_ISA

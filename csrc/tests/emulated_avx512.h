@@ -18,15 +18,12 @@ static inline Out on_halves(In in, Operation operation) {
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepu16_epi32
-#undef _mm512_cvtepi8_epi32
 #define _mm512_cvtph_ps(in) on_halves<simde__m512, __m128i>(in, [](__m128i x) { return _mm256_cvtph_ps(x); })
 #define _mm512_cvtps_ph(in, mode) on_halves<__m256i, __m256>(in, [](__m256 x) { return _mm256_cvtps_ph(x, mode); })
 #define _mm512_cvtepi32_ps(in) on_halves<simde__m512, __m256i>(in, [](__m256i x) { return _mm256_cvtepi32_ps(x); })
 #define _mm512_cvtps_epi32(in) on_halves<simde__m512i, __m256>(in, [](__m256 x) { return _mm256_cvtps_epi32(x); })
 #define _mm512_cvtepu16_epi32(in) \
   on_halves<simde__m512i, __m128i>(in, [](__m128i x) { return _mm256_cvtepu16_epi32(x); })
-#define _mm512_cvtepi8_epi32(in) \
-  on_halves<simde__m512i, long long>(in, [](long long x) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(x)); })
 
 // And their aliases for these are wrong or missing.
 #undef _mm512_shuffle_f32x4

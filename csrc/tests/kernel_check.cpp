@@ -1,5 +1,6 @@
 // Holds every usable instruction set to the scalar kernels, bit for bit, without Python:
 // so it also runs under an emulator and under sanitizers. Prints the names that it checked.
+// With an argument, it checks the last format only.
 #include <bit>
 #include <cstdio>
 
@@ -19,13 +20,14 @@ Floats results(const Kernels& kernels, Format format, int threads) {
 
 }  // namespace
 
-int main() {
+int main(int arguments, char**) {
   std::vector<const Kernels*> usable = usable_kernels();
   uint64_t digest = 0;
-  for (Format format{}; format <= Format::q6_k; format = Format{static_cast<int>(format) + 1}) {
+  for (Format format = arguments > 1 ? kLastFormat : Format{}; format <= kLastFormat;
+       format = Format{static_cast<int>(format) + 1}) {
     Floats expected = results(*usable.back(), format, 1);
     for (const Kernels* kernels : usable)
-      if (results(*kernels, format, 3) != expected) {  // also true if either holds a NaN
+      if (!enable(*kernels) || results(*kernels, format, 3) != expected) {  // also true if either holds a NaN
         std::printf("%s differs from the scalar kernels in format %d\n", kernels->name, static_cast<int>(format));
         return 1;
       }

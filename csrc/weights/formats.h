@@ -9,6 +9,7 @@ namespace forerun {
 
 // q8 and q4 are what Forerun quantises to. Those after them hold GGUF's types of the same names, and q4 its Q4_0.
 enum class Format { f32, f16, bf16, q8, q4, q8_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k };
+constexpr Format kLastFormat = Format::q6_k;
 
 struct Half {
   uint16_t bits;
@@ -20,7 +21,7 @@ struct BFloat {
 // A matrix is a run of panels, a panel a run of blocks. Both are padded with zeros.
 constexpr int kPanel = 16;  // outputs in a panel: one per vector lane
 constexpr int kBlock = 32;  // inputs in a block: they share a scale
-constexpr int kSpan = 8;    // blocks that share a float16 scale in the K formats
+constexpr int kSpan = 8;    // blocks that share a float scale in the K formats
 constexpr int kCacheLine = 64;
 
 // The functions here are static so that the linker never picks a copy built for a newer CPU.
@@ -55,7 +56,9 @@ static constexpr int code_bits(Format format) {  // also its number of planes
   }
 }
 
-static constexpr int code_zero(Format format) { return 1 << (code_bits(format) - 1); }
+static constexpr int code_zero(Format format) {
+  return format == Format::q4_k || format == Format::q5_k ? 0 : 1 << (code_bits(format) - 1);
+}
 
 // Where a quad's bits above the nibble lie, in the formats of 5 and 6 bits.
 static constexpr int high_plane(Format format, int quad) { return 4 + quad * (code_bits(format) - 4) / 8; }
@@ -67,29 +70,41 @@ static constexpr bool has_minimum(Format format) {
   return format == Format::q4_1 || format == Format::q5_1 || format == Format::q4_k || format == Format::q5_k;
 }
 
-// Here each half of a block has a scale of its own.
-static constexpr bool has_halves(Format format) { return format == Format::q6_k; }
-
 // A block has a panel of float16 scales, then one of minimums if the format has them. In the K formats a span has
-// those, and a block two panels of signed bytes to multiply them by: for scale and minimum, or for its two halves.
+// those, and before them sixteen whole factors for each output, in cache lines of [output][4 factors]:
+//
+// q6_k:       a signed byte for each half of a block.
+// q4_k, q5_k: six bits for each block's scale, then six for each block's minimum, which is subtracted. The fourth
+//             line is spread over the top two bits of the other three.
 static constexpr bool has_spans(Format format) { return format >= Format::q4_k; }
-static constexpr int scale_count(Format format) { return has_minimum(format) ? 2 * kPanel : kPanel; }
-static constexpr int factor_count(Format format) { return has_spans(format) ? 2 * kPanel : 0; }
+static constexpr bool has_halves(Format format) { return format == Format::q6_k; }
 static constexpr int blocks_per_scale(Format format) { return has_spans(format) ? kSpan : 1; }
+static constexpr int scale_count(Format format) { return has_minimum(format) ? 2 * kPanel : kPanel; }
+static constexpr int factor_bytes(Format format) {
+  return has_spans(format) ? (has_halves(format) ? 4 : 3) * kCacheLine : 0;
+}
+static constexpr int scaling_bytes(Format format) { return factor_bytes(format) + scale_count(format) * sizeof(Half); }
+constexpr int kFactors = 2 * kSpan;
 
-// Input rows are encoded once per product and stored as [block][row].
+// Input rows are encoded once per product and stored as [block][row], or for the K formats as [span][row].
 struct FloatInput {
   float values[kBlock];
 };
 
 struct ByteInput {
   int8_t values[kBlock];
-  int32_t offset;  // cancels the codes' zero, in the form that the instruction set needs
+  int32_t offsets[1];  // cancels the codes' zero, in the form that the instruction set needs
   float scale;
+  float sum;  // of the values
+};
+
+struct SpanInput {
+  int8_t values[kSpan * kBlock];
   union {
-    int32_t second_offset;  // with has_halves; `offset` is then the first half's
-    float sum;              // of the values, with has_minimum
+    int32_t offsets[kFactors];  // with has_halves, for each of them
+    int16_t sums[kSpan];        // with has_minimum, of each block's values
   };
+  float scale;
 };
 
 struct Matrix {
@@ -117,24 +132,27 @@ static constexpr size_t packed_bytes(const Matrix& matrix) {
   size_t blocks = block_count(matrix);
   if (!is_integer(format))
     return blocks * (format == Format::f32 ? sizeof(FloatBlock<float>) : sizeof(FloatBlock<Half>));
-  return code_bits(format) * plane_bytes(matrix) + blocks * factor_count(format) +
-         blocks / blocks_per_scale(format) * scale_count(format) * sizeof(Half);
+  return code_bits(format) * plane_bytes(matrix) + blocks / blocks_per_scale(format) * scaling_bytes(format);
 }
 
 struct IntegerBlock {
   uint8_t* codes;  // its line in the first plane
   size_t plane;    // bytes from there to its line in the next
-  int8_t* factors;
+  uint8_t* factors;
   Half* scales;
 };
 
 static inline IntegerBlock integer_block(const Matrix& matrix, size_t index) {
   Format format = matrix.format;
   size_t plane = plane_bytes(matrix);
-  auto* factors = reinterpret_cast<int8_t*>(matrix.data + code_bits(format) * plane);
-  auto* scales = reinterpret_cast<Half*>(factors + block_count(matrix) * factor_count(format));
-  return {matrix.data + index * kCacheLine, plane, factors + index * factor_count(format),
-          scales + index / blocks_per_scale(format) * scale_count(format)};
+  uint8_t* factors = matrix.data + code_bits(format) * plane + index / blocks_per_scale(format) * scaling_bytes(format);
+  return {matrix.data + index * kCacheLine, plane, factors, reinterpret_cast<Half*>(factors + factor_bytes(format))};
+}
+
+static inline int factor(Format format, const IntegerBlock& block, int output, int index) {
+  auto byte = [&](int line) { return block.factors[line * kCacheLine + output * 4 + index % 4]; };
+  if (has_halves(format)) return static_cast<int8_t>(byte(index / 4));
+  return index < 12 ? byte(index / 4) & 0x3F : byte(0) >> 6 | byte(1) >> 6 << 2 | byte(2) >> 6 << 4;
 }
 
 // A weight's code, less the zero.

@@ -23,7 +23,6 @@ int unit_bytes(Format format) {
 
 struct Block {
   uint8_t codes[kBlock];
-  int8_t factors[2];
   Half scales[2];
 };
 
@@ -45,12 +44,7 @@ Block read_block(Format format, const uint8_t* bytes) {
 Block read_k_block(Format format, const uint8_t* span, int index) {
   Block block{};
   std::memcpy(block.scales, span, 4);
-  const uint8_t *factors = span + 4, *fifths = span + 16;
-  for (int which = 0; which < 2; ++which) {
-    int byte = factors[which * 4 + index % 4];
-    int factor = index < 4 ? byte & 0x3F : (factors[4 + index] >> which * 4 & 0x0F) | byte >> 6 << 4;
-    block.factors[which] = which ? -factor : factor;
-  }
+  const uint8_t* fifths = span + 16;
   const uint8_t* nibbles = fifths + (code_bits(format) == 5 ? kBlock : 0) + index / 2 * kBlock;
   int fifth = code_bits(format) == 5;
   for (int i = 0; i < kBlock; ++i)
@@ -61,7 +55,6 @@ Block read_k_block(Format format, const uint8_t* span, int index) {
 // 128 bytes of nibbles, 64 of pairs of bits, 16 factors and the scale. Each half of the span has half of each.
 Block read_q6_block(const uint8_t* span, int index) {
   Block block{};
-  std::memcpy(block.factors, span + 192 + 2 * index, 2);
   std::memcpy(block.scales, span + 208, 2);
   const uint8_t *nibbles = span + index / 4 * 64 + index % 2 * kBlock, *pairs = span + 128 + index / 4 * kBlock;
   for (int i = 0; i < kBlock; ++i)
@@ -83,7 +76,24 @@ void write_block(Format format, const Block& block, const IntegerBlock& out, int
   }
   for (int plane = 0; plane < bits; ++plane) std::memcpy(out.codes + plane * out.plane + lane * 4, &planes[plane], 4);
   for (int i = 0; i < scale_count(format) / kPanel; ++i) out.scales[i * kPanel + lane] = block.scales[i];
-  for (int i = 0; i < factor_count(format) / kPanel; ++i) out.factors[i * kPanel + lane] = block.factors[i];
+}
+
+void copy_factors(Format format, const uint8_t* span, const IntegerBlock& out, int lane) {
+  uint32_t lines[4];
+  if (has_halves(format)) {
+    std::memcpy(lines, span + 192, sizeof lines);
+  } else {
+    // GGUF has the first four of each kind in six bits, under the top bits of the other four, and then their nibbles.
+    uint32_t words[3];
+    std::memcpy(words, span + 4, sizeof words);
+    for (int kind = 0; kind < 2; ++kind) {
+      lines[2 * kind] = words[kind] & 0x3F3F3F3F;
+      lines[2 * kind + 1] = (words[2] >> 4 * kind & 0x0F0F0F0F) | (words[kind] >> 2 & 0x30303030);
+    }
+    for (int line = 0; line < 3; ++line) lines[line] |= lines[3] << (6 - 2 * line) & 0xC0C0C0C0;
+  }
+  for (int line = 0; line < factor_bytes(format) / kCacheLine; ++line)
+    std::memcpy(out.factors + line * kCacheLine + lane * 4, &lines[line], 4);
 }
 
 bool is_finite(Half value) { return (value.bits & 0x7C00) != 0x7C00; }
@@ -109,6 +119,7 @@ bool repack_panel(const uint8_t* rows, const Matrix& matrix, int panel) {
                                            : read_block(format, bytes);
       if (!std::ranges::all_of(block.scales, is_finite)) return false;
       write_block(format, block, out, lane);
+      if (has_spans(format) && index % kSpan == 0) copy_factors(format, bytes, out, lane);
     }
   }
   return true;

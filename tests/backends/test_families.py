@@ -120,7 +120,7 @@ def test_a_gguf_type_keeps_its_values(tmp_path, kind):
     rows = np.empty((261, 256), np.float32)
     backend.cpu.unpack(backend.weights.matrix("head"), list(range(261)), rows)
     # A minimum is added in another order, which moves the last bit of a float.
-    has_minimum = gguf.GGMLQuantizationType[kind].name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
+    has_minimum = gguf.GGMLQuantizationType[kind].name in ("Q4_1", "Q5_1")
     np.testing.assert_allclose(rows, model.lm_head.weight.detach(), rtol=0, atol=3e-8 * has_minimum)
     assert error(logits_of(backend, TOKENS), reference(model)) < (1e-5 if kind in FLOATS else 0.03)
 

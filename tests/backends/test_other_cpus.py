@@ -19,16 +19,16 @@ def x86_digest(checks_of_kernels):
     return checks_of_kernels["x86"].result()[1]
 
 
-def test_avx512_and_vnni_equal_the_scalar_kernels(checks_of_kernels):
-    assert checks_of_kernels["x86"].result()[0] == ["avx512vnni", "avx512", "avxvnni", "avx2", "scalar"]
+def test_avx512_vnni_and_amx_equal_the_scalar_kernels(checks_of_kernels):
+    assert checks_of_kernels["x86"].result()[0] == ["avx512vnni", "amx", "avx512", "avxvnni", "avx2", "scalar"]
 
 
-def test_neon_equals_the_scalar_kernels_and_x86(checks_of_kernels, x86_digest):
-    assert checks_of_kernels["arm"].result() == (["neon", "scalar"], x86_digest)
+def test_neon_and_i8mm_equal_the_scalar_kernels_and_x86(checks_of_kernels, x86_digest):
+    assert checks_of_kernels["arm"].result() == (["i8mm", "neon", "scalar"], x86_digest)
 
 
-def test_an_arm_without_the_dot_product_gets_the_scalar_kernels(checks_of_kernels, x86_digest):
-    assert checks_of_kernels["old arm"].result() == (["scalar"], x86_digest)
+def test_an_older_arm_gets_only_the_kernels_that_it_can_run(checks_of_kernels):
+    assert checks_of_kernels["older arms"].result() == [["neon", "scalar"], ["scalar"]]
 
 
 def test_the_sanitizers_find_nothing(checks_of_kernels, x86_digest):

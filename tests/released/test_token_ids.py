@@ -1,4 +1,5 @@
 """token-ids-1.json holds release 0.1.0's answers on the native back end, for models whose weights NumPy draws.
+token-ids-2.json replaces those of the K formats, whose activations now have one scale for 256 (docs/models.md).
 
 The answers survived random shifts of the logits by 1e-4, so the last bit of a logarithm decides none.
 """
@@ -16,6 +17,7 @@ from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import CONFIG, random_tensors
 
 FROZEN = json.loads(Path(__file__).with_name("token-ids-1.json").read_text())
+FROZEN["ids"] |= json.loads(Path(__file__).with_name("token-ids-2.json").read_text())
 GGUF_TYPES = {"gguf mixed": mixed, "gguf Q4_0": "Q4_0"}
 
 

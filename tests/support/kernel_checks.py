@@ -47,6 +47,14 @@ def _check(folder, settings, emulator=()):
     return names, digest
 
 
+def _on_older_arms(folder):
+    """The instruction sets of a CPU without i8mm, and of one without the dot product too. Each has run one format."""
+    return [
+        _run("kernel_check", folder, _ARM, ["qemu-aarch64", "-cpu", cpu], ["quick"])[:-1]
+        for cpu in ("neoverse-n1", "cortex-a72")
+    ]
+
+
 def _under_tsan(folder):
     """Older runtimes cannot start where addresses are randomised widely. Some containers forbid turning that off."""
     fixed = ["setarch", platform.machine(), "-R"]
@@ -68,7 +76,7 @@ def start(pool, folder):
     """A future for each check of the kernels."""
     return {
         "x86": pool.submit(_check, folder / "x86", ["-DFORERUN_EMULATE_AVX512=ON"]),
-        "arm": pool.submit(_check, folder / "arm", _ARM, ["qemu-aarch64", "-cpu", "neoverse-n1"]),
-        "old arm": pool.submit(_check, folder / "arm", _ARM, ["qemu-aarch64", "-cpu", "cortex-a72"]),
+        "arm": pool.submit(_check, folder / "arm", _ARM, ["qemu-aarch64", "-cpu", "max"]),
+        "older arms": pool.submit(_on_older_arms, folder / "arm"),
         "sanitized": pool.submit(_check, folder / "sanitized", _ASAN),
     }

@@ -16,7 +16,7 @@ from forerun.backends.native.weights_file import MappedWeights, with_huge_pages,
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 
-_MAGIC = b"forerun weights 2\n"  # a new layout or quantiser takes a new number, and old files are made again
+_MAGIC = b"forerun weights 3\n"  # a new layout or quantiser takes a new number, and old files are made again
 _ALIGNMENT = 4096
 
 
