@@ -12,21 +12,32 @@ SETS = {
     "avxvnni": (f"{AVX2} -DFORERUN_VNNI -mavxvnni", ["alderlake"]),
     "avx512vnni": (f"{AVX2} -DFORERUN_VNNI -DFORERUN_AVX512 -march=icelake-server", ["icelake-server", "znver4"]),
     "neon": (ARM, ["neoverse-n2", "neoverse-v1", "neoverse-v2"]),
-    "i8mm": (f"{ARM}+i8mm -DFORERUN_I8MM", ["neoverse-n2", "neoverse-v1", "neoverse-v2"]),
+    "i8mm": (f"{ARM}+i8mm", ["neoverse-n2", "neoverse-v1", "neoverse-v2"]),
 }
 FORMATS = "q4_k", "q6_k", "q4", "q8_0"
 ROWS = 4
 SOURCE = """
 #include "kernels/matmul.h"
 using namespace forerun;
-using namespace forerun::isa;
+using namespace forerun::FORERUN_ISA;
 template <Format Kind, int Rows>
-auto kernel() {
+constexpr auto kernel() {
   if constexpr (has_spans(Kind)) return span_tile<Kind, Rows>;
   else if constexpr (kSumsFitRegisters) return sweep_in_registers<Kind, Rows>;
   else return sweep_in_memory<Kind, Rows>;
 }
-auto used = kernel<Format::KIND, ROWS>();
+[[gnu::used]] auto used = kernel<Format::KIND, ROWS>();
+"""
+# Without the pairing of the codes, which all of a pass's rows share.
+I8MM = """
+#include "kernels/i8mm.cpp"
+using namespace forerun;
+template <Format Kind, int Rows>
+constexpr auto kernel() {
+  if constexpr (has_spans(Kind)) return i8mm::span_tile<Kind, Rows>;
+  else return i8mm::block_tile<Kind, Rows>;
+}
+[[gnu::used]] auto used = kernel<Format::KIND, ROWS>();
 """
 
 
@@ -35,12 +46,14 @@ def run(command, text):
 
 
 def loop_over_blocks(assembly):
-    """The loop that prefetches, less any loop within it: that one is for further tiles."""
-    lines = [line for line in assembly.splitlines() if not re.match(r"\s*(\.[a-z]|#|//|$)", line)]
+    """The function's longest loop, less any loop within it: that one is for further tiles."""
+    name = re.search(r"^\w*used:\s+\.\w+\s+(\S+)", assembly, re.MULTILINE)[1]
+    function = assembly.split(f"\n{name}:")[1].split(".size")[0]
+    lines = [line for line in function.splitlines() if not re.match(r"\s*(\.[a-z]|#|//|$)", line)]
     places = {line[:-1]: place for place, line in enumerate(lines) if line.endswith(":")}
     ends = [(places.get(line.split()[-1].split(",")[-1], place), place) for place, line in enumerate(lines)]
     loops = [range(start, end + 1) for start, end in ends if start < end]
-    outer = min((loop for loop in loops if any(re.search("prefetch|prfm", lines[at]) for at in loop)), key=len)
+    outer = max(loops, key=len)
     inner = {at for loop in loops if loop[0] > outer[0] and loop[-1] < outer[-1] for at in loop}
     return "\n".join(lines[at] for at in outer if at not in inner)
 
@@ -50,12 +63,13 @@ def main():
     parser.add_argument("llvm_mca", help="version 18 or later")
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     options = parser.parse_args()
-    flags = f"-O3 -std=c++20 -ffp-contract=off -DFORERUN_ISA=isa -DROWS={ROWS} -S -o - -xc++ -".split()
+    flags = f"-O3 -std=c++20 -ffp-contract=off -DROWS={ROWS} -S -o - -xc++ -".split()
     print(f"Cycles for {ROWS} rows, 16 outputs and 32 inputs:", *FORMATS)
     for name in options.sets:
         compiler, cpus = SETS[name]
-        command = [*compiler.split(), f"-I{Path(__file__).parents[1] / 'csrc'}", *flags]
-        loops = [loop_over_blocks(run([*command, f"-DKIND={kind}"], SOURCE)) for kind in FORMATS]
+        command = [*compiler.split(), f"-I{Path(__file__).parents[1] / 'csrc'}", f"-DFORERUN_ISA={name}", *flags]
+        source = I8MM if name == "i8mm" else SOURCE
+        loops = [loop_over_blocks(run([*command, f"-DKIND={kind}"], source)) for kind in FORMATS]
         for cpu in cpus:
             mca = [options.llvm_mca, f"-mcpu={cpu}", f"-mtriple={'aarch64' if 'neoverse' in cpu else 'x86_64'}"]
             cycles = [int(re.search(r"Total Cycles: +(\d+)", run(mca, loop))[1]) / 100 for loop in loops]

@@ -22,18 +22,17 @@ FORERUN_DECLARE(avxvnni)
 FORERUN_DECLARE(avx512)
 FORERUN_DECLARE(avx512vnni)
 FORERUN_DECLARE(neon)
-FORERUN_DECLARE(i8mm)
+
+[[maybe_unused]] static Kernels with_product(Kernels kernels, const char* name, decltype(Kernels::multiply) multiply) {
+  kernels.name = name, kernels.multiply = multiply;
+  return kernels;
+}
 
 #if defined(__x86_64__)
 namespace amx {
 
 void multiply(const Product& product, int panel);
-
-static const Kernels kernels = [] {
-  Kernels kernels = avx512vnni::kernels;
-  kernels.name = "amx", kernels.multiply = multiply;
-  return kernels;
-}();
+static const Kernels kernels = with_product(avx512vnni::kernels, "amx", multiply);
 
 // Linux lends the tiles only to a process that asks. Older headers lack these numbers.
 constexpr int kGetSupported = 0x1021, kRequestPermission = 0x1023, kTileData = 18;
@@ -49,6 +48,13 @@ constexpr int kGetSupported = 0x1021, kRequestPermission = 0x1023, kTileData = 1
 }
 
 }  // namespace amx
+#elif defined(__aarch64__)
+namespace i8mm {
+
+void multiply(const Product& product, int panel);
+static const Kernels kernels = with_product(neon::kernels, "i8mm", multiply);
+
+}  // namespace i8mm
 #endif
 
 bool enable([[maybe_unused]] const Kernels& kernels) {

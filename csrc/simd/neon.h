@@ -1,4 +1,4 @@
-// Registers and integer dot products for NEON with the dot-product extension, and with i8mm too.
+// Registers and integer dot products for NEON with the dot-product extension.
 #pragma once
 
 #include <arm_neon.h>
@@ -10,11 +10,7 @@ namespace forerun::FORERUN_ISA {
 using Floats = float32x4_t;
 using Ints = int32x4_t;
 constexpr int kWidth = 4;
-#ifdef FORERUN_I8MM
-constexpr int kTile = 4;  // rows go in pairs
-#else
 constexpr int kTile = 5;
-#endif
 constexpr bool kSumsFitRegisters = false;
 constexpr int kParts = kPanel / kWidth;
 
@@ -54,9 +50,9 @@ inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum
   return code_bits(format) == 8 ? 0 : -code_zero(format) * (first_sum + second_sum);
 }
 
-// The codes of a quad, from line(plane), which may have its lanes in any order.
-template <Format Kind, int Quad, class Line>
-[[gnu::always_inline]] inline int8x16_t codes_of(Line line) {
+template <Format Kind, int Quad>
+[[gnu::always_inline]] inline int8x16_t codes_of(const IntegerBlock& block, int part) {
+  auto line = [&](int plane) { return vld1q_u8(block.codes + plane * block.plane + part * sizeof(Ints)); };
   if constexpr (code_bits(Kind) == 8) {
     return vreinterpretq_s8_u8(veorq_u8(line(Quad), vdupq_n_u8(0x80)));
   } else {
@@ -66,12 +62,6 @@ template <Format Kind, int Quad, class Line>
                        vshlq_u8(line(high_plane(Kind, Quad)), vdupq_n_s8(4 - high_shift(Kind, Quad))), codes);
     return vreinterpretq_s8_u8(codes);
   }
-}
-
-template <Format Kind, int Quad>
-[[gnu::always_inline]] inline int8x16_t codes_of(const IntegerBlock& block, int part) {
-  return codes_of<Kind, Quad>(
-      [&](int plane) { return vld1q_u8(block.codes + plane * block.plane + part * sizeof(Ints)); });
 }
 
 template <Format Kind, int Quad, int End, int Rows, class Input>
@@ -92,49 +82,10 @@ template <Format Kind, int Quad, int End, int Rows, class Input>
   if constexpr (Quad + 1 < End) dot_from<Kind, Quad + 1, End>(block, inputs, index, values, sums);
 }
 
-#ifdef FORERUN_I8MM
-// One instruction takes two quads, of two rows and of two outputs. So sums[row + i][part] holds outputs 2i and 2i + 1
-// of that part, first for `row` and then for the next.
-template <Format Kind, int Quad, int End, int Rows, class Input>
-[[gnu::always_inline]] inline void pairs_from(const IntegerBlock& block, const Input* inputs, int index,
-                                              Ints (&sums)[Rows][kParts]) {
-  int8x16_t values[Rows / 2];
-  auto eight = [&](int row) { return vld1_s8(inputs[row].values + index * kBlock + Quad * 4); };
-#pragma GCC unroll 4
-  for (int pair = 0; pair < Rows / 2; ++pair) values[pair] = vcombine_s8(eight(2 * pair), eight(2 * pair + 1));
-#pragma GCC unroll 4
-  for (int part = 0; part < kParts; ++part) {
-    Ints first = vreinterpretq_s32_s8(codes_of<Kind, Quad>(block, part));
-    Ints second = vreinterpretq_s32_s8(codes_of<Kind, Quad + 1>(block, part));
-    int8x16_t codes[2] = {vreinterpretq_s8_s32(vzip1q_s32(first, second)),
-                          vreinterpretq_s8_s32(vzip2q_s32(first, second))};
-#pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) sums[row][part] = vmmlaq_s32(sums[row][part], values[row / 2], codes[row % 2]);
-  }
-  asm volatile("" ::: "memory");
-  if constexpr (Quad + 2 < End) pairs_from<Kind, Quad + 2, End>(block, inputs, index, sums);
-}
-#endif
-
 template <Format Kind, int First, int End, int Rows, class Input>
 [[gnu::always_inline]] inline void dot(const IntegerBlock& block, const Input* inputs, int index,
                                        Ints (&sums)[Rows][kParts]) {
   auto offset = [&](int row) { return code_zero(Kind) ? inputs[row].offsets[2 * index + (First > 0)] : 0; };
-#ifdef FORERUN_I8MM
-  if constexpr (Rows == 4) {  // fewer rows do not repay the pairing of the quads
-#pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row)
-      for (Ints& sum : sums[row]) sum = vcombine_s32(vdup_n_s32(offset(row & ~1)), vdup_n_s32(offset(row | 1)));
-    pairs_from<Kind, First, End>(block, inputs, index, sums);
-#pragma GCC unroll 16
-    for (int i = 0; i < Rows / 2 * kParts; ++i) {
-      Ints &a = sums[i / kParts * 2][i % kParts], &b = sums[i / kParts * 2 + 1][i % kParts];
-      Ints low = vcombine_s32(vget_low_s32(a), vget_low_s32(b));
-      b = vcombine_s32(vget_high_s32(a), vget_high_s32(b)), a = low;
-    }
-    return;
-  }
-#endif
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row)
     for (Ints& sum : sums[row]) sum = vdupq_n_s32(offset(row));
