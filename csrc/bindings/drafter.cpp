@@ -30,8 +30,8 @@ class Draft {
 
   void extend(const Tokens& tokens) { drafter_.extend(request_, checked(tokens)); }
 
-  // Starts on a tree: takes the sampler's noise for its first levels, and drops the last tree's head nodes.
-  void begin(std::vector<Array<const float, 1>> noise) {
+  // Starts on a tree: takes the sampler's draws for its first levels, and drops the last tree's head nodes.
+  void begin(std::vector<Array<const int32_t, 1>> noise) {
     require(length() > 0, "a tree needs a root");
     for (auto& values : noise)
       require(values.size() == size_t(drafter_.vocab_size()), "noise must cover the vocabulary");
@@ -119,8 +119,8 @@ class Draft {
 
   Drafter& drafter_;
   RequestState request_;
-  std::vector<Array<const float, 1>> noise_;  // keeps alive what request_.noise points to
-  size_t level_start_ = 0;                    // of the last level, in head_nodes
+  std::vector<Array<const int32_t, 1>> noise_;  // keeps alive what request_.noise points to
+  size_t level_start_ = 0;                      // of the last level, in head_nodes
   int depth_ = 0;
 };
 

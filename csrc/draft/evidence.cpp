@@ -10,9 +10,12 @@ constexpr int kRecentWindow = 2;
 constexpr int kJustSeenTokens = 8;
 constexpr float kMinProbability = 0.004f;  // a row's entries below this are not worth scoring
 
-const float* noise_at(const RequestState& request, int depth, unsigned uses) {
+const int32_t* noise_at(const RequestState& request, int depth, unsigned uses) {
   return uses & kUseNoise && depth < std::ssize(request.noise) ? request.noise[depth] : nullptr;
 }
+
+// As gumbel_noise in core/sampling.py.
+float gumbel(int32_t draw) { return -std::log(-std::log(((draw & 0xFFFFFF) | 1) * 0x1p-24f)); }
 
 }  // namespace
 
@@ -47,7 +50,7 @@ void Evidence::gather(const Table& table, const RequestState& request, const Pos
   for (int order = 1; order <= orders; ++order) add_slot(Row(kOrder1 + order - 1), table.find(suffix.last(order)));
   if (uses & kUseSkip && suffix.size() >= 2) add_slot(kSkip, table.find(skip_gram(suffix)));
 
-  const float* noise = noise_at(request, position.depth, uses);
+  const int32_t* noise = noise_at(request, position.depth, uses);
   float temperature = std::min(request.temperature, 2.f);
   std::span<const int> just_seen = suffix.last(std::min<size_t>(kJustSeenTokens, suffix.size()));
   for (Candidate& candidate : candidates) {
@@ -60,7 +63,7 @@ void Evidence::gather(const Table& table, const RequestState& request, const Pos
       features.add(kRecentMass, rough_log(1 + 30 * request.recent_mass[candidate.token % request.recent_mass.size()] /
                                                   request.mass_unit) /
                                     4);
-    if (noise) features.add(kNoise, temperature * noise[candidate.token] / 2);
+    if (noise) features.add(kNoise, temperature * gumbel(noise[candidate.token]) / 2);
   }
   context.add(kBias, 1);
   context.add(kTemperature, temperature);
@@ -70,12 +73,12 @@ void Evidence::gather(const Table& table, const RequestState& request, const Pos
 
 void Evidence::add_heads(const Ranking& ranking, const RequestState& request, int depth, unsigned uses) {
   // The sampler picks the largest probability * exp(temperature * noise), so the heads' are shifted alike.
-  const float* noise = noise_at(request, depth, uses);
+  const int32_t* noise = noise_at(request, depth, uses);
   float temperature = std::min(request.temperature, 2.f), unlisted = 1, total = 0;
   std::array<float, kRanks> shares = ranking.probabilities;
   for (int rank = 0; rank < kRanks; ++rank) {
     unlisted -= shares[rank];
-    if (noise) shares[rank] *= std::exp(temperature * noise[ranking.tokens[rank]]);
+    if (noise) shares[rank] *= std::exp(temperature * gumbel(noise[ranking.tokens[rank]]));
     total += shares[rank];
   }
   total += std::max(unlisted, 1e-4f) * (noise ? std::exp(temperature) : 1);

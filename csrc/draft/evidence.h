@@ -42,7 +42,7 @@ struct RequestState {
   std::array<float, 4096> recent_mass{};       // [token, hashed]: a decaying sum of its probabilities
   float mass_unit = 1;                         // grows at each token, which decays all masses at once
   std::optional<Ranking> runners_up, sibling;  // the rows kRunnersUp and kSibling
-  std::vector<const float*> noise;             // the sampler's, by depth and token
+  std::vector<const int32_t*> noise;           // the sampler's draws, by depth and token
   std::vector<HeadNode> head_nodes;            // level by level from the root; dropped when the text grows
 
   // The index in head_nodes of `parent`'s child with this token. -1 if there is none, or if `parent` is -1.

@@ -58,36 +58,30 @@ class TreeAttention {
         stride_(round_up(slots_, kPageSlots) + kPanel),  // never a power of two, which would thrash the cache
         queries_(job.scratch),
         mixed_(queries_ + count_ * width_),
-        scores_(mixed_ + count_ * width_) {}
+        scores_(job.scores) {}
 
   // The tree's first `prefix` nodes are on every query's path.
   void run(int prefix) {
-    for (int query = 0; query < count_; ++query) {
-      const float* from = job_.queries + place_of(query, job_.query_stride);
-      for (int i = 0; i < cache_.head_dim; ++i) queries_[query * width_ + i] = from[i] * job_.scale;
-    }
-    __builtin_memset(mixed_, 0, sizeof(float) * count_ * (width_ + stride_));
-    score();
-
-    float totals[kMaxQueries];
-    int path[kMaxRows];
-    for (int query = 0; query < count_; ++query) {
-      float* scores = scores_ + query * stride_;
-      int length = trace(query, prefix, path);
-      for (int depth = prefix; depth < length; ++depth) scores[tree_.past + depth] = scores[tree_.past + path[depth]];
-      int seen = tree_.past + length;
-      totals[query] = exponentiate(scores, job_.window ? most(0, seen - job_.window) : 0, seen);
-    }
-
-    mix_shared(tree_.past + prefix);
-    for (int query = 0; query < count_; ++query) {
-      mix_path(query, prefix, trace(query, prefix, path), path);
-      float* to = job_.out + place_of(query, job_.out_stride);
-      for (int i = 0; i < cache_.head_dim; ++i) to[i] = mixed_[query * width_ + i] / totals[query];
-    }
+    auto is = [&](Stage stage) { return job_.stage == stage || job_.stage == Stage::all; };
+    if (is(Stage::score)) score(share_of(slots_, kPageSlots, job_.piece, job_.pieces));
+    if (is(Stage::weigh)) weigh(share_of(count_, 1, job_.piece, job_.pieces), prefix);
+    // Columns first, a cache line's worth at least: pieces of the queries read the same values.
+    int across = least(job_.pieces, ceil_div(width_, 2 * kPanel)), down = job_.pieces / across;
+    if (is(Stage::mix) && job_.piece < across * down)
+      mix(share_of(count_, 1, job_.piece / across, down), share_of(width_, 2 * kPanel, job_.piece % across, across),
+          prefix);
   }
 
  private:
+  struct Range {
+    int first, end;
+  };
+
+  static Range share_of(int size, int unit, int64_t piece, int pieces) {
+    int units = ceil_div(size, unit);
+    return {static_cast<int>(units * piece / pieces) * unit, least<int>(size, units * (piece + 1) / pieces * unit)};
+  }
+
   int node_of(int query) const { return (job_.first_query + query) / job_.group; }
 
   size_t place_of(int query, size_t stride) const {
@@ -101,9 +95,17 @@ class TreeAttention {
     return length;
   }
 
-  void score() {
+  float* scores_of(int query) const { return scores_ + query * stride_; }
+
+  void score(Range slots) {
+    if (slots.first >= slots.end) return;
+    for (int query = 0; query < count_; ++query) {
+      const float* from = job_.queries + place_of(query, job_.query_stride);
+      for (int i = 0; i < cache_.head_dim; ++i) queries_[query * width_ + i] = from[i] * job_.scale;
+      __builtin_memset(scores_of(query) + slots.first, 0, sizeof(float) * round_up(slots.end - slots.first, kPanel));
+    }
     size_t size = cache_.head_dim;
-    for (int slot = 0; slot < slots_; slot += kPageSlots) {
+    for (int slot = slots.first; slot < slots.end; slot += kPageSlots) {
       const T* keys = key_at<T>(cache_, slot);
       const T* next = slot + kPageSlots < slots_ ? key_at<T>(cache_, slot + kPageSlots) : value_at<T>(cache_, 0);
       multiply_floats<T>({queries_, width_, keys, kPanel, size * kPanel, cache_.head_dim, scores_ + slot, stride_,
@@ -112,25 +114,51 @@ class TreeAttention {
     }
   }
 
+  void weigh(Range queries, int prefix) {
+    int path[kMaxRows];
+    for (int query = queries.first; query < queries.end; ++query) {
+      float* scores = scores_of(query);
+      int length = trace(query, prefix, path);
+      for (int depth = prefix; depth < length; ++depth) scores[tree_.past + depth] = scores[tree_.past + path[depth]];
+      int seen = tree_.past + length;
+      scores[stride_ - 1] = exponentiate(scores, job_.window ? most(0, seen - job_.window) : 0, seen);
+    }
+  }
+
+  void mix(Range queries, Range columns, int prefix) {
+    if (queries.first >= queries.end) return;
+    __builtin_memset(mixed_, 0, sizeof(float) * count_ * width_);
+    mix_shared(queries, columns, tree_.past + prefix);
+    int path[kMaxRows];
+    for (int query = queries.first; query < queries.end; ++query) {
+      mix_path(query, columns, prefix, trace(query, prefix, path), path);
+      float *to = job_.out + place_of(query, job_.out_stride), total = scores_of(query)[stride_ - 1];
+      for (int i = columns.first; i < least(columns.end, cache_.head_dim); ++i)
+        to[i] = mixed_[query * width_ + i] / total;
+    }
+  }
+
   // The slots that every query sees, each at its own position.
-  void mix_shared(int shared) {
+  void mix_shared(Range queries, Range columns, int shared) {
     for (int slot = 0; slot < shared; slot += kPageSlots) {
       const T* values = value_at<T>(cache_, slot);
       // After the last page come the next head's keys, which lie right behind this head's values.
       const T* next = slot + kPageSlots < shared ? value_at<T>(cache_, slot + kPageSlots)
                                                  : value_at<T>(cache_, 0) + kPageSlots * width_;
-      multiply_floats<T>({scores_ + slot, stride_, values, width_, kPanel, least(kPageSlots, shared - slot), mixed_,
-                          width_, distance(values, next)},
-                         count_, width_ / kPanel);
+      multiply_floats<T>({scores_of(queries.first) + slot, stride_, values + columns.first, width_, kPanel,
+                          least(kPageSlots, shared - slot), mixed_ + queries.first * width_ + columns.first, width_,
+                          distance(values, next)},
+                         queries.end - queries.first, (columns.end - columns.first) / kPanel);
     }
   }
 
-  void mix_path(int query, int prefix, int length, const int* path) {
+  void mix_path(int query, Range columns, int prefix, int length, const int* path) {
     float* mixed = mixed_ + query * width_;
     for (int depth = prefix; depth < length; ++depth) {
       const T* values = value_at<T>(cache_, tree_.past + path[depth]);
-      Vector weight = splat(scores_[query * stride_ + tree_.past + depth]);
-      for (size_t i = 0; i < width_; i += kPanel) store(mixed + i, fma(weight, load(values + i), load(mixed + i)));
+      Vector weight = splat(scores_of(query)[tree_.past + depth]);
+      for (int i = columns.first; i < columns.end; i += kPanel)
+        store(mixed + i, fma(weight, load(values + i), load(mixed + i)));
     }
   }
 
@@ -143,7 +171,7 @@ class TreeAttention {
   const size_t stride_;
   float* const queries_;  // [query][width]
   float* const mixed_;    // [query][width]
-  float* const scores_;   // [query][stride]
+  float* const scores_;   // [query][stride]; the last of a row becomes the sum of its weights
 };
 
 inline void attend(Attention job) {

@@ -65,6 +65,10 @@ struct TreeLayout {
   const int* prefix_lengths;  // how far the path to a node runs 0, 1, 2, ..., and so is contiguous in the cache
 };
 
+// Several threads can share one Attention, in three stages that each end before the next starts. They split the
+// keys, then the queries, then the values' columns, and so never a sum.
+enum class Stage { all, score, weigh, mix };
+
 // Queries are numbered node * group + head, over the heads that share this KV head.
 struct Attention {
   HeadCache cache;
@@ -77,15 +81,18 @@ struct Attention {
   size_t query_stride;
   float* out;  // [node][out_stride], likewise
   size_t out_stride;
-  float* scratch;  // attention_scratch() floats
+  float *scratch, *scores;  // attention_scratch() and attention_scores() floats. Only the scores are shared
+  Stage stage;
+  int piece, pieces;
 };
 
 constexpr int kMaxRows = 1024;   // in one pass
 constexpr int kMaxQueries = 24;  // in one Attention
 constexpr int kMaxTopK = kPanel;
 
-static constexpr size_t attention_scratch(int slots, int head_dim) {
-  return size_t{kMaxQueries} * (round_up(slots, kPageSlots) + kPanel + 2 * round_up(head_dim, kPanel));
+static constexpr size_t attention_scratch(int head_dim) { return size_t{kMaxQueries} * 2 * round_up(head_dim, kPanel); }
+static constexpr size_t attention_scores(int slots) {
+  return size_t{kMaxQueries} * (round_up(slots, kPageSlots) + kPanel);
 }
 
 // Rows of floats are padded with zeros to whole blocks, unless a kernel says otherwise.

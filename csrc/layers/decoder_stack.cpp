@@ -8,6 +8,8 @@
 namespace forerun {
 namespace {
 
+constexpr int kLongContext = 1024;  // from here on, reading the cache once repays two more loops
+
 int64_t qkv_width(const StackWeights& weights) { return (weights.heads + 2LL * weights.kv_heads) * weights.head_dim; }
 
 bool fits(const Layer& layer, const StackWeights& weights) {
@@ -81,9 +83,8 @@ void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) co
 void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
   check(trees, vocab_size);
   for (auto* list : {&first_rows_, &first_nodes_, &depths_, &prefix_lengths_, &output_rows_}) list->clear();
-  rope_tasks_.clear(), attention_tasks_.clear();
-  int slots = 0;
-  rows_ = 0;
+  rope_tasks_.clear(), attention_tasks_.clear(), head_tasks_.clear();
+  slots_ = rows_ = 0;
   for (int index = 0; index < std::ssize(trees); ++index) {
     const TreeInput& tree = trees[index];
     int first = depths_.size(), nodes = tree.tokens.size();
@@ -98,9 +99,10 @@ void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
       if (node >= nodes - tree.n_logits) output_rows_.push_back(rows_ - nodes + node);
     }
     tree.cache->reserve(nodes);
-    slots = std::max(slots, tree.cache->length() + nodes);
+    slots_ = std::max(slots_, tree.cache->length() + nodes);
     plan_rope(index, tree);
-    plan_attention(index, tree, ceil_div(pool_.size(), trees.size()));
+    plan_attention(index, tree, ceil_div(pool_.size(), trees.size()), attention_tasks_);
+    plan_attention(index, tree, 1, head_tasks_);
   }
 
   outputs.reserve(n_outputs(), width());
@@ -111,7 +113,8 @@ void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
   gated_.reserve(rows(), layer.down.inputs);
   cos_sin_.reserve(rows(), head_dim_);
   window_cos_sin_.reserve(rows(), head_dim_);
-  attention_scratch_.reserve(pool_.size(), attention_scratch(slots, head_dim_));
+  attention_scratch_.reserve(pool_.size(), attention_scratch(head_dim_));
+  scores_.reserve(pool_.size(), attention_scores(slots_));
   compute_rope(trees);
 }
 
@@ -172,14 +175,15 @@ void DecoderStack::plan_rope(int index, const TreeInput& tree) {
 }
 
 // Queries that share keys stay together, so that the cache is read once, except where a thread's share ends.
-void DecoderStack::plan_attention(int index, const TreeInput& tree, int threads) {
+void DecoderStack::plan_attention(int index, const TreeInput& tree, int threads,
+                                  std::vector<AttentionTask>& tasks) const {
   int group = weights_.heads / weights_.kv_heads;
   int64_t per_head = int64_t{tree.rows()} * group, total = per_head * weights_.kv_heads;
   for (int64_t thread = 1, query = 0; thread <= threads; ++thread)
     for (int64_t end = total * thread / threads; query < end;) {
       int first = query % per_head, left = std::min(end - query, per_head - first);
       int count = ceil_div(left, ceil_div(left, kMaxQueries));
-      attention_tasks_.push_back({index, static_cast<int>(query / per_head), tree.computed * group + first, count});
+      tasks.push_back({index, static_cast<int>(query / per_head), tree.computed * group + first, count});
       query += count;
     }
 }
@@ -232,14 +236,14 @@ void DecoderStack::rope_and_store_kv(const std::vector<TreeInput>& trees, int in
 
 void DecoderStack::attend(const std::vector<TreeInput>& trees, int layer) {
   int group = weights_.heads / weights_.kv_heads;
-  pool_.run(attention_tasks_.size(), [&](int index, int thread) {
-    const AttentionTask& task = attention_tasks_[index];
+  int window = weights_.layers[layer].window;
+  auto run = [&](const AttentionTask& task, int thread, float* scores, Stage stage, int piece, int pieces) {
     const TreeInput& tree = trees[task.tree];
     int row = first_rows_[task.tree], root = first_nodes_[task.tree], column = task.head * group * head_dim_;
     kernels_.attend({
         .cache = tree.cache->head(layer, task.head),
         .tree = {tree.cache->length(), tree.parents.data(), &depths_[root], &prefix_lengths_[root]},
-        .window = weights_.layers[layer].window,
+        .window = window,
         .scale = weights_.attention_scale,
         .group = group,
         .first_query = task.first_query,
@@ -250,8 +254,23 @@ void DecoderStack::attend(const std::vector<TreeInput>& trees, int layer) {
         .out = attended_[row] + column,
         .out_stride = attended_.stride(),
         .scratch = attention_scratch_[thread],
+        .scores = scores,
+        .stage = stage,
+        .piece = piece,
+        .pieces = pieces,
     });
-  });
+  };
+  int heads = head_tasks_.size();
+  if (heads >= pool_.size() || (window ? std::min(window, slots_) : slots_) < kLongContext)
+    return pool_.run(attention_tasks_.size(), [&](int index, int thread) {
+      run(attention_tasks_[index], thread, scores_[thread], Stage::all, 0, 1);
+    });
+  // With a thread for only some of its queries, each key and value would be read many times over.
+  int pieces = pool_.size() % heads ? ceil_div(2 * pool_.size(), heads) : pool_.size() / heads;
+  for (Stage stage : {Stage::score, Stage::weigh, Stage::mix})
+    pool_.run(heads * pieces, [&](int index, int thread) {
+      run(head_tasks_[index / pieces], thread, scores_[index / pieces], stage, index % pieces, pieces);
+    });
 }
 
 }  // namespace forerun

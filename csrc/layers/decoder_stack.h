@@ -78,7 +78,7 @@ class DecoderStack {
 
   void check(const std::vector<TreeInput>& trees, int vocab_size) const;
   void plan_rope(int index, const TreeInput& tree);
-  void plan_attention(int index, const TreeInput& tree, int threads);
+  void plan_attention(int index, const TreeInput& tree, int threads, std::vector<AttentionTask>& tasks) const;
   void compute_rope(const std::vector<TreeInput>& trees);
   float* bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm);
   void rope_and_store_kv(const std::vector<TreeInput>& trees, int layer);
@@ -98,9 +98,10 @@ class DecoderStack {
   std::vector<int> depths_, prefix_lengths_;   // [node]
   std::vector<int> output_rows_;               // [output]
   std::vector<RopeTask> rope_tasks_;
-  std::vector<AttentionTask> attention_tasks_;
+  std::vector<AttentionTask> attention_tasks_, head_tasks_;          // a share for each thread; as few as can be
+  int slots_ = 0;                                                    // of the longest cache, with its tree
   Rows qkv_, attended_, gated_, branch_, cos_sin_, window_cos_sin_;  // [row]
-  Rows attention_scratch_;                                           // [thread]
+  Rows attention_scratch_, scores_;                                  // [thread], or the scores by head task
 };
 
 }  // namespace forerun

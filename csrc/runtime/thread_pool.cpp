@@ -52,10 +52,11 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::start() {
   // After a fork these are the parent's threads, which can be neither joined nor destroyed, and one of them may
-  // have been counted in joined_.
+  // have been within a loop.
   static_cast<void>(workers_.release());
   workers_ = std::make_unique<std::vector<std::thread>>();
-  stopping_ = false, epoch_ = 0, joined_ = 0;
+  stopping_ = false, epoch_ = 0;
+  for (Share& share : shares_) share.joined = false;
   try {
     for (int thread = 1; thread < size(); ++thread) workers_->emplace_back([this, thread] { serve(thread); });
   } catch (...) {
@@ -88,8 +89,8 @@ void ThreadPool::dispatch(int count, const void* context, Call call) {
   epoch_.notify_all();
   work(0);
   ++epoch_;
-  while (!spin_until([&] { return joined_ == 0; })) {
-  }
+  for (Share& share : shares_)
+    while (share.joined) spin_until([&] { return !share.joined; });
 }
 
 // The caller visits every share, so that no task is left. If the workers did too, each loop would end with threads
@@ -109,9 +110,9 @@ void ThreadPool::serve(int thread) {
     if (!spin_ || !spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
     seen = epoch_;
     if (seen % 2 == 0) continue;
-    ++joined_;
+    shares_[thread].joined = true;
     if (epoch_ == seen) work(thread);  // else the loop closed first, and its data may be gone
-    --joined_;
+    shares_[thread].joined.store(false, std::memory_order_release);
   }
 }
 

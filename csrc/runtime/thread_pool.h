@@ -32,6 +32,7 @@ class ThreadPool {
   struct alignas(128) Share {
     std::atomic<int> next{0};
     int end = 0;
+    std::atomic<bool> joined{false};  // its thread is within a loop. One shared count would serialise them all
   };
 
   void dispatch(int count, const void* context, Call call);
@@ -48,7 +49,6 @@ class ThreadPool {
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};
   alignas(128) std::atomic<unsigned> epoch_{0};  // odd while a loop is open
-  alignas(128) std::atomic<int> joined_{0};
 };
 
 }  // namespace forerun

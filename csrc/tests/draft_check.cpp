@@ -26,9 +26,8 @@ class Scenario {
         extreme_(seed % 2),
         drafter_(vocab_size_, one_of({4, 7, 64, 4096}), seed % 3 ? kAllUses : one_of({0u, below(512) + 0u})),
         noise_(vocab_size_ + 3) {
-    // Gumbel noise from 24-bit uniform numbers lies between these ends.
     for (int index = 0; index < std::min<int>(noise_.size(), 5003); ++index)
-      noise_[index] = extreme_ ? one_of({-2.9f, 0.f, 17.4f}) : -std::log(-std::log((1 + below(999)) / 1000.f));
+      noise_[index] = extreme_ ? one_of({0, -1, 1 << 23}) : below(1 << 24);
     if (extreme_) drafter_.calibrator.tokens_seen = one_of<int64_t>({0, 1LL << 60});
     if (seed % 8 == 7)  // the largest weights that a stored table may have
       for (float& weight : drafter_.calibrator.weights) weight = one_of({-999.f, 0.f, 999.f});
@@ -171,7 +170,7 @@ class Scenario {
   int vocab_size_;
   bool extreme_;
   Drafter drafter_;
-  std::vector<float> noise_;  // each depth's starts one further in
+  std::vector<int32_t> noise_;  // each depth's starts one further in
 };
 
 }  // namespace

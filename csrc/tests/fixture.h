@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <numeric>
 #include <random>
 
 #include "models/transformer.h"
@@ -75,7 +76,7 @@ class Fixture {
                          kHeads,
                          kKvHeads,
                          kHeadDim,
-                         512,
+                         2048,
                          1e-5f,
                          0.2f,
                          format_ == Format::q8 ? Activation::silu : Activation::gelu_tanh,
@@ -136,6 +137,22 @@ class Fixture {
       cache.commit(path, pool);
     }
     return seen;
+  }
+
+  // A tree after so many tokens that the threads share each head. The cache's keys and values are all zero.
+  Floats run_long_context(int threads) {
+    constexpr int kHidden = 72, kPast = 1100;
+    Matrix head = matrix(kVocabSize, kHidden);
+    ThreadPool pool(threads);
+    Transformer model({stack(kHidden), true, kernels_, pool}, head, 3, values(kHidden, 1), head);
+    KvCache cache(model.cache_shape());
+    std::vector<int> chain(kPast + 1);
+    std::iota(chain.begin(), chain.end(), -1);
+    cache.reserve(kPast), cache.set_tree({chain.begin(), chain.end() - 1});
+    cache.commit({chain.begin() + 1, chain.end()}, pool);
+    Floats logits(3 * model.logits_stride());
+    model.forward({{&cache, {1, 2, 3}, {-1, 0, 0}, 3}}, logits, [] {});
+    return logits;
   }
 
   // The largest sums that the 16-bit lanes can meet: each row times itself and its negative, or

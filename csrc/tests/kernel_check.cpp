@@ -15,6 +15,7 @@ Floats results(const Kernels& kernels, Format format, int threads) {
   Fixture fixture(kernels, format);
   Floats all = fixture.run_model(threads), worst = fixture.run_worst_case();
   all.insert(all.end(), worst.begin(), worst.end());
+  if (format == Format::q8) std::ranges::copy(fixture.run_long_context(threads), std::back_inserter(all));
   return all;
 }
 

@@ -83,6 +83,8 @@ void lifetimes(int threads, bool spin) {
 void model(int threads, bool spin) {
   static const Floats expected = Fixture(scalar::kernels, Format::q8).run_model(1);
   if (threads == 3 && spin) EXPECT(Fixture(scalar::kernels, Format::q8).run_model(threads) == expected);
+  auto after_long_context = [](int threads) { return Fixture(scalar::kernels, Format::q8).run_long_context(threads); };
+  EXPECT(after_long_context(threads) == after_long_context(1));
 }
 
 void in_child(const std::function<void()>& body) {

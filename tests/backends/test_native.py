@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.models import chain, load, logits_of
+from support.models import chain, load, logits_of, write_model
 
 from forerun import _native
 from forerun.core.protocols import Feed
@@ -31,6 +31,27 @@ def test_threads_change_nothing(tiny, quant, backend, threads):
     np.testing.assert_array_equal(
         logits_of(load(tiny, quant, threads).backend, tokens(70)), logits_of(backend, tokens(70))
     )
+
+
+@pytest.mark.parametrize("family", [{}, {"model_type": "mistral", "sliding_window": 1030}])
+@pytest.mark.parametrize("head_dim", [12, 80])
+def test_threads_that_share_a_long_context_change_nothing(tmp_path, family, head_dim):
+    folder = write_model(tmp_path / "model", max_position_embeddings=2048, head_dim=head_dim, **family)
+
+    def logits(threads):
+        backend = load(folder, "q8", threads).backend
+        cache, seen = backend.open(), []
+        for _ in range(2):
+            backend.forward([Feed.chain(cache, tokens(600), 0)])
+            backend.commit(cache, list(range(600)))
+        for nodes in 1, 2, 7, 20:
+            parents = [(node - 1) // 2 for node in range(nodes)]
+            seen.append(backend.forward([Feed(cache, tokens(nodes), parents, nodes)]).copy())
+        return np.concatenate(seen)
+
+    expected = logits(1)
+    for threads in 3, 4, 7, 16:
+        np.testing.assert_array_equal(logits(threads), expected)
 
 
 @pytest.mark.parametrize("isa", _native.instruction_sets())

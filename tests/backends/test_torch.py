@@ -54,7 +54,8 @@ def test_the_device_picks_as_the_host_would_with_the_same_noise(options, monkeyp
     def noise(seed, position, vocabulary):
         return logits.gumbel_noise(torch.tensor([divmod(seed, 2**32)]), torch.tensor([position]), vocabulary)[0].numpy()
 
-    monkeypatch.setattr("forerun.core.sampling.gumbel_noise", noise)
+    monkeypatch.setattr("forerun.core.sampling.random_draws", noise)
+    monkeypatch.setattr("forerun.core.sampling.gumbel_noise", lambda draws: draws)
     values = torch.randn(200, 30, generator=torch.Generator().manual_seed(0))
     host, device = (Sampler(SamplingParams(temperature=0.8, seed=-3, **options), [0], 30) for _ in range(2))
     picked = logits.DeviceLogits.of(values.to(DEVICE), [Feed.chain(GrowingCache(), [0] * 200, 200, device)])

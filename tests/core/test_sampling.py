@@ -3,7 +3,7 @@ import pytest
 
 from forerun import InputError, ModelError
 from forerun.config import SamplingParams
-from forerun.core.sampling import Sampler, gumbel_noise, logprobs_of
+from forerun.core.sampling import Sampler, gumbel_noise, logprobs_of, random_draws
 
 SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 LOGITS = np.log(SHARES).astype(np.float32) + 3
@@ -33,18 +33,35 @@ def test_samples_follow_the_truncated_distribution(options, weights):
     assert not seen[weights == 0].any()
 
 
+@pytest.mark.parametrize("spread", [0.5, 3, 12])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"top_k": 40}, {"top_p": 0.8}, {"min_p": 0.02}, {"top_k": 3, "top_p": 0.9}, {"top_k": 900, "top_p": 0.95}],
+)
+def test_leaving_out_the_hopeless_tokens_changes_no_pick(spread, options):
+    rows = np.random.default_rng(0).normal(0, spread, (150, 1000)).astype(np.float32)
+    sampler = Sampler(SamplingParams(temperature=1, seed=3, **options), (), 1000)
+    for position, logits in enumerate(rows):
+        order = np.argsort(-logits)[: options.get("top_k")]
+        weights = np.exp(logits[order] - logits.max(), dtype=np.float64)
+        above = (weights.cumsum() - weights) / weights.sum()
+        kept = order[(above < options.get("top_p", 1)) & (weights >= options.get("min_p", 0))]
+        keys = logits + gumbel_noise(random_draws(3, position, 1000))
+        assert sampler.pick(logits) == kept[keys[kept].argmax()]
+
+
 def test_the_seed_decides_the_text():
     assert picks(40, temperature=1, seed=-5) == picks(40, temperature=1, seed=-5) != picks(40, temperature=1, seed=5)
     assert picks(60, temperature=1) != picks(60, temperature=1)
 
 
 def test_the_noise_of_a_seed_never_changes():
-    np.testing.assert_allclose(gumbel_noise(7, 3, 3), [2.33344, 0.845212, 1.129133], rtol=1e-5)
+    np.testing.assert_allclose(gumbel_noise(random_draws(7, 3, 3)), [2.33344, 0.845212, 1.129133], rtol=1e-5)
 
 
 def test_noise_seen_ahead_is_the_noise_that_is_used():
     sampler = Sampler(SamplingParams(temperature=1, seed=2), [], 5)
-    foreseen = [int((LOGITS + noise).argmax()) for noise in sampler.noise_ahead(20)]
+    foreseen = [int((LOGITS + gumbel_noise(draws)).argmax()) for draws in sampler.draws_ahead(20)]
     assert [sampler.pick(LOGITS) for _ in range(20)] == foreseen == picks(20, temperature=1, seed=2)
 
 

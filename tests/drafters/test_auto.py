@@ -141,7 +141,7 @@ def test_misuse_is_an_error_and_not_a_crash():
     draft.extend([1])
     for call, cause in [
         (lambda: draft.extend([50]), "vocabulary"),
-        (lambda: draft.begin([np.zeros(3, np.float32)]), "noise"),
+        (lambda: draft.begin([np.zeros(3, np.int32)]), "noise"),
         (lambda: draft.observe([1], [-1], [1], 2, *ranking((1, 1.0))), "path"),
         (lambda: draft.observe([1], [-1], [0], 2, *ranking((50, 1.0))), "vocabulary"),
         (lambda: draft.observe([1, 2], [-1, 0], [0], 2, *ranking((1, 1.0))), "ranking"),

@@ -15,8 +15,10 @@ from forerun.core.tree import Tree
 from forerun.errors import ModelError, check_integer
 
 Floats = NDArray[np.float32]
+Draws = NDArray[np.int32]  # random bits for each token
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+_MOST_NOISE = 17  # the largest draw gives 16.64
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +38,14 @@ def logprobs_of(logits: Floats, token: int, count: int) -> Logprobs:
     return Logprobs(float(values[token]), {other: float(values[other]) for other in best})
 
 
-def gumbel_noise(seed: int, position: int, vocab_size: int) -> Floats:
+def random_draws(seed: int, position: int, vocab_size: int) -> Draws:
     # NumPy keeps a bit generator's raw stream stable across its versions, unlike its distributions.
-    bits = np.random.PCG64([position, seed]).random_raw((vocab_size + 1) // 2).view(np.int32)[:vocab_size]
-    noise: Floats = (bits & 0xFFFFFF | 1).astype(np.float32)  # odd, so strictly between 0 and 2^24
+    return np.random.PCG64([position, seed]).random_raw((vocab_size + 1) // 2).view(np.int32)[:vocab_size]
+
+
+def gumbel_noise(draws: Draws) -> Floats:
+    """The drafter has its twin in csrc/draft/evidence.cpp."""
+    noise: Floats = (draws & 0xFFFFFF | 1).astype(np.float32)  # odd, so strictly between 0 and 2^24
     noise *= 2.0**-24
     for _ in range(2):
         np.negative(np.log(noise, out=noise), out=noise)
@@ -83,7 +89,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self.seed = secrets.randbits(64) if options.seed is None else (int(options.seed) + seed_offset) % 2**64
         self._position = 0
-        self._noise: list[Floats] = []  # for this position and the next ones
+        self._draws: list[Draws] = []  # for this position and the next ones
         self._biased = np.array(list(bias), np.intp)
         self._biases = np.array(list(bias.values()), np.float32)
         self._seen = set(prompt) if options.repetition_penalty != 1 else None
@@ -91,18 +97,18 @@ class Sampler:
         # Whether a pick needs nothing but a row and its position, so that a device can make all of a tree's at once.
         needs = bias or None, constraint, self._seen, self._counts, options.logprobs
         self.stateless = all(need is None for need in needs)
-        # Whether `noise_ahead` is the noise that will be used.
+        # Whether `draws_ahead` are those that will be used.
         self.noise_is_known = not self.greedy and not (on_device and self.stateless)
 
-    def noise_ahead(self, positions: int) -> list[Floats]:
-        """The noise that the next picks will add to their scores, so that a drafter can draft the sample."""
-        while len(self._noise) < positions:
-            self._noise.append(gumbel_noise(self.seed, self._position + len(self._noise), self._vocab_size))
-        return self._noise[:positions]
+    def draws_ahead(self, positions: int) -> list[Draws]:
+        """What the next picks will make their noise from, so that a drafter can draft the sample."""
+        while len(self._draws) < positions:
+            self._draws.append(random_draws(self.seed, self._position + len(self._draws), self._vocab_size))
+        return self._draws[:positions]
 
     def release(self, *, finished: bool) -> None:
         """Frees what is large."""
-        self._noise = []
+        self._draws = []
         self.constraint = None if finished else self.constraint
 
     def pick(self, logits: Floats | int) -> int:
@@ -116,8 +122,8 @@ class Sampler:
         if not math.isfinite(scores[token]):
             raise ModelError("the model's logits are not finite: its weights are damaged or overflow")
         if not self.greedy:
-            token = self._sample((scores - scores[token]) / np.float32(self.options.temperature))
-            del self._noise[0]
+            token = self._sample((scores - scores[token]) / np.float32(self.options.temperature), token)
+            del self._draws[0]
         self._position += 1
         if self.constraint:
             self.constraint.accept(token)
@@ -143,20 +149,25 @@ class Sampler:
             scores[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
         return scores
 
-    def _sample(self, scores: Floats) -> int:
-        """Gumbel-max over the tokens that survive top-k, top-p and min-p. The best score is 0."""
-        options = self.options
-        if 0 < options.top_k < len(scores):
-            scores[scores < np.partition(scores, -options.top_k)[-options.top_k]] = -np.inf
-        keys = scores + self.noise_ahead(1)[0]
+    def _sample(self, scores: Floats, best: int) -> int:
+        """Gumbel-max over the tokens that survive top-k, top-p and min-p. The best one's score is 0."""
+        options, draws = self.options, self.draws_ahead(1)[0]
+        # The best token always survives, and few others are near enough for any noise to lift them past it.
+        tokens = np.flatnonzero(scores >= gumbel_noise(draws[best : best + 1])[0] - _MOST_NOISE)
+        near = scores[tokens]
+        keys = near + gumbel_noise(draws[tokens])
+        least = -np.inf
+        if 0 < (k := options.top_k) < len(scores) and (k <= len(near) or options.top_p < 1):
+            least = np.partition(near if k <= len(near) else scores, -k)[-k]
+            keys[near < least] = -np.inf
         if options.min_p:
-            keys[scores < math.log(options.min_p)] = -np.inf
-        token = int(keys.argmax())
-        if options.top_p < 1:
+            keys[near < math.log(options.min_p)] = -np.inf
+        winner = keys.argmax()
+        if options.top_p < 1 and near[winner] < 0:
             # No sort is needed: a winner outside the nucleus rules out itself and all below it.
-            weights = np.exp(scores)
-            nucleus = options.top_p * weights.sum(dtype=np.float64)
-            while weights[scores > scores[token]].sum(dtype=np.float64) >= nucleus:
-                keys[scores <= scores[token]] = -np.inf
-                token = int(keys.argmax())
-        return token
+            weights = np.exp(near)
+            nucleus = options.top_p * np.exp(scores[scores >= least] if k else scores).sum(dtype=np.float64)
+            while weights[near > near[winner]].sum(dtype=np.float64) >= nucleus:
+                keys[near <= near[winner]] = -np.inf
+                winner = keys.argmax()
+        return int(tokens[winner])

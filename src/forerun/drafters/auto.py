@@ -56,7 +56,7 @@ class AutoDrafter(Drafter):
     def _begin(self, request: Request) -> _native.Draft:
         draft = self._draft(request)
         sampler = request.sampler
-        draft.begin(sampler.noise_ahead(min(_NOISE_DEPTH, request.room)) if sampler.noise_is_known else [])
+        draft.begin(sampler.draws_ahead(min(_NOISE_DEPTH, request.room)) if sampler.noise_is_known else [])
         return draft
 
     def _draft(self, request: Request) -> _native.Draft:
