@@ -97,14 +97,17 @@ def test_a_full_batch_checks_next_to_no_guesses():
     assert simulate(MACHINES["laptop"], [0.6] * 16)[0] > 0.98
 
 
-def test_a_full_batch_never_starts_a_draft_model():
+def test_a_drafter_that_weighs_its_own_time_is_asked_at_every_step():
     class Refiner(ChainDrafter):
-        refines = True
+        refines = weighs_its_time = True
+        asked = 0
 
         def refine(self, requests, nodes, floor, token_seconds):
-            pytest.fail("it would first read every request's text")
+            Refiner.asked += 1
+            return self.propose(requests, nodes, floor)  # no better, which would rest any other
 
-    assert simulate(MACHINES["laptop"], [0.6] * 16, drafter=Refiner)[0] > 0.98
+    simulate(MACHINES["laptop"], [0.6], drafting=0.01, drafter=Refiner)
+    assert Refiner.asked > 395
 
 
 def test_one_slow_refinement_does_not_stop_the_rough_trees(monkeypatch):

@@ -109,14 +109,15 @@ def test_it_reads_a_long_text_in_part_and_its_cache_stays_small():
 
 
 class Oracle:
-    """Knows the text or does not, and takes a tenth of a token's time."""
+    """Knows the text or does not, and takes a tenth of a token's time once its weights have been read in."""
 
     def __init__(self, text, knows):
-        self.text, self.knows, self.now = text, knows, 0
+        self.text, self.knows, self.now, self.cold = text, knows, 0, True
 
     def rank(self, queries):
         [(request, parents, _)] = queries
-        self.now += 0.1
+        self.now += 30 if self.cold else 0.1
+        self.cold = False
         self.depths = [] if parents[0] < 0 else self.depths
         for parent in parents:
             self.depths.append(self.depths[parent] + 1 if parent >= 0 else 0)

@@ -19,7 +19,6 @@ _TIMINGS_AT_ONCE = 6
 _RATE_MEMORY = 0.97  # for each step
 _MAX_ROW_SHARE = 0.5  # of a token's cost. Above it, better drafts cannot pay even for finding that out
 _NEAR_ROWS = 16  # the rows past the roots by which a row's cost is judged
-_SHORT_GAP = 4  # steps without refining, after which the next still costs about the usual
 
 
 def _fitted(trees: Sequence[Tree], requests: Sequence[Request]) -> list[Tree]:
@@ -123,11 +122,7 @@ class AdaptiveBudget:
         # Refining pays best at a light load, and where the rough trees are poor. Each kind of step has its own backoff.
         self._refining = defaultdict[tuple[int, int], Backoff](lambda: Backoff(32, 0.002, max_skips=63, gain=0.05))
         self._refinement: tuple[Backoff, float, float] | None = None  # the last step's, its expected gain, its seconds
-        self._refining_may_pay = False
-        self._unrefined = 0  # steps in a row
-        self._catching_up = False
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
-        self._timed = 0
         self._seconds, self._tokens = 0.0, 1e-9  # of the recent steps, drafting included
         self._expected_tokens = 0.0  # of the last step
         self._curve: list[float] = []
@@ -135,7 +130,6 @@ class AdaptiveBudget:
 
     def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
         """The trees to verify, or None if the drafter skips this step."""
-        self._unrefined += 1
         if beside_prompt:  # its rows have taken all that were cheap
             return drafter.propose(requests, 1, 0.0)
         if self._drafting.skips():
@@ -145,26 +139,25 @@ class AdaptiveBudget:
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
         if self._curve_for != (load := (count, int(context) // 64)):
             self._curve, self._curve_for = self._costs.curve(count, context, _MOST_DRAFT_TOKENS), load
-            # Starting to refine can mean reading every request's text, which is too much to stake on a lucky draw.
-            self._refining_may_pay = (
-                drafter.refines
-                and _row_share(self._costs.likeliest_curve(count, context, _NEAR_ROWS), count) < _MAX_ROW_SHARE
-            )
         costs = self._curve
         row_share = _row_share(costs, count)
         values = token_values(requests, row_share)
         floor, prune = row_share / max(values), _prune_evenly if self._padded else _prune
-        trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), values, costs)
 
-        self._refinement, self._catching_up = None, False
-        may_pay = self._refining_may_pay and row_share < _MAX_ROW_SHARE
-        backoff = self._refining[count.bit_length(), min(int(4 * math.log(speed_up)), 4)] if may_pay else None
-        if backoff and not backoff.skips():
-            start, rough = perf_counter(), speed_up
-            refined = drafter.refine(requests, nodes, floor, self._seconds / self._tokens)
-            trees, speed_up = prune(_fitted(refined, requests), values, costs)
-            self._refinement = backoff, speed_up / rough, perf_counter() - start
-            self._catching_up, self._unrefined = self._unrefined > _SHORT_GAP, 0
+        def pruned(trees: list[Tree]) -> tuple[list[Tree], float]:
+            return prune(_fitted(trees, requests), values, costs)
+
+        self._refinement, token_seconds = None, self._seconds / self._tokens
+        may_refine = drafter.refines and row_share < _MAX_ROW_SHARE
+        if may_refine and drafter.weighs_its_time:
+            trees, speed_up = pruned(drafter.refine(requests, nodes, floor, token_seconds))
+        else:
+            trees, speed_up = pruned(drafter.propose(requests, nodes, floor))
+            kind = count.bit_length(), min(int(4 * math.log(speed_up)), 4)
+            if may_refine and not (backoff := self._refining[kind]).skips():
+                start, rough = perf_counter(), speed_up
+                trees, speed_up = pruned(drafter.refine(requests, nodes, floor, token_seconds))
+                self._refinement = backoff, speed_up / rough, perf_counter() - start
 
         sizes = [len(tree) for tree in trees]
         self._largest, self._expected_tokens = max(sizes), sum(sum(tree.reach) for tree in trees)
@@ -175,14 +168,11 @@ class AdaptiveBudget:
         """The timings of the last drafted step, unless it shared its pass with a prompt."""
         requests, context, rows, speed_up = self._step
         self._timings.append((requests, context, rows, pass_seconds))
-        self._timed += 1
         # A pass leaves the CPU's caches cold, so several updates in a row cost little more than one.
-        if len(self._timings) >= min(self._timed // 8, _TIMINGS_AT_ONCE):
+        if len(self._timings) >= min(self._costs.timings // 8, _TIMINGS_AT_ONCE):
             while self._timings:
                 self._costs.record(*self._timings.pop(0))
             self._curve_for = None
-        if self._catching_up:  # which says little of what the next steps will cost
-            return
         seconds = pass_seconds + drafting_seconds
         self._seconds = _RATE_MEMORY * self._seconds + seconds
         self._tokens = _RATE_MEMORY * self._tokens + self._expected_tokens

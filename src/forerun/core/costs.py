@@ -32,13 +32,6 @@ def _prior() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     return np.array([1, *slopes, 0.1, 0.01]), doubt
 
 
-def _curve(weights: NDArray[np.float64], requests: int, context: float, drafts: int) -> list[float]:
-    weights = np.maximum(weights, _LEAST_WEIGHT)
-    weights[-2:] *= context / 1000
-    costs = _TERMS[requests : requests + drafts + 1] @ weights + requests * weights[-2]
-    return costs.tolist()  # type: ignore[no-any-return]
-
-
 class PassCosts:
     """A Kalman filter over the terms above.
 
@@ -73,10 +66,10 @@ class PassCosts:
         if self._known:
             shape_doubt *= min(self.timings / _TRUSTING_TIMINGS, 1)
         drawn = self._weights + shape_doubt @ self._random.standard_normal(len(self._weights) - 1)
-        return _curve(drawn, requests, context, drafts)
-
-    def likeliest_curve(self, requests: int, context: float, drafts: int) -> list[float]:
-        return _curve(self._weights, requests, context, drafts)
+        weights = np.maximum(drawn, _LEAST_WEIGHT)
+        weights[-2:] *= context / 1000
+        costs = _TERMS[requests : requests + drafts + 1] @ weights + requests * weights[-2]
+        return costs.tolist()  # type: ignore[no-any-return]
 
     def record(self, requests: int, context: float, rows: int, seconds: float) -> None:
         self.timings += 1

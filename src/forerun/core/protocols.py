@@ -150,6 +150,7 @@ class Drafter(ABC):
     reads_prompts: bool = False  # whether it wants them at every position of a prompt
     reads_states: bool = False  # whether it wants the model's hidden states
     refines: bool = False  # whether `refine` knows more than `propose`
+    weighs_its_time: bool = False  # whether `refine` itself leaves out the work that does not pay
 
     @abstractmethod
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:

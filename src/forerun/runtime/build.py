@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from forerun.config import HEAD_ARCHITECTURES, EngineConfig
-from forerun.core.budget import AdaptiveBudget, Budget, FixedBudget
+from forerun.core.budget import AdaptiveBudget, FixedBudget
 from forerun.core.engine import Engine
 from forerun.core.prefixes import PAGE_TOKENS
 from forerun.core.protocols import Backend, Drafter, Heads
@@ -83,11 +83,10 @@ class Builder:
             return Loaded(drafter, store if config.learn else None)
 
         drafters = TenantDrafters(load) if new_drafter or config.drafter != "none" else None
-        cost_store = CostStore(table.model_label, backend.summary) if table.model_label else None
+        fixed = FixedBudget(config.tree_nodes) if drafters and config.tree_nodes else None
+        cost_store = CostStore(table.model_label, backend.summary) if table.model_label and not fixed else None
         costs = cost_store.costs if cost_store else None
-        budget: Budget = AdaptiveBudget(costs, may_skip=not new_drafter, padded=backend.pads_trees)
-        if drafters and config.tree_nodes:
-            budget = FixedBudget(config.tree_nodes)
+        budget = fixed or AdaptiveBudget(costs, may_skip=not new_drafter, padded=backend.pads_trees)
         limits = Limits(
             max_batch=config.max_batch,
             cache_tokens=cache_tokens,

@@ -9,7 +9,7 @@ from forerun.core.costs import PassCosts
 
 _FORMAT = 1
 _LOCK_SECONDS = 1
-_LEAST_TIMINGS = 24  # fewer leave the costs in more doubt than the next process would assume
+_LEAST_TIMINGS = 24  # new ones, for the file to be worth writing
 
 
 class CostStore:

@@ -34,7 +34,7 @@ class TenantDrafters(Drafter):
     def __init__(self, load: Callable[[Any, bool], Loaded]) -> None:
         """`load` takes a tenant, and whether there is room for its table."""
         example = load(None, False).drafter
-        self.top_k, self.refines = example.top_k, example.refines
+        self.top_k, self.refines, self.weighs_its_time = example.top_k, example.refines, example.weighs_its_time
         self.reads_prompts, self.reads_states = example.reads_prompts, example.reads_states
         self._load = load
         self._tenants: dict[Hashable, Future[Loaded]] = {}  # the least recently used first
