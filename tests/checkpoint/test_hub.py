@@ -1,14 +1,12 @@
-"""Downloads, against a mock of a mirror on loopback: it serves files by name and lists nothing."""
+"""Downloads, against a mock of a mirror."""
 
-import hashlib
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.disks import full_disk
 from support.gguf_models import write_gguf
 from support.heads import random_student, save_student
+from support.hub_mirror import mirror
 from support.models import forerun, write_model
 
 from forerun.heads.design import Design
@@ -28,31 +26,16 @@ def use_endpoint(tmp_path, monkeypatch):
 def requested(tmp_path, use_endpoint):
     folder, paths = write_model(tmp_path / "served", shards=2), []
 
-    class Mirror(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            paths.append(self.path)
-            repository, _, name = self.path.partition("/resolve/main/")
-            data = (folder / name).read_bytes() if repository == "/owner/tiny" and (folder / name).is_file() else b""
-            failure = 403 if repository != "/owner/tiny" else 503 if (folder / f"{name}.busy").exists() else 404
-            self.send_response(200 if data else failure)
-            if data:
-                self.send_header("X-Repo-Commit", "a" * 40)
-                self.send_header("ETag", hashlib.sha256(data).hexdigest())
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            return data
+    def respond(path, headers):
+        paths.append(path)
+        repository, _, name = path.partition("/resolve/main/")
+        if repository != "/owner/tiny":
+            return 403
+        return folder / name if (folder / name).is_file() else 503 if (folder / f"{name}.busy").exists() else 404
 
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        threading.Thread(target=server.serve_forever).start()
-        use_endpoint(server.server_port)
+    with mirror(respond) as port:
+        use_endpoint(port)
         yield paths
-        server.shutdown()
 
 
 def ask(model):

@@ -1,6 +1,5 @@
 """Every command, flag, exit status and environment variable of release 0.1.0. `serve` is in test_server.py."""
 
-import hashlib
 import io
 import json
 import os
@@ -9,13 +8,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import metadata
 
 import pytest
 from released.common import DEFAULT_MODEL, HEADS, SAMPLING, SEEDED, load, tables, user, weights
 from safetensors.numpy import load_file
+from support.hub_mirror import mirror
 from support.models import command, edit_json, forerun
 
 from forerun import InputError
@@ -395,33 +393,20 @@ def hub(talker, tmp_path, monkeypatch):
     """A mirror on loopback whose default model is the talker. Yields the Authorization of each request for a file."""
     seen = []
 
-    class Mirror(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            match = re.fullmatch(f"/{DEFAULT_MODEL}/resolve/\\w+/([\\w.]+)", self.path)
-            if match:
-                seen.append(self.headers["Authorization"])
-            data = (talker / match[1]).read_bytes() if match and (talker / match[1]).is_file() else b""
-            self.send_response(200 if data else 404)
-            if data:
-                self.send_header("X-Repo-Commit", "a" * 40)
-                self.send_header("ETag", hashlib.sha256(data).hexdigest())
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            return data
+    def respond(path, headers):
+        match = re.fullmatch(f"/{DEFAULT_MODEL}/resolve/\\w+/([\\w.]+)", path)
+        if match:
+            seen.append(headers["Authorization"])
+        return talker / match[1] if match and (talker / match[1]).is_file() else 404
 
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+    with mirror(respond) as port:
         for name in [name for name in os.environ if name.startswith("HF_")]:
             monkeypatch.delenv(name)
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
         monkeypatch.setenv("HF_TOKEN", "made-up")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield seen
-        server.shutdown()
 
 
 def test_the_default_model_comes_from_the_hub_that_the_environment_names(hub, llm, tmp_path, monkeypatch, home):
