@@ -1,4 +1,4 @@
-"""Forerun beside llama-server, prompt about, on the same threads. docs/benchmarks.md shows how to run it."""
+"""Forerun beside any llama-server, and OpenVINO GenAI, prompt about, on the same threads. See docs/benchmarks.md."""
 
 import argparse
 import contextlib
@@ -11,9 +11,12 @@ import urllib.request
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import openvino_peer
+
 from forerun.bench import machine, plot
 from forerun.bench.race import Contender, batches, race
 from forerun.bench.report import rows_of, table_of
+from forerun.chat.request import ChatRequest
 from forerun.config import DEFAULT_MODEL, EngineConfig, GenerationConfig, LoadConfig
 from forerun.prompts import read_prompts
 from forerun.runtime.build import Builder
@@ -25,8 +28,9 @@ MODES = {
     "ngram-simple": "--spec-type ngram-simple",
     "ngram-mod": "--spec-type ngram-mod",
     "ngram-cache": "--spec-type ngram-cache",
-    "draft-short": "--spec-type draft-simple --spec-draft-n-max 3",
+    "draft-short": "--spec-type draft-simple --spec-draft-n-max 2",
     "draft": "--spec-type draft-simple",
+    "draft-sure": "--spec-type draft-simple --spec-draft-n-max 8 --spec-draft-p-min 0.6",
 }
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -66,7 +70,9 @@ def main():
     parser.add_argument("--per-task", type=int, default=2)
     parser.add_argument("--drafters", default="auto")
     parser.add_argument("--draft-model", help="a GGUF file, for both programs")
-    parser.add_argument("--modes", nargs="+", choices=list(MODES)[1:], help="default: all that can run")
+    parser.add_argument("--modes", nargs="*", choices=list(MODES)[1:], help="beside plain; default: all that can run")
+    parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "FOLDER"), help="with openvino-genai; its model")
+    parser.add_argument("--openvino-modes", nargs="+", choices=openvino_peer.MODES, default=list(openvino_peer.MODES))
     parser.add_argument("--plot", type=Path, help="a PNG of Forerun's side")
     options = parser.parse_args()
     flags = {mode: flags.split() for mode, flags in MODES.items() if not mode.startswith("draft")}
@@ -86,7 +92,11 @@ def main():
         command = [options.llama_server, "-m", options.gguf, "-t", str(about["threads"]), "-c", "8192", "-np", "1"]
         servers = {
             mode: stack.enter_context(server([*command, "--slot-save-path", slots, *flags[mode]]))
-            for mode in (["plain", *options.modes] if options.modes else flags)
+            for mode in (["plain", *options.modes] if options.modes is not None else flags)
+        }
+        pipelines = {
+            mode: stack.enter_context(openvino_peer.openvino_peer(*options.openvino, about["threads"], mode))
+            for mode in (options.openvino_modes if options.openvino else ())
         }
         for batch in batches(read_prompts(Path(options.prompts)), options.per_task, 1):
             for mode, post in servers.items():
@@ -99,17 +109,22 @@ def main():
                     post("/slots/0?action=save", filename="prompt")
                     plain = reply["choices"]
                     race(model, contenders, batch, False, GenerationConfig(max_tokens=128))
-                totals[mode].update(reply["timings"], answers=1, equal=reply["choices"] == plain)
+                totals[f"llama.cpp, {mode}"].update(reply["timings"], answers=1, equal=reply["choices"] == plain)
+            answers = []
+            for mode, answer in pipelines.items():
+                tokens, timings = answer(model.encode(ChatRequest(batch[0].prompt())), 128)
+                answers.append(tokens)
+                totals[f"OpenVINO, {mode}"].update(timings, answers=1, equal=tokens == answers[0])
 
     rows = rows_of({name: contender.tallies for name, contender in contenders.items()})
     print(about, table_of(rows), sep="\n")
     print(f"Forerun, prompts: {rows[-len(contenders)]['prompt_tokens_per_second']:.1f} tokens/s")
-    print(f"llama.cpp, prompts: {1000 * totals['plain']['prompt_n'] / totals['plain']['prompt_ms']:.1f} tokens/s")
-    for mode, total in totals.items():
-        speed = 1000 * (total["predicted_n"] - total["answers"]) / total["predicted_ms"]
-        drafts = f"{total['draft_n_accepted']} of {total['draft_n']} draft tokens accepted"
+    for peer, total in totals.items():
+        tokens = total["predicted_n"] - total["answers"]
+        prompts = "" if "ngram" in peer else f"; prompts {1000 * total['prompt_n'] / total['prompt_ms']:.1f}"
         print(
-            f"llama.cpp, {mode}: {speed:.2f} tokens/s; {drafts}; {total['equal']}/{total['answers']} answers as plain"
+            f"{peer}: {1000 * tokens / total['predicted_ms']:.2f} tokens/s over {tokens}{prompts}; "
+            f"{total['equal']}/{total['answers']} answers as in its first mode"
         )
     if options.plot:
         report = {"model": model.name, "quant": about["quant"], "machine": about, "results": rows}

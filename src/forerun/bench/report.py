@@ -29,6 +29,7 @@ def rows_of(tallies: dict[str, dict[str, Tally]], baseline: str = BASELINE) -> l
             "speed_up": _ratio(tally.tokens * group[baseline].seconds, tally.seconds * group[baseline].tokens),
             "outside_model": _ratio(tally.outside_seconds, tally.seconds),
             "prompt_tokens_per_second": _ratio(tally.prompt_tokens, tally.prompt_seconds),
+            "whole_seconds": tally.prompt_seconds + tally.seconds,
         }
         for task, group in groups
         for name, tally in group.items()
