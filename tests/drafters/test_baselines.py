@@ -1,12 +1,13 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from support.fakes import VOCABULARY, new_request
 
 from forerun.core.protocols import TopK
 from forerun.core.tree import Tree
 from forerun.drafters.lookup import LookupDrafter
-from forerun.drafters.recycling import TEMPLATE, RecyclingDrafter
+from forerun.drafters.recycling import RANK_RATES, TEMPLATE, RecyclingDrafter
 
 
 def test_the_template_has_the_papers_shape():
@@ -37,6 +38,32 @@ def test_every_node_overwrites_its_row_and_an_accepted_one_wins():
 
 def test_a_cold_matrix_offers_the_budget_nothing():
     assert len(RecyclingDrafter(VOCABULARY).propose([new_request([3])], 81, 0.01)[0]) == 1
+
+
+def written_rows(tokens):
+    """A drafter that has just verified these tokens. Rank r of token t's row is 10 * t + r."""
+    drafter = RecyclingDrafter(10**4)
+    tree = Tree(tokens, [-1] + [0] * (len(tokens) - 1), [1.0] * len(tokens), [0] * len(tokens))
+    top = TopK(10 * np.array(tokens, np.int32)[:, None] + np.arange(8, dtype=np.int32), np.zeros((len(tokens), 8)))
+    drafter.observe(new_request([tokens[0], 0]), tree, [0], top)
+    return drafter
+
+
+def test_a_node_is_worth_more_if_it_renews_a_row():
+    def worth_of_the_best_guess(drafter):
+        [tree] = drafter.propose([new_request([3])], 81, 0.0)
+        return tree.reach[tree.tokens.index(30)]
+
+    assert worth_of_the_best_guess(written_rows([3, 30])) == pytest.approx(RANK_RATES[0][0])
+    assert worth_of_the_best_guess(written_rows([3])) > RANK_RATES[0][0] + 0.01
+
+
+def test_a_hit_after_a_first_rank_raises_only_the_rate_of_such_nodes():
+    drafter = written_rows([3, 30])
+    tree = Tree([3, 30], [-1, 0], [1.0, 0.3], [0, 0])
+    drafter.observe(new_request([3, 30, 302]), tree, [0, 1], TopK.empty(2, 8))
+    raised = np.array(drafter.rank_rates) > np.array(RANK_RATES) + 1e-9
+    assert np.argwhere(raised).tolist() == [[0, 0], [2, 2]]
 
 
 def test_lookup_continues_the_longest_match():
