@@ -21,15 +21,18 @@ def edit():
     }
 
 
+def story(articles, characters):
+    return {"prompt": "\n\n".join(articles)[:characters] + "\n\nTell a story about all this."}
+
+
 def main(spec_bench, folder):
     prompts = read_prompts(Path(spec_bench))
     articles = [prompt.text for prompt in prompts if prompt.task == "summarization"]
     short = [prompt for [prompt] in batches(prompts, None, 1) if len(prompt.text) < 600]
     files = {
         "edit": [edit()],
-        "long": [
-            {"prompt": "\n\n".join(articles[start:])[:18_000] + "\n\nTell a story about all this."} for start in (0, 20)
-        ],
+        "long": [story(articles[start:], 18_000) for start in (0, 20)],
+        "medium": [story(articles[start:], 9_000) for start in (0, 10, 20)],
         "short": [{"category": "short", "prompt": prompt.text} for prompt in short[1:33]],
         "others": [{"prompt": prompt.text} for prompt in short[-50:]],
     }

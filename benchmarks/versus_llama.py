@@ -68,6 +68,7 @@ def main():
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--quant")
     parser.add_argument("--per-task", type=int, default=2)
+    parser.add_argument("--context", default="8192", help="tokens; each mode's server holds a cache of so many")
     parser.add_argument("--drafters", default="auto")
     parser.add_argument("--draft-model", help="a GGUF file, for both programs")
     parser.add_argument("--modes", nargs="*", choices=list(MODES)[1:], help="beside plain; default: all that can run")
@@ -89,7 +90,8 @@ def main():
     totals = defaultdict(Counter)
     with contextlib.ExitStack() as stack:
         slots = stack.enter_context(tempfile.TemporaryDirectory())
-        command = [options.llama_server, "-m", options.gguf, "-t", str(about["threads"]), "-c", "8192", "-np", "1"]
+        command = [options.llama_server, "-m", options.gguf, "-t", str(about["threads"])]
+        command += ["-c", options.context, "-np", "1"]
         servers = {
             mode: stack.enter_context(server([*command, "--slot-save-path", slots, *flags[mode]]))
             for mode in (["plain", *options.modes] if options.modes is not None else flags)
