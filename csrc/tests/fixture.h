@@ -144,7 +144,9 @@ class Fixture {
     constexpr int kHidden = 72, kPast = 1100;
     Matrix head = matrix(kVocabSize, kHidden);
     ThreadPool pool(threads);
-    Transformer model({stack(kHidden), true, kernels_, pool}, head, 3, values(kHidden, 1), head);
+    // Drawn first: compilers evaluate arguments in different orders.
+    StackWeights weights = stack(kHidden);
+    Transformer model({std::move(weights), true, kernels_, pool}, head, 3, values(kHidden, 1), head);
     KvCache cache(model.cache_shape());
     std::vector<int> chain(kPast + 1);
     std::iota(chain.begin(), chain.end(), -1);
