@@ -32,7 +32,7 @@ def main():
     long = [tokens[:LENGTH] for tokens in encoded if len(tokens) >= LENGTH]
     texts = long[:: len(long) // TEXTS][:TEXTS]
     with torch.no_grad():
-        expected = transformers.LlamaForCausalLM.from_pretrained(options.model, dtype=torch.float32)(
+        expected = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)(
             torch.tensor(texts)
         ).logits
 

@@ -144,8 +144,8 @@ void return_large_blocks() {
 using RotaryParts = std::tuple<std::vector<float>, float>;
 
 void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim, int max_context, float epsilon,
-                 float attention_scale, Activation activation, RotaryParts rotary, RotaryParts window_rotary,
-                 bool half_cache) {
+                 float attention_scale, float residual_scale, Activation activation, RotaryParts rotary,
+                 RotaryParts window_rotary, bool half_cache) {
   auto of = [](const RotaryParts& parts) { return Rotary{std::get<0>(parts), std::get<1>(parts)}; };
   new (self) Layers{{},
                     {hidden,
@@ -158,7 +158,8 @@ void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim
                      activation,
                      of(rotary),
                      of(window_rotary),
-                     {}},
+                     {},
+                     residual_scale},
                     half_cache};
 }
 
@@ -172,10 +173,14 @@ PackedMatrix::PackedMatrix(Array<const uint8_t, 1> data, Format format, int outp
 
 void Layers::add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm,
                  Gains key_norm, int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
-                 const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm) {
+                 const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm,
+                 const std::optional<RouterParts>& router) {
   weights.layers.push_back({copy_of(attention_norm), retain(qkv), copy_of(qkv_bias), copy_of(query_norm),
                             copy_of(key_norm), window, retain(out), copy_of(out_norm), copy_of(mlp_norm),
                             retain(gate_up), retain(down), copy_of(down_norm)});
+  if (!router) return;
+  auto& [norm, matrix, used, normalised] = *router;
+  weights.layers.back().router = {copy_of(norm), retain(matrix), used, normalised};
 }
 
 std::vector<TreeInput> trees_of(Feeds feeds) {
@@ -227,9 +232,9 @@ void bind_cpu(nb::module_& module) {
       .def_prop_ro("token_bytes", &KvCache::token_bytes);
   nb::class_<Layers>(module, "Layers")
       .def("__init__", make_layers, "hidden"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "max_context"_a, "epsilon"_a,
-           "attention_scale"_a, "activation"_a, "rotary"_a, "window_rotary"_a, "half_cache"_a)
+           "attention_scale"_a, "residual_scale"_a, "activation"_a, "rotary"_a, "window_rotary"_a, "half_cache"_a)
       .def("add", &Layers::add, "attention_norm"_a, "qkv"_a, "qkv_bias"_a, "query_norm"_a, "key_norm"_a, "window"_a,
-           "out"_a, "out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a);
+           "out"_a, "out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a, "router"_a.none());
 }
 
 }  // namespace forerun

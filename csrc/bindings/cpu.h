@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -59,9 +60,12 @@ class MatrixRefs {
 
 // The weights of a DecoderStack.
 struct Layers {
+  using RouterParts = std::tuple<Gains, PackedMatrix, int, bool>;
+
   void add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm, Gains key_norm,
            int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
-           const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm);
+           const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm,
+           const std::optional<RouterParts>& router);
 
   DecoderStack on(Cpu& cpu) const { return {weights, half_cache, cpu.kernels, cpu.pool}; }
 

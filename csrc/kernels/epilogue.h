@@ -19,14 +19,15 @@ template <auto PanelSums>
 void fill_panel(const Product& product, int panel) {
   alignas(kCacheLine) Vector sums[kRowsPerSweep], gates[kRowsPerSweep];
   bool gated = product.epilogue == Epilogue::gate;
+  int source = product.first_panel + panel;
   for (int first = 0; first < product.rows.count; first += kRowsPerSweep) {
     int count = least(kRowsPerSweep, product.rows.count - first);
     // Another core read these lines last. Claiming them now saves a wait at the end.
     for (int row = 0; row < count; ++row)
       __builtin_prefetch(product.out + (first + row) * product.stride + panel * kPanel, 1);
     for (int row = 0; row < count; ++row) sums[row] = gates[row] = splat(0);
-    if (gated) PanelSums(product, 2 * panel, first, count, gates);
-    PanelSums(product, gated ? 2 * panel + 1 : panel, first, count, sums);
+    if (gated) PanelSums(product, 2 * source, first, count, gates);
+    PanelSums(product, gated ? 2 * source + 1 : source, first, count, sums);
     for (int row = 0; row < count; ++row) {
       float* out = product.out + (first + row) * product.stride + panel * kPanel;
       Vector scale = splat(product.rows.scales[first + row]);

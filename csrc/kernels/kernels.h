@@ -33,6 +33,7 @@ struct Product {
   float* out;  // [row][stride], with room for whole panels
   size_t stride;
   Activation activation = Activation::silu;
+  int first_panel = 0;  // of the whole matrix's outputs, the one that goes to the start of `out`
 };
 
 // One layer's and one KV head's share of a cache.

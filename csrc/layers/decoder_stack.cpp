@@ -12,24 +12,36 @@ constexpr int kLongContext = 1024;  // from here on, reading the cache once repa
 
 int64_t qkv_width(const StackWeights& weights) { return (weights.heads + 2LL * weights.kv_heads) * weights.head_dim; }
 
-bool fits(const Layer& layer, const StackWeights& weights) {
-  int hidden = weights.hidden, inner = weights.layers[0].down.inputs;
-  auto absent_or = [](const std::vector<float>& values, int64_t size) {
-    return values.empty() || std::ssize(values) == size;
-  };
+bool absent_or(const std::vector<float>& values, int64_t size) { return values.empty() || std::ssize(values) == size; }
+
+bool attention_fits(const Layer& layer, const StackWeights& weights) {
+  int hidden = weights.hidden;
   int64_t projected = 0;
   for (const Matrix& piece : layer.qkv) projected += piece.inputs == hidden ? piece.outputs : qkv_width(weights) + 1;
+  return std::ssize(layer.attention_norm) == hidden && layer.window >= 0 && projected == qkv_width(weights) &&
+         absent_or(layer.qkv_bias, projected) && absent_or(layer.query_norm, weights.head_dim) &&
+         absent_or(layer.key_norm, weights.head_dim) && layer.out.inputs == int64_t{weights.heads} * weights.head_dim &&
+         layer.out.outputs == hidden && absent_or(layer.out_norm, hidden);
+}
+
+bool mlp_fits(const Layer& layer, const StackWeights& weights) {
+  // The scratch rows are padded for one width, so layers of one kind must agree.
+  auto same_kind = [&](const Layer& other) { return other.router.has_value() == layer.router.has_value(); };
+  int hidden = weights.hidden, inner = std::ranges::find_if(weights.layers, same_kind)->down.inputs;
+  auto height = [&](int rows) {
+    return layer.router ? int64_t{layer.router->matrix.outputs} * round_up(rows, kPanel) : rows;
+  };
   auto is_gate_up = [&](const Matrix& matrix) {
     return matrix.inputs == hidden &&
-           matrix.outputs == (layer.gate_up.size() == 1 ? 2 * round_up(inner, kPanel) : inner);
+           matrix.outputs == height(layer.gate_up.size() == 1 ? 2 * round_up(inner, kPanel) : inner);
   };
-  return std::ssize(layer.attention_norm) == hidden && std::ssize(layer.mlp_norm) == hidden && layer.window >= 0 &&
-         projected == qkv_width(weights) && absent_or(layer.qkv_bias, projected) &&
-         absent_or(layer.query_norm, weights.head_dim) && absent_or(layer.key_norm, weights.head_dim) &&
-         layer.out.inputs == int64_t{weights.heads} * weights.head_dim && layer.out.outputs == hidden &&
-         absent_or(layer.out_norm, hidden) && absent_or(layer.down_norm, hidden) &&
+  auto routes = [&](const Router& router) {
+    return std::ssize(router.norm) == hidden && router.matrix.inputs == hidden && router.used > 0 &&
+           router.used <= std::min(kMaxTopK, router.matrix.outputs) && layer.down_norm.empty();
+  };
+  return std::ssize(layer.mlp_norm) == hidden && absent_or(layer.down_norm, hidden) &&
          (layer.gate_up.size() == 1 || layer.gate_up.size() == 2) && std::ranges::all_of(layer.gate_up, is_gate_up) &&
-         layer.down.inputs == inner && layer.down.outputs == hidden;
+         layer.down.inputs == inner && layer.down.outputs == height(hidden) && (!layer.router || routes(*layer.router));
 }
 
 void check_shapes(const StackWeights& weights) {
@@ -40,7 +52,8 @@ void check_shapes(const StackWeights& weights) {
   for (const Rotary* rotary : {&weights.rotary, &weights.window_rotary})
     require(2 * std::ssize(rotary->inv_freq) <= weights.head_dim, "the rotary embedding is wider than a head");
   for (const Layer& layer : weights.layers)
-    require(fits(layer, weights), "a layer's weights do not fit the model's shape");
+    require(attention_fits(layer, weights) && mlp_fits(layer, weights),
+            "a layer's weights do not fit the model's shape");
 }
 
 void fill_cos_sin(const Rotary& rotary, float position, float* cos_sin) {
@@ -61,8 +74,10 @@ DecoderStack::DecoderStack(StackWeights weights, bool half_cache, const Kernels&
       head_dim_(weights_.head_dim),
       cache_shape_{static_cast<int>(weights_.layers.size()), weights_.kv_heads, head_dim_, half_cache} {
   check_shapes(weights_);
-  for (Layer& layer : weights_.layers)
+  for (Layer& layer : weights_.layers) {
     layer.attention_norm = padded_gains(layer.attention_norm), layer.mlp_norm = padded_gains(layer.mlp_norm);
+    if (layer.router) layer.router->norm = padded_gains(layer.router->norm);
+  }
 }
 
 void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) const {
@@ -110,7 +125,6 @@ void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
   const Layer& layer = weights_.layers[0];
   qkv_.reserve(rows(), qkv_width(weights_) + kPanel);  // the last piece may start within a panel
   attended_.reserve(rows(), layer.out.inputs);
-  gated_.reserve(rows(), layer.down.inputs);
   cos_sin_.reserve(rows(), head_dim_);
   window_cos_sin_.reserve(rows(), head_dim_);
   attention_scratch_.reserve(pool_.size(), attention_scratch(head_dim_));
@@ -140,6 +154,10 @@ void DecoderStack::run(const std::vector<TreeInput>& trees, Finish finish, const
 
 void DecoderStack::finish_layer(const Layer& layer, Rows& residual, int count) {
   add_to_residual(attended_, count, layer.out, layer.out_norm, residual);
+  if (layer.router)
+    return experts_.add(linear, *layer.router, layer.mlp_norm.data(), layer.gate_up, layer.down,
+                        weights_.residual_scale, residual, count);
+  gated_.reserve(count, layer.down.inputs);
   bool apart = layer.gate_up.size() == 2;
   if (apart) linear(residual, count, layer.mlp_norm.data(), layer.gate_up[0], Epilogue::store, gated_);
   linear(residual, count, layer.mlp_norm.data(), layer.gate_up.back(), apart ? Epilogue::gate_by_out : Epilogue::gate,
@@ -149,12 +167,12 @@ void DecoderStack::finish_layer(const Layer& layer, Rows& residual, int count) {
 
 void DecoderStack::add_to_residual(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm,
                                    Rows& residual) {
-  if (norm.empty()) return linear(in, count, nullptr, weights, Epilogue::add, residual);
+  if (norm.empty()) return linear(in, count, nullptr, weights, Epilogue::add, residual, weights_.residual_scale);
   branch_.reserve(count, width());
   linear(in, count, nullptr, weights, Epilogue::store, branch_);
   pool_.run(count, [&](int row, int) {
     float *branch = branch_[row], *sum = residual[row];
-    float factor = kernels_.inverse_rms(branch, width(), weights_.epsilon);
+    float factor = weights_.residual_scale * kernels_.inverse_rms(branch, width(), weights_.epsilon);
     for (size_t i = 0; i < norm.size(); ++i) sum[i] += branch[i] * factor * norm[i];
   });
 }

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
+#include "layers/experts.h"
 #include "layers/linear.h"
 #include "memory/kv_cache.h"
 
@@ -19,6 +21,7 @@ struct Layer {
   std::vector<Matrix> gate_up;  // one matrix with their panels interleaved, or the two apart
   Matrix down;
   std::vector<float> down_norm;
+  std::optional<Router> router = {};  // with one, gate_up and down hold the experts
 };
 
 struct Rotary {
@@ -35,6 +38,7 @@ struct StackWeights {
   Activation activation;
   Rotary rotary, window_rotary;  // of the layers without a window, and with one
   std::vector<Layer> layers;
+  float residual_scale = 1;  // of what the attention and the MLP add
 };
 
 struct TreeInput {
@@ -92,6 +96,7 @@ class DecoderStack {
   ThreadPool& pool_;
   int head_dim_;
   CacheShape cache_shape_;
+  Experts experts_;
 
   int rows_ = 0;
   std::vector<int> first_rows_, first_nodes_;  // [tree]

@@ -15,8 +15,8 @@ std::vector<float> padded_gains(std::span<const float> gains) {
   return padded;
 }
 
-void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue,
-                        RowSpan out) {
+void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out,
+                        float scale) {
   if (count == 0) return;
   encoded_.reserve(count, weights.inputs);
   scales_.resize(count);
@@ -30,7 +30,7 @@ void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& 
                      encoded, row);
     // The norm's factor is the same for a whole row, so it can wait until after the product.
     for (int row = task; row < count; row += tasks)
-      scales_[row] = gain ? kernels.inverse_rms(in[row], weights.inputs, epsilon) : 1;
+      scales_[row] = gain ? scale * kernels.inverse_rms(in[row], weights.inputs, epsilon) : scale;
   });
   Product product{weights, encoded, epilogue, out.first, out.stride, activation};
   int panels = ceil_div(weights.outputs, kPanel) / (epilogue == Epilogue::gate ? 2 : 1);

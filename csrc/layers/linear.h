@@ -44,8 +44,9 @@ class Linear {
   Linear(const Kernels& kernels, ThreadPool& pool, float epsilon, Activation activation)
       : kernels(kernels), pool(pool), epsilon(epsilon), activation(activation) {}
 
-  // out (epilogue)= weights * the first `count` rows of `in`, normalised first if there is a gain.
-  void operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out);
+  // out (epilogue)= scale * weights * the first `count` rows of `in`, normalised first if there is a gain.
+  void operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out,
+                  float scale = 1);
 
   const Kernels& kernels;
   ThreadPool& pool;

@@ -68,7 +68,7 @@ class Fixture {
     return pack(from_gguf_ ? Format::q8 : format_, values(outputs * inputs, 0.125f), outputs, inputs);
   }
 
-  // One layer as in Llama, and one with all that other families add.
+  // One layer as in Llama, one with all that other dense families add, and one with experts.
   StackWeights stack(int hidden) {
     constexpr int kHeadDim = 24, kQueries = kHeads * kHeadDim, kKeys = kKvHeads * kHeadDim;
     int inner = round_up(88, unit_);
@@ -107,6 +107,13 @@ class Fixture {
                               {matrix(inner, hidden), matrix(inner, hidden)},
                               matrix(hidden, inner),
                               values(hidden, 1)});
+    constexpr int kExperts = 3;
+    Layer sparse = weights.layers[0];
+    sparse.gate_up = {matrix(kExperts * 2 * round_up(inner, kPanel), hidden)};
+    sparse.down = matrix(kExperts * round_up(hidden, kPanel), inner);
+    sparse.router = {values(hidden, 1), pack(Format::f32, values(kExperts * hidden, 0.05f), kExperts, hidden), 2,
+                     false};
+    weights.layers.push_back(sparse);
     return weights;
   }
 

@@ -114,6 +114,14 @@ struct Matrix {
   int inputs;
 };
 
+static constexpr size_t encoded_unit_bytes(Format format) {
+  return has_spans(format) ? sizeof(SpanInput) : is_integer(format) ? sizeof(ByteInput) : sizeof(FloatInput);
+}
+
+static constexpr size_t encoded_row_bytes(const Matrix& matrix) {
+  return ceil_div(matrix.inputs, kBlock) / blocks_per_scale(matrix.format) * encoded_unit_bytes(matrix.format);
+}
+
 static constexpr size_t first_block(const Matrix& matrix, int panel) {
   return size_t(panel) * ceil_div(matrix.inputs, kBlock);
 }

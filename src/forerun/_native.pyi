@@ -73,6 +73,7 @@ class Layers:
         max_context: int,
         epsilon: float,
         attention_scale: float,
+        residual_scale: float,
         activation: Activation,
         rotary: tuple[Sequence[float], float],
         window_rotary: tuple[Sequence[float], float],
@@ -92,6 +93,7 @@ class Layers:
         gate_up: Sequence[PackedMatrix],
         down: PackedMatrix,
         down_norm: _Floats,
+        router: tuple[_Floats, PackedMatrix, int, bool] | None,
     ) -> None: ...
 
 class Model:

@@ -6,11 +6,10 @@ import random
 import gguf
 import numpy as np
 import pytest
-import torch
 import transformers
-from support.families import saved, tiny_model
+from support.families import error, native, reference, saved, tiny_model
 from support.gguf_models import WIDE, mixed, write_gguf
-from support.models import LLAMA3_ROPE, chain, edit_json, load, logits_of
+from support.models import LLAMA3_ROPE, chain, edit_json, logits_of
 
 from forerun import _native
 from forerun.checkpoint.tensors import FLOATS, QUANTISED
@@ -34,30 +33,18 @@ IN_EITHER_FILE = {
     "Qwen3": ("qwen3", {}),
     "Gemma 3": ("gemma3_text", GEMMA),
     "Gemma 3, scaled": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "Granite": ("granite", {"tie_word_embeddings": True}),
     "Phi-3": ("phi3", {}),
     "Phi-3, LongRoPE": ("phi3", LONGROPE),
 }
 WINDOWED = ["mistral", "qwen2", "gemma3_text", "phi3"]
 
 
-def reference(model, tokens=TOKENS):
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
-
-
-def native(path, quant="none", **options):
-    return load(path, quant, backend="native", **options).backend
-
-
-def error(found, expected):
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
-
-
 @pytest.mark.parametrize("name", IN_EITHER_FILE)
 def test_a_family_from_safetensors_and_from_gguf(tmp_path, name):
     family, changes = IN_EITHER_FILE[name]
     model = tiny_model(family, **json.loads(json.dumps(changes)))  # transformers writes into them
-    expected = reference(model)
+    expected = reference(model, TOKENS)
     for path in saved(model, tmp_path / "model"), write_gguf(tmp_path / "model.gguf", model):
         np.testing.assert_allclose(logits_of(native(path), TOKENS), expected, atol=3e-4)
         assert error(logits_of(native(path, "q8"), TOKENS), expected) < 0.1
@@ -68,7 +55,7 @@ def test_a_family_from_safetensors_and_from_gguf(tmp_path, name):
 def test_windows_slide_inside_trees(tmp_path, family, window):
     model, rng = tiny_model(family, sliding_window=window), random.Random(window)
     backend = native(saved(model, tmp_path / "model"))
-    np.testing.assert_allclose(logits_of(backend, TOKENS), reference(model), atol=3e-4)
+    np.testing.assert_allclose(logits_of(backend, TOKENS), reference(model, TOKENS), atol=3e-4)
     cache, kept = backend.open(), []
     while len(kept) < 140:
         guesses = rng.choices(range(261), k=24)
@@ -88,7 +75,7 @@ def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
     config = transformers.Gemma3Config(text_config=tiny_model("gemma3_text").config, vision_config=eyes)
     model = transformers.Gemma3ForConditionalGeneration(config).eval()
     found = logits_of(native(saved(model, tmp_path / "model")), TOKENS)
-    np.testing.assert_allclose(found, reference(model), atol=3e-4)
+    np.testing.assert_allclose(found, reference(model, TOKENS), atol=3e-4)
 
 
 @pytest.mark.parametrize("family", sorted(BY_MODEL_TYPE.keys() - {"gemma3"}))  # which nests gemma3_text
@@ -104,7 +91,7 @@ def test_gemmas_older_config_gives_the_same_model(tmp_path):
     folder = saved(model, tmp_path / "model")
     older = {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     edit_json(folder / "config.json", rope_parameters=None, layer_types=None, sliding_window_pattern=6, **older)
-    np.testing.assert_allclose(logits_of(native(folder), TOKENS), reference(model), atol=3e-4)
+    np.testing.assert_allclose(logits_of(native(folder), TOKENS), reference(model, TOKENS), atol=3e-4)
 
 
 def test_longrope_ends_where_its_factors_would_change(tmp_path):
@@ -122,7 +109,7 @@ def test_a_gguf_type_keeps_its_values(tmp_path, kind):
     # A minimum is added in another order, which moves the last bit of a float.
     has_minimum = gguf.GGMLQuantizationType[kind].name in ("Q4_1", "Q5_1")
     np.testing.assert_allclose(rows, model.lm_head.weight.detach(), rtol=0, atol=3e-8 * has_minimum)
-    assert error(logits_of(backend, TOKENS), reference(model)) < (1e-5 if kind in FLOATS else 0.03)
+    assert error(logits_of(backend, TOKENS), reference(model, TOKENS)) < (1e-5 if kind in FLOATS else 0.03)
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text"])
@@ -130,7 +117,7 @@ def test_a_mix_of_types_is_the_same_on_any_kernels_threads_and_chunks(tmp_path, 
     model = tiny_model(family, **WIDE, **GEMMA | {"head_dim": 64, "query_pre_attn_scalar": 64})
     path = write_gguf(tmp_path / "model.gguf", model, mixed)
     expected = logits_of(native(path), TOKENS)
-    assert error(expected, reference(model)) < 0.06
+    assert error(expected, reference(model, TOKENS)) < 0.06
     for threads, isa in enumerate(_native.instruction_sets(), 1):
         monkeypatch.setenv("FORERUN_ISA", isa)
         backend, start = native(path, threads=threads), 0

@@ -89,6 +89,16 @@ def test_known_costs_that_no_longer_hold_are_corrected(known, machine):
     assert simulate(MACHINES[machine], [0.7], budget=budget)[0] > 0.9 * best_possible(MACHINES[machine], 0.7)
 
 
+@pytest.mark.parametrize("chance", [0.15, 0.3, 0.5, 0.7])
+def test_rows_that_bring_new_experts_are_charged_from_the_first_step(chance):
+    def cost(rows):
+        return 0.3 + 2.8 * (1 - 0.75**rows**0.75) + 0.02 * (rows - 1)
+
+    budget = AdaptiveBudget(PassCosts(weights_read=cost))
+    assert simulate(cost, [chance], steps=8, budget=budget)[0] > 0.94 * best_possible(cost, chance)
+    assert simulate(cost, [chance], budget=budget)[0] > 0.94 * best_possible(cost, chance)
+
+
 def test_useless_and_slow_drafting_is_rested():
     assert simulate(MACHINES["laptop"], [0.01], drafting=0.2)[0] > 0.97
 

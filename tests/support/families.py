@@ -1,8 +1,9 @@
 """Tiny random models of transformers' families."""
 
+import numpy as np
 import torch
 import transformers
-from support.models import TEMPLATE, byte_tokenizer
+from support.models import TEMPLATE, byte_tokenizer, load
 
 _SHAPE = {
     "vocab_size": 261,
@@ -18,6 +19,8 @@ _SHAPE = {
     "pad_token_id": 257,
 }
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+_GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
 FAMILIES = {
     "llama": {},
     "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
@@ -26,6 +29,9 @@ FAMILIES = {
     "gemma2": _MIXED,
     "gemma3_text": _MIXED,
     "phi3": {"sliding_window": 9},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _EXPERTS,
+    "qwen3_moe": _EXPERTS | {"head_dim": 16, "moe_intermediate_size": 32, "norm_topk_prob": True},
     "gpt2": {},
 }
 
@@ -45,6 +51,19 @@ def saved(model, folder):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
+
+
+def reference(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def native(path, quant="none", **options):
+    return load(path, quant, backend="native", **options).backend
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def tiny_tokenizer():

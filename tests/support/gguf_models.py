@@ -2,12 +2,21 @@
 
 import gguf
 import numpy as np
-import torch
 from gguf import GGMLQuantizationType as Type
 from support.families import tiny_model
 from support.models import TEMPLATE, byte_tokenizer
 
-_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+_INTERLEAVED = "llama", "granite", "granitemoe"
+_OPTIONAL_KEYS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
 # The package cannot round to these. Where a block's float16 scales lie, and the size that gives weights near 0.05.
 _K_SCALES = {Type.Q4_K: {0: 2e-4, 2: 1.5e-3}, Type.Q5_K: {0: 1e-4, 2: 1.5e-3}, Type.Q6_K: {208: 4e-5}}
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}  # K types need rows of 256
@@ -21,11 +30,12 @@ def stored_as(values, kind, random):
     blocks = random.integers(256, size=(values.size // size, size_in_bytes), dtype=np.uint8)
     for at, scale in _K_SCALES[kind].items():
         blocks[:, at : at + 2] = (scale * random.uniform(0.5, 1, (len(blocks), 1))).astype("<f2").view(np.uint8)
-    return blocks.reshape(len(values), -1)
+    return blocks.reshape(*values.shape[:-1], -1)
 
 
 def mixed(name):
     """Q4_K_M's mix, and a layer in which no two neighbours agree."""
+    name = name.removesuffix("_exps")
     odd = {"blk.1.attn_k": "Q8_0", "blk.1.ffn_gate": "Q5_K", "blk.1.ffn_down": "Q5_0", "blk.1.attn_output": "F16"}
     return odd.get(name, "Q6_K" if name.endswith(("attn_v", "ffn_down")) or name == "output" else "Q4_K")
 
@@ -73,6 +83,7 @@ def _header(model, architecture, rope):
         "attention.key_length": getattr(config, "head_dim", None),
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "attention.sliding_window": config.sliding_window if architecture in ("gemma3", "phi3") else None,
+        **{key: getattr(config, name, None) for key, name in _OPTIONAL_KEYS.items()},
         **{f"rope.{key}": value for key, value in rope.items()},
     }
     return {
@@ -82,6 +93,20 @@ def _header(model, architecture, rope):
     }
 
 
+def _weights(model, architecture):
+    """Each by its name in GGUF, as a view of the model's own values."""
+    [number] = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        values = weight.detach().numpy()
+        if ".experts." in name:
+            parts = ["gate", "up"] if "gate_up" in name else ["down"]
+            for part, stack in zip(parts, np.split(values, len(parts), axis=1), strict=True):
+                yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", stack
+        else:
+            yield names.get_name(name.replace("router.", "router.layer."), try_suffixes=(".weight", ".bias")), values
+
+
 def write_gguf(path, model=None, types="F32", header=None, edit=None, **splitting):
     """`types` is the matrices' type, or a function of their names. `model` takes on the values that are stored."""
     model, random = model or tiny_model(), np.random.default_rng(0)
@@ -89,18 +114,16 @@ def write_gguf(path, model=None, types="F32", header=None, edit=None, **splittin
     architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
     rope, factors = _rope(model)
     tensors = {f"{name}.weight": (np.asarray(values, np.float32), Type.F32) for name, values in factors.items()}
-    [number] = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    for own_name, weight in model.named_parameters():
-        name, values = names.get_name(own_name, try_suffixes=(".weight", ".bias")), weight.detach().numpy()
-        if weight.dim() == 1:
+    for name, values in _weights(model, architecture):
+        if values.ndim == 1 or "ffn_gate_inp" in name:
             tensors[name] = values + (architecture == "gemma3"), Type.F32
             continue
         kind = Type[types if isinstance(types, str) else types(name.removesuffix(".weight"))]
-        stored = stored_as(values, kind, random)
-        weight.data = torch.tensor(gguf.dequantize(stored, kind))
-        if architecture == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
-            stored = stored.reshape(-1, 2, config.head_dim // 2, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
+        stored = stored_as(values.copy(), kind, random)
+        values[:] = gguf.dequantize(stored, kind)
+        if architecture in _INTERLEAVED and name.endswith(("attn_q.weight", "attn_k.weight")):
+            half = model.model.layers[0].self_attn.head_dim // 2
+            stored = stored.reshape(-1, 2, half, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
         tensors[name] = stored, kind
     if edit:
         edit(tensors)

@@ -39,7 +39,7 @@ def describe(backend: Backend[Any]) -> dict[str, Any]:
         "quant": backend.quant,
         "isa": backend.isa,
         "threads": backend.threads,
-        "weights_gb": backend.weights.bytes_per_pass / 1e9,
+        "weights_gb": backend.weights.bytes_read() / 1e9,
         "bandwidth_gb_per_s": bandwidth(backend.cpu, backend.weights.bytes) / 1e9,
     }
 
@@ -51,10 +51,12 @@ def step_seconds(backend: Backend[Any], repeats: int = 7, context: int = CONTEXT
         count = min(PREFILL_ROWS, context - start)
         backend.forward([Feed.chain(cache, [0] * count, 0)])
         backend.commit(cache, list(range(count)))
+    random = np.random.default_rng(0)
     timings: dict[int, list[float]] = {size: [] for size in TREE_SIZES}
     for _ in range(repeats):
         for size in TREE_SIZES:
-            feed = Feed(cache, [0] * size, [(node - 1) // 2 for node in range(size)], size)
+            tokens = random.integers(backend.vocab_size, size=size).tolist()  # equal ones would share their experts
+            feed = Feed(cache, tokens, [(node - 1) // 2 for node in range(size)], size)
             begin = perf_counter()
             backend.forward([feed])
             timings[size].append(perf_counter() - begin)

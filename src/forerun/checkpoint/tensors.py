@@ -1,6 +1,7 @@
 """A model's tensors, read a few rows at a time, whatever files hold them."""
 
 import hashlib
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,10 +29,10 @@ class Tensor:
     def stored(
         cls, name: str, dtype: str, shape: tuple[int, ...], file: SourceFile, offset: int, size: int
     ) -> "Tensor":
-        """The tensor that lies in `size` bytes of a file."""
+        """The tensor that lies in `size` bytes of a file. The rows of a stack of matrices are counted through."""
 
         def read(start: int, stop: int) -> NDArray[Any]:
-            row_bytes = size // shape[0] if size else 0
+            row_bytes = size // math.prod(shape[:-1] or shape) if size else 0
             values: NDArray[Any] = file.read(offset + start * row_bytes, (stop - start) * row_bytes).view(
                 NUMBERS.get(dtype, np.uint8)
             )

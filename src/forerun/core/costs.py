@@ -1,6 +1,6 @@
 """What a pass costs on this machine, learned from the passes that decoding makes anyway."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +22,13 @@ _LEAST_WEIGHT = 0.002
 _WEIGHT_RANGE = (-1, 20)
 _ABSURD = 30  # a timing that is off by this factor says nothing about the shape
 
+WeightsRead = Callable[[int], float]  # as in Backend
 
-def _prior() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+
+def _prior(weights_read: WeightsRead) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """A typical CPU in units of the constant, and doubt wide enough for any other machine."""
     slopes = np.interp(_KNOTS[:-1], [1, 4, 8], [0.06, 0.08, 0.12])
+    slopes = np.maximum(slopes, np.diff([weights_read(rows) for rows in _KNOTS.tolist()]) / np.diff(_KNOTS))
     apart = np.abs(np.subtract.outer(np.arange(len(slopes)), np.arange(len(slopes))))
     doubt = np.diag([0.01**2, *np.zeros_like(slopes), 0.15**2, 0.02**2])
     doubt[1:-2, 1:-2] = 0.12**2 + 0.04**2 * 0.7**apart
@@ -38,9 +41,9 @@ class PassCosts:
     A change in the machine's speed scales all terms together, so it is not mistaken for a change of shape.
     """
 
-    def __init__(self, shape: Sequence[float] | None = None) -> None:
+    def __init__(self, shape: Sequence[float] | None = None, weights_read: WeightsRead = lambda rows: 1) -> None:
         """`shape` is that of an earlier process's costs. It may no longer hold, so it is doubted as any first guess."""
-        self._weights, doubt = _prior()
+        self._weights, doubt = _prior(weights_read)
         self._returning_doubt = _FORGETTING * doubt
         if shape is not None:
             known = np.array(shape, np.float64)

@@ -74,6 +74,10 @@ class Backend(Protocol[CacheT]):
     def summary(self) -> str:
         """Where and how it computes."""
 
+    def weights_read(self, rows: int) -> float:
+        """About how much a pass reads, as a multiple of one row's. With experts, more rows read more."""
+        return 1
+
     def load_heads(self, heads: Any) -> "Heads[Any]": ...
 
     def load_draft_model(self, checkpoint: Any, shortlist: NDArray[np.int32], progress: bool) -> "Backend[Any]":

@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike
 from forerun.errors import ModelError
 from forerun.models.family import PLAIN, Family
 
+MAX_EXPERTS, MAX_USED_EXPERTS = 2**16, 16
+_NOVELTY = 0.75  # fits runs of 2 to 16 tokens through Granite 3.1 1B-A400M to within 6%
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -27,6 +30,29 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    used: int  # by each token
+    width: int
+    normalised: bool  # the weights of those used add up to 1
+    layers: tuple[int, ...]  # the others have a plain MLP
+
+    def __post_init__(self) -> None:
+        if self.used > min(self.count, MAX_USED_EXPERTS):
+            raise ModelError(
+                f"a token uses {self.used} of {self.count} experts; it can use at most all, and {MAX_USED_EXPERTS}"
+            )
+        if self.count * len(self.layers) > MAX_EXPERTS:
+            raise ModelError(
+                f"the layers have {self.count * len(self.layers)} experts in all; the limit is {MAX_EXPERTS}"
+            )
+
+    def read_by(self, rows: int) -> float:
+        """About how many of a layer's experts a pass reads. Neighbouring tokens choose alike, hence the exponent."""
+        return float(self.count * (1 - (1 - self.used / self.count) ** rows**_NOVELTY))
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: Family
     vocab_size: int
@@ -42,6 +68,10 @@ class ModelConfig:
     windows: tuple[int, ...]  # how many positions each layer sees; 0 for all
     rotary: Rotary
     window_rotary: Rotary
+    embedding_scale: float = 1
+    residual_scale: float = 1  # of what the attention and the MLP add
+    logit_scale: float = 1
+    experts: Experts | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.head_dim % 2:
@@ -70,4 +100,6 @@ class ModelConfig:
             windows=(0,) * layers,
             rotary=rotary,
             window_rotary=rotary,
+            residual_scale=1,
+            experts=None,
         )

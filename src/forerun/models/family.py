@@ -20,6 +20,7 @@ class Family:
     qk_norm: bool = False
     output_norms: bool = False  # on the outputs of the attention and the MLP, before they join the residual stream
     scaled_embedding: bool = False  # by the square root of its width
+    multipliers: bool = False  # its config scales the embedding, the scores, each branch and the logits
     partial_rotary: bool = False  # RoPE may cover only a part of each head
     window_theta: float | None = None  # layers with a sliding window have an unscaled RoPE of their own, with this base
     tuned_gpu_path: bool = False  # the Triton kernels in backends/pytorch compute these layers
@@ -29,12 +30,16 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for what a config leaves out
     activation_key: str = "hidden_act"
     has_window: Callable[[Metadata, int], bool] | None = None  # for each layer, if the config has a sliding_window
+    has_experts: Callable[[Metadata, int], bool] | None = None  # for each layer; in GGUF, all have them
+    expert_width_key: str = "intermediate_size"
+    expert_norm_key: str | None = None  # whether the chosen experts' weights add up to 1; without a key they do
     score_divisor_key: str | None = None  # attention scores are divided by the square root of this, not of head_dim
     safetensors_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from naming.py's
     gain_offset: float = 0  # is added to each norm's stored weights
 
     # GGUF.
     gguf_keys: tuple[str, ...] = ()  # header keys that it understands, beside the common ones
+    gguf_switches: tuple[str, ...] = ()  # header keys that must not be false
     gguf_window_pattern: int = 0  # every nth layer has full attention, unless the header says otherwise
     gguf_score_divisor: Callable[[Metadata], float | None] = lambda header: None  # None for head_dim
     gguf_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from naming.py's

@@ -5,7 +5,7 @@ import reprlib
 from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
-from forerun.models.config import ModelConfig, Rotary
+from forerun.models.config import Experts, ModelConfig, Rotary
 from forerun.models.family import Family
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
 
@@ -18,6 +18,7 @@ _KNOWN = {
     *(f"rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "original_context_length", "finetuned")),
     "attention.layer_norm_rms_epsilon",
 }
+_OF_EXPERTS = {"expert_count", "expert_used_count", "expert_feed_forward_length"}
 
 
 def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
@@ -30,9 +31,12 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
     family, settings = BY_GGUF_ARCHITECTURE[name], header.under(f"{name}.")
     if settings.get("rope.scaling.type", "none") not in ("none", "linear", "longrope"):
         settings.refuse("rope.scaling.type", "none, linear or longrope")
-    if not settings.get("attention.causal", True):
-        settings.refuse("attention.causal", "true")
-    for key in sorted(settings.values.keys() - {*_KNOWN, *family.gguf_keys}):
+    for key in "attention.causal", *family.gguf_switches:
+        if not settings.get(key, True):
+            settings.refuse(key, "true")
+    for key in sorted(
+        settings.values.keys() - {*_KNOWN, *family.gguf_keys, *(_OF_EXPERTS if family.has_experts else ())}
+    ):
         if settings.get(key):
             raise ModelError(f"{settings.where}{key} is not supported")
 
@@ -61,10 +65,29 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
         head_dim=head_dim,
         epsilon=settings.positive("attention.layer_norm_rms_epsilon"),
         tied_head="output.weight" not in tensors.by_name,
-        attention_scale=(family.gguf_score_divisor(settings) or head_dim) ** -0.5,
+        attention_scale=_factor(settings, "attention.scale", (family.gguf_score_divisor(settings) or head_dim) ** -0.5),
         windows=windows,
         rotary=rotary,
         window_rotary=window_rotary,
+        embedding_scale=_factor(settings, "embedding_scale", hidden**0.5 if family.scaled_embedding else 1),
+        residual_scale=_factor(settings, "residual_scale", 1),
+        logit_scale=1 / _factor(settings, "logit_scale", 1),
+        experts=_experts(settings, len(windows)) if family.has_experts else None,
+    )
+
+
+def _factor(settings: Metadata, key: str, default: float) -> float:
+    """A zero stands for none."""
+    return settings.positive(key) if settings.get(key) else default
+
+
+def _experts(settings: Metadata, layers: int) -> Experts:
+    return Experts(
+        count=settings.size("expert_count"),
+        used=settings.size("expert_used_count"),
+        width=settings.size("expert_feed_forward_length", settings.size("feed_forward_length")),
+        normalised=True,
+        layers=tuple(range(layers)),
     )
 
 

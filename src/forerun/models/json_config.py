@@ -1,13 +1,14 @@
 """A model's config.json, read as transformers reads it."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.errors import UnsupportedError
-from forerun.models.config import ModelConfig, Rotary
+from forerun.models.config import Experts, ModelConfig, Rotary
 from forerun.models.family import Family
 from forerun.models.registry import BY_MODEL_TYPE
 
@@ -31,7 +32,8 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
         )
     family = BY_MODEL_TYPE[name]
     text = family.text_config(Metadata(config, "config.json: "))
-    settings = Metadata({**family.defaults, **text.values}, "config.json: ")
+    older = {"num_local_experts": count} if (count := text.get("num_experts")) is not None else {}
+    settings = Metadata({**family.defaults, **text.values, **older}, "config.json: ")
     for option, implemented in _FIXED_OPTIONS.items():
         _require(settings, option, implemented)
     _require(settings, family.activation_key, family.activation)
@@ -43,7 +45,8 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
     window_rotary = rotary
     if window_rope:
         window_rotary, max_context = _rotary(window_rope, family, head_dim, max_context)
-    return ModelConfig(
+    windows = _windows(settings, family)
+    parsed = ModelConfig(
         family=family,
         vocab_size=settings.size("vocab_size"),
         max_context=max_context,
@@ -55,9 +58,33 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
         epsilon=settings.positive("rms_norm_eps", 1e-6),
         tied_head=bool(settings.get("tie_word_embeddings")),
         attention_scale=(settings.positive(family.score_divisor_key) if family.score_divisor_key else head_dim) ** -0.5,
-        windows=_windows(settings, family),
+        windows=windows,
         rotary=rotary,
         window_rotary=window_rotary,
+        embedding_scale=hidden**0.5 if family.scaled_embedding else 1,
+        experts=_experts(settings, family, len(windows)),
+    )
+    if not family.multipliers:
+        return parsed
+    return replace(
+        parsed,
+        attention_scale=settings.positive("attention_multiplier", 1),
+        embedding_scale=settings.positive("embedding_multiplier", 1),
+        residual_scale=settings.positive("residual_multiplier", 1),
+        logit_scale=1 / settings.positive("logits_scaling", 1),
+    )
+
+
+def _experts(settings: Metadata, family: Family, layers: int) -> Experts | None:
+    sparse = tuple(layer for layer in range(layers) if family.has_experts and family.has_experts(settings, layer))
+    if not sparse:
+        return None
+    return Experts(
+        count=settings.size("num_local_experts"),
+        used=settings.size("num_experts_per_tok"),
+        width=settings.size(family.expert_width_key),
+        normalised=not family.expert_norm_key or bool(settings.get(family.expert_norm_key)),
+        layers=sparse,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.config import HEAD_ARCHITECTURES, EngineConfig
 from forerun.core.budget import AdaptiveBudget, FixedBudget
+from forerun.core.costs import PassCosts
 from forerun.core.engine import Engine
 from forerun.core.prefixes import PAGE_TOKENS
 from forerun.core.protocols import Backend, Drafter, Heads
@@ -84,8 +85,9 @@ class Builder:
 
         drafters = TenantDrafters(load) if new_drafter or config.drafter != "none" else None
         fixed = FixedBudget(config.tree_nodes) if drafters and config.tree_nodes else None
-        cost_store = CostStore(table.model_label, backend.summary) if table.model_label and not fixed else None
-        costs = cost_store.costs if cost_store else None
+        guess = PassCosts(weights_read=backend.weights_read)
+        cost_store = CostStore(table.model_label, backend.summary, guess) if table.model_label and not fixed else None
+        costs = cost_store.costs if cost_store else guess
         budget = fixed or AdaptiveBudget(costs, may_skip=not new_drafter, padded=backend.pads_trees)
         limits = Limits(
             max_batch=config.max_batch,

@@ -15,13 +15,14 @@ _LEAST_TIMINGS = 24  # new ones, for the file to be worth writing
 class CostStore:
     """The file is a cache: if it is missing, damaged or of another format, the costs are measured anew."""
 
-    def __init__(self, model_label: str, backend_summary: str) -> None:
+    def __init__(self, model_label: str, backend_summary: str, guess: PassCosts) -> None:
+        """`guess` is what to start from without a file."""
         digest = hashlib.sha256(backend_summary.encode()).hexdigest()[:16]
         self.path = storage.home() / "costs" / f"{model_label}.{digest}.v{_FORMAT}.json"
         try:
             self.costs = PassCosts(json.loads(self.path.read_bytes()))
         except (OSError, ValueError, TypeError):
-            self.costs = PassCosts()
+            self.costs = guess
         self._saved_timings = 0
 
     def save(self) -> None:

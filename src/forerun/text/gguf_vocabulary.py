@@ -44,7 +44,7 @@ class _PreTokenizer(NamedTuple):
 
 _PRE_TOKENIZERS = {
     "gpt-2": _PreTokenizer(),
-    "smollm": _PreTokenizer(lone_digits=True),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), _PreTokenizer(lone_digits=True)),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3"), _PreTokenizer(_pattern(_WORDS, 3), whole_words=True, bos=True)
     ),

@@ -45,7 +45,7 @@ class Student(nn.Module):
         sampled = torch.zeros_like(frequencies).index_copy(0, vocabulary, frequencies[vocabulary].sqrt())
         buffers = {
             "lm_head": _tensor(checkpoint, f"{checkpoint.head_name}.weight"),
-            "final_norm": _tensor(checkpoint, "model.norm.weight"),
+            "final_norm": _tensor(checkpoint, "model.norm.weight") * checkpoint.config.logit_scale,
             "vocabulary": vocabulary,
             "sampled": (sampled / sampled.sum() * _SAMPLED_TOKENS).clamp(max=1),  # the chance of joining a softmax
         }

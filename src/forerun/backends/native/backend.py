@@ -17,6 +17,7 @@ from forerun.models.checkpoint import Checkpoint
 
 _HEADS_QUANT = "q4"
 _DRAFT_QUANT = "q4"
+_EXPERTS_PREFILL_ROWS = 384  # each expert gets only a share of them
 
 
 class NativeBackend(Backend[_native.KvCache]):
@@ -51,10 +52,12 @@ class NativeBackend(Backend[_native.KvCache]):
             self.cpu,
             weights.layers(config),
             embedding=weights.matrix("head" if config.tied_head else "embedding"),
-            embedding_scale=config.hidden**0.5 if config.family.scaled_embedding else 1,
-            final_norm=weights.gains("head"),
+            embedding_scale=config.embedding_scale,
+            final_norm=weights.gains("head") * np.float32(config.logit_scale),
             head=head,
         )
+        if config.experts:
+            self.prefill_rows = _EXPERTS_PREFILL_ROWS
         self.token_bytes = self.open().token_bytes
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
         self._states_shape = 0, config.hidden
@@ -63,6 +66,9 @@ class NativeBackend(Backend[_native.KvCache]):
     def summary(self) -> str:
         stored = f"weights as stored ({', '.join(self.weights.types)})"
         return f"{self.isa}, {self.threads} threads, {stored if self.quant == 'none' else f'quant {self.quant}'}"
+
+    def weights_read(self, rows: int) -> float:
+        return self.weights.bytes_read(rows) / self.weights.bytes_read()
 
     def load_heads(self, heads: TrainedHeads) -> NativeHeads:
         checkpoint = self._checkpoint

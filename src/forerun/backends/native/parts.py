@@ -14,6 +14,7 @@ from forerun.core.sampling import Floats
 from forerun.errors import ModelError
 from forerun.models.config import ModelConfig
 
+EACH = "*"  # in a source's name, for an expert's number
 _SLAB_WEIGHTS = 1 << 21  # read at a time, which bounds the memory
 _SLAB_ROWS = 1024
 _ACTIVATIONS = {"silu": Activation.silu, "gelu_pytorch_tanh": Activation.gelu_tanh}
@@ -49,10 +50,21 @@ class Part:
     norm: str | None = None
     in_turn: bool = False  # the sources alternate by panels, instead of being stacked
     balanced: bool = False
+    experts: int = 0  # so many matrices follow each other, each in whole panels
+
+    @property
+    def _height(self) -> int:
+        """Of one expert, or of all."""
+        return sum(rows + (-rows % PANEL if self.in_turn else 0) for rows in self.sources.values())
 
     @property
     def outputs(self) -> int:
-        return sum(rows + (-rows % PANEL if self.in_turn else 0) for rows in self.sources.values())
+        return self.experts * (self._height + -self._height % PANEL) if self.experts else self._height
+
+    def each_sources(self) -> Iterator[dict[str, int]]:
+        """Each expert's sources, or else the only ones."""
+        for expert in range(self.experts or 1):
+            yield {name.replace(EACH, str(expert)): rows for name, rows in self.sources.items()}
 
     @property
     def matrix_bytes(self) -> int:
@@ -71,20 +83,20 @@ class Part:
         first = 0
         with np.errstate(all="ignore"):  # weights that are not finite are reported below
             balance = self._balance(tensors, gains) if self.balanced else None
-            for slab in self._slabs(tensors):
-                if self.stored in FLOATS:
-                    sound = cpu.pack(
-                        slab if balance is None else slab / balance, first, self.outputs, self.format, matrix
-                    )
-                else:
-                    sound = cpu.repack(slab, first, self.outputs, self.inputs, self.format, matrix)
-                if not sound:
-                    names = " or ".join(tensors.by_name[name].name for name in self.sources)
-                    raise ModelError(f"{names} holds a weight that is not finite, or far too large")
-                first += len(slab)
+            for sources in self.each_sources():
+                for slab in self._slabs(tensors, sources):
+                    if not self._pack_slab(cpu, slab if balance is None else slab / balance, first, matrix):
+                        names = " or ".join(tensors.by_name[name].name for name in sources)
+                        raise ModelError(f"{names} holds a weight that is not finite, or far too large")
+                    first += len(slab)
             if balance is not None:
                 gains *= balance
         return packed
+
+    def _pack_slab(self, cpu: _native.Cpu, slab: NDArray[Any], first: int, matrix: NDArray[np.uint8]) -> bool:
+        if self.stored in FLOATS:
+            return cpu.pack(slab, first, self.outputs, self.format, matrix)
+        return cpu.repack(slab, first, self.outputs, self.inputs, self.format, matrix)
 
     @property
     def _slab_rows(self) -> int:
@@ -96,24 +108,25 @@ class Part:
         Rounding hurts most in the few channels whose activations are huge. Training leaves those with
         small weights in the value and up projections, which gives them away without running the model.
         """
-        name, rows = list(self.sources.items())[-1]
         squares = np.zeros(self.inputs)
-        for start in range(0, rows, self._slab_rows):
-            slab = tensors.stored_rows(name, start, min(start + self._slab_rows, rows))
-            squares += np.square(slab, out=slab).sum(axis=0)
+        for sources in self.each_sources():
+            name, rows = list(sources.items())[-1]
+            for start in range(0, rows, self._slab_rows):
+                slab = tensors.stored_rows(name, start, min(start + self._slab_rows, rows))
+                squares += np.square(slab, out=slab).sum(axis=0)
 
         return np.sqrt(_relative(np.sqrt(squares)) / np.sqrt(_relative(np.abs(gains))))
 
-    def _slabs(self, tensors: Tensors) -> Iterator[NDArray[Any]]:
+    def _slabs(self, tensors: Tensors, sources: dict[str, int]) -> Iterator[NDArray[Any]]:
         """The rows in the matrix's order, in whole panels until the last."""
         height = self._slab_rows
-        for start in range(0, self.outputs // len(self.sources) if self.in_turn else self.outputs, height):
+        for start in range(0, self._height // len(sources) if self.in_turn else self._height, height):
             pieces, first = [], start
-            for name, rows in self.sources.items():
+            for name, rows in sources.items():
                 if first < rows and first + height > 0:
                     pieces.append(tensors.stored_rows(name, max(first, 0), min(first + height, rows)))
                 first -= 0 if self.in_turn else rows
-            if self.in_turn:
+            if self.in_turn or self.experts:
                 pieces = [np.pad(piece, ((0, -len(piece) % PANEL), (0, 0))) for piece in pieces]
                 width = pieces[0].shape[1]
                 yield np.stack([piece.reshape(-1, PANEL, width) for piece in pieces], 1).reshape(-1, width)
@@ -161,6 +174,11 @@ class PackedParts:
     def _vector(self, name: str) -> Floats:
         return self._packed.get(name, np.empty(0, np.uint8)).view(np.float32)
 
+    def _router(self, name: str, config: ModelConfig) -> tuple[Floats, _native.PackedMatrix, int, bool] | None:
+        if not config.experts or name not in self._parts:
+            return None
+        return self.gains(name), self.matrix(name), config.experts.used, config.experts.normalised
+
     def layers(self, config: ModelConfig) -> _native.Layers:
         layers = _native.Layers(
             hidden=config.hidden,
@@ -170,6 +188,7 @@ class PackedParts:
             max_context=config.max_context,
             epsilon=config.epsilon,
             attention_scale=config.attention_scale,
+            residual_scale=config.residual_scale,
             activation=_ACTIVATIONS[config.family.activation],
             rotary=(config.rotary.frequencies, config.rotary.gain),
             window_rotary=(config.window_rotary.frequencies, config.window_rotary.gain),
@@ -189,5 +208,6 @@ class PackedParts:
                 gate_up=self._pieces(f"{layer}.gate_up"),
                 down=self.matrix(f"{layer}.down"),
                 down_norm=self._vector(f"{layer}.down_norm"),
+                router=self._router(f"{layer}.router", config),
             )
         return layers

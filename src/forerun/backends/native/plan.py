@@ -5,12 +5,14 @@ from dataclasses import replace
 from itertools import groupby
 
 from forerun._native import Format
-from forerun.backends.native.parts import Part, Vector
+from forerun.backends.native.parts import EACH, Part, Vector
 from forerun.checkpoint.tensors import FLOATS, Tensors
-from forerun.errors import InputError
+from forerun.errors import InputError, ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.config import ModelConfig
-from forerun.models.naming import DOWN_NORM, OUT_NORM
+from forerun.models.naming import DOWN_NORM, EXPERTS, OUT_NORM, ROUTER
+
+_MLP_NORM = "post_attention_layernorm"
 
 
 def plan_part(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str, norm: str | None = None) -> Part:
@@ -22,6 +24,13 @@ def plan_part(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str
     return Part({f"{name}.weight": outputs}, inputs, Format[kind], stored, norm and f"{norm}.weight")
 
 
+def _plan_experts(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str, experts: int) -> Part:
+    each = [plan_part(tensors, name.replace(EACH, str(expert)), outputs, inputs, quant) for expert in range(experts)]
+    if len({part.format for part in each}) > 1:
+        raise ModelError(f"the experts of one layer must be stored in one type, and those of {name} are not")
+    return replace(each[0], sources={f"{name}.weight": outputs}, experts=experts)
+
+
 def _joined(parts: list[Part]) -> list[Part]:
     """Neighbours of one format become one matrix."""
     groups = [list(group) for _, group in groupby(parts, lambda part: part.format)]
@@ -31,19 +40,27 @@ def _joined(parts: list[Part]) -> list[Part]:
     ]
 
 
-def _plan_layer(config: ModelConfig, tensors: Tensors, within: str, quant: str) -> dict[str, Part | Vector]:
-    hidden, inner, family = config.hidden, config.intermediate, config.family
+def _plan_layer(config: ModelConfig, tensors: Tensors, layer: int, within: str, quant: str) -> dict[str, Part | Vector]:
+    hidden, family = config.hidden, config.family
+    experts = config.experts if config.experts and layer in config.experts.layers else None
+    mlp, inner = (f"{EXPERTS}.{EACH}", experts.width) if experts else ("mlp", config.intermediate)
     matrices = {
         "qkv": (config.qkv_rows, hidden, "input_layernorm"),
         "out": ({"self_attn.o_proj": hidden}, config.heads * config.head_dim, None),
-        "gate_up": ({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, "post_attention_layernorm"),
-        "down": ({"mlp.down_proj": hidden}, inner, None),
+        "gate_up": ({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, _MLP_NORM),
+        "down": ({f"{mlp}.down_proj": hidden}, inner, None),
     }
+
+    def plan(name: str, rows: int, inputs: int) -> Part:
+        if experts and EACH in name:
+            return _plan_experts(tensors, within + name, rows, inputs, quant, experts.count)
+        return plan_part(tensors, within + name, rows, inputs, quant)
+
     parts: dict[str, Part | Vector] = {}
+    if experts:  # a router is never rounded: that would change which experts run
+        parts["router"] = plan_part(tensors, within + ROUTER, experts.count, hidden, "none", within + _MLP_NORM)
     for name, (outputs, inputs, norm) in matrices.items():
-        first, *others = _joined(
-            [plan_part(tensors, within + one, rows, inputs, quant) for one, rows in outputs.items()]
-        )
+        first, *others = _joined([plan(one, rows, inputs) for one, rows in outputs.items()])
         parts[name] = replace(
             first,
             norm=norm and f"{within}{norm}.weight",
@@ -63,13 +80,18 @@ def plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, quant: str) 
     return {
         f"{layer}.{name}": part
         for layer in range(config.layers)
-        for name, part in _plan_layer(config, tensors, f"{prefix}.{layer}.", quant).items()
+        for name, part in _plan_layer(config, tensors, layer, f"{prefix}.{layer}.", quant).items()
     }
 
 
 def tensors_in(parts: Mapping[str, Part | Vector]) -> set[str]:
-    norms = {part.norm for part in parts.values() if isinstance(part, Part) and part.norm}
-    return norms | {name for part in parts.values() for name in part.sources}
+    names: set[str] = set()
+    for part in parts.values():
+        if isinstance(part, Part):
+            names.update(*part.each_sources(), [part.norm] if part.norm else [])
+        else:
+            names.update(part.sources)
+    return names
 
 
 def plan_parts(checkpoint: Checkpoint, quant: str) -> dict[str, Part | Vector]:

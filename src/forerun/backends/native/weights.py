@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native, storage
-from forerun.backends.native.parts import PackedParts
+from forerun.backends.native.parts import PackedParts, Part
 from forerun.backends.native.plan import plan_parts
 from forerun.backends.native.weights_file import MappedWeights, with_huge_pages, write_weights
 from forerun.errors import ModelError
@@ -27,6 +27,7 @@ def stored_weights(label: str = "*") -> list[Path]:
 class PackedWeights(PackedParts):
     def __init__(self, checkpoint: Checkpoint, quant: str, cpu: _native.Cpu, progress: bool) -> None:
         self._parts, self._tensors = plan_parts(checkpoint, quant), checkpoint.tensors
+        self._experts = checkpoint.config.experts
         offsets: dict[str, int] = {}
         self._size = _ALIGNMENT
         for name, part in self._parts.items():
@@ -42,10 +43,14 @@ class PackedWeights(PackedParts):
             self._parts, {name: self.bytes[offsets[name] :][: part.size] for name, part in self._parts.items()}
         )
 
-    @property
-    def bytes_per_pass(self) -> int:
-        """A pass reads every weight, but only a few rows of an embedding that is not also the head."""
-        return sum(part.size for name, part in self._parts.items() if name != "embedding")
+    def bytes_read(self, rows: int = 1) -> float:
+        """By a pass: all but the experts that no row chooses, and an embedding that is not also the head."""
+        share = self._experts.read_by(rows) / self._experts.count if self._experts else 1
+        return sum(
+            part.size * (share if isinstance(part, Part) and part.experts else 1)
+            for name, part in self._parts.items()
+            if name != "embedding"
+        )
 
     def _find(self) -> MappedWeights | None:
         with suppress(OSError, ModelError):

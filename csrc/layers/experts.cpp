@@ -1,0 +1,111 @@
+#include "layers/experts.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace forerun {
+namespace {
+
+// The kernel's own probabilities leave out the far tail, which will do only for a drafter.
+void softmax_of_chosen(std::span<const float> logits, std::span<const int32_t> chosen, bool normalised,
+                       float* weights) {
+  double peak = logits[chosen[0]], total = 0;
+  if (normalised)
+    for (int32_t expert : chosen) total += std::exp(logits[expert] - peak);
+  else
+    for (float logit : logits) total += std::exp(logit - peak);
+  for (int32_t expert : chosen) *weights++ = std::exp(logits[expert] - peak) / total;
+}
+
+}  // namespace
+
+void Experts::add(Linear& linear, const Router& router, const float* norm, std::span<const Matrix> gate_up,
+                  const Matrix& down, float scale, RowSpan rows, int count) {
+  if (count == 0) return;
+  n_experts_ = router.matrix.outputs, used_ = router.used;
+  int slots = count * used_, width = router.matrix.inputs;
+  encoded_.reserve(slots, std::max(width, down.inputs)), gated_.reserve(slots, down.inputs);
+  outputs_.reserve(slots, width), scales_.resize(slots);
+  route(linear, router, rows, count);
+  sort_by_expert();
+
+  for (const Matrix& piece : gate_up) {
+    encode_rows(linear, norm, piece, rows, count);
+    Epilogue if_apart = &piece == &gate_up[0] ? Epilogue::store : Epilogue::gate_by_out;
+    multiply(linear, piece, gate_up.size() == 1 ? Epilogue::gate : if_apart, gated_);
+  }
+  encode_gated(linear, down, scale);
+  multiply(linear, down, Epilogue::store, outputs_);
+  linear.pool.run(count, [&](int row, int) {
+    float* sum = rows[row];
+    for (const Choice& choice : std::span(choices_).subspan(row * used_, used_))
+      std::transform(sum, sum + width, outputs_[choice.slot], sum, std::plus());
+  });
+}
+
+void Experts::route(Linear& linear, const Router& router, RowSpan rows, int count) {
+  logits_.reserve(count, n_experts_), experts_.resize(count * used_), weights_.resize(count * used_);
+  linear(rows, count, router.norm.data(), router.matrix, Epilogue::store, logits_);
+  linear.pool.run(count, [&](int row, int) {
+    std::span chosen = std::span(experts_).subspan(row * used_, used_);
+    linear.kernels.top_k(logits_[row], n_experts_, used_, chosen.data(), &weights_[row * used_]);
+    softmax_of_chosen({logits_[row], size_t(n_experts_)}, chosen, router.normalised, &weights_[row * used_]);
+  });
+}
+
+void Experts::sort_by_expert() {
+  next_.assign(n_experts_, {}), groups_.clear(), choices_.clear();
+  for (int32_t expert : experts_) ++next_[expert].slot;
+  for (int expert = 0, first = 0; expert < n_experts_; ++expert)
+    if (int slots = next_[expert].slot) {
+      next_[expert] = {static_cast<int>(groups_.size()), first};
+      groups_.push_back({expert, first, slots});
+      first += slots;
+    }
+  for (int32_t expert : experts_) choices_.push_back({next_[expert].group, next_[expert].slot++});
+}
+
+EncodedRows Experts::inputs_of(const Group& group, const Matrix& weights) {
+  auto* blocks = reinterpret_cast<uint8_t*>(encoded_[0]) + group.first_slot * encoded_row_bytes(weights);
+  return {blocks, &scales_[group.first_slot], group.slots};
+}
+
+// Each row is encoded once, and copied to its slots.
+void Experts::encode_rows(Linear& linear, const float* norm, const Matrix& weights, RowSpan rows, int count) {
+  size_t unit = encoded_unit_bytes(weights.format), units = encoded_row_bytes(weights) / unit;
+  one_row_.reserve(linear.pool.size(), weights.inputs);
+  linear.pool.run(count, [&](int row, int thread) {
+    auto* encoded = reinterpret_cast<uint8_t*>(one_row_[thread]);
+    linear.kernels.encode(rows[row], norm, weights.format, 0, ceil_div(weights.inputs, kBlock), {encoded, nullptr, 1},
+                          0);
+    float factor = linear.kernels.inverse_rms(rows[row], weights.inputs, linear.epsilon);
+    for (const Choice& choice : std::span(choices_).subspan(row * used_, used_)) {
+      const Group& group = groups_[choice.group];
+      uint8_t* place = inputs_of(group, weights).blocks + (choice.slot - group.first_slot) * unit;
+      for (size_t i = 0; i < units; ++i) std::copy_n(encoded + i * unit, unit, place + i * group.slots * unit);
+      scales_[choice.slot] = factor;
+    }
+  });
+}
+
+void Experts::encode_gated(Linear& linear, const Matrix& weights, float scale) {
+  for (size_t i = 0; i < choices_.size(); ++i) scales_[choices_[i].slot] = weights_[i] * scale;
+  linear.pool.run(groups_.size(), [&](int index, int) {
+    const Group& group = groups_[index];
+    for (int row = 0; row < group.slots; ++row)
+      linear.kernels.encode(gated_[group.first_slot + row], nullptr, weights.format, 0,
+                            ceil_div(weights.inputs, kBlock), inputs_of(group, weights), row);
+  });
+}
+
+void Experts::multiply(Linear& linear, const Matrix& weights, Epilogue epilogue, Rows& out) {
+  int panels = weights.outputs / n_experts_ / kPanel / (epilogue == Epilogue::gate ? 2 : 1);
+  linear.pool.run(groups_.size() * panels, [&](int task, int) {
+    const Group& group = groups_[task / panels];
+    linear.kernels.multiply({weights, inputs_of(group, weights), epilogue, out[group.first_slot], out.stride(),
+                             linear.activation, group.expert * panels},
+                            task % panels);
+  });
+}
+
+}  // namespace forerun

@@ -1,0 +1,51 @@
+// A mixture of experts. A pass's rows are sorted by expert, so that each expert is read once.
+#pragma once
+
+#include "layers/linear.h"
+
+namespace forerun {
+
+struct Router {
+  std::vector<float> norm;
+  Matrix matrix;    // a row for each expert
+  int used;         // experts for each token, at most kMaxTopK
+  bool normalised;  // their weights add up to 1, and not those of all the experts
+};
+
+// A row's bits do not depend on the rows beside it: its experts' outputs are kept apart, then added by rank.
+class Experts {
+ public:
+  // Adds `scale` times the chosen experts' outputs to the first `count` rows. The matrices hold one expert after
+  // another, each in whole panels. `gate_up` is as in Layer, and `norm` comes before it.
+  void add(Linear& linear, const Router& router, const float* norm, std::span<const Matrix> gate_up, const Matrix& down,
+           float scale, RowSpan rows, int count);
+
+ private:
+  // A slot is one row's visit to one expert. An expert's slots lie together.
+  struct Group {
+    int expert, first_slot, slots;
+  };
+  struct Choice {
+    int group, slot;
+  };
+
+  void route(Linear& linear, const Router& router, RowSpan rows, int count);
+  void sort_by_expert();
+  EncodedRows inputs_of(const Group& group, const Matrix& weights);
+  void encode_rows(Linear& linear, const float* norm, const Matrix& weights, RowSpan rows, int count);
+  void encode_gated(Linear& linear, const Matrix& weights, float scale);
+  void multiply(Linear& linear, const Matrix& weights, Epilogue epilogue, Rows& out);
+
+  int n_experts_ = 0, used_ = 0;
+  std::vector<int32_t> experts_;  // [row][rank]
+  std::vector<float> weights_;    // likewise
+  std::vector<Choice> choices_;   // likewise
+  std::vector<Group> groups_;
+  std::vector<Choice> next_;        // [expert]
+  std::vector<float> scales_;       // [slot]
+  Rows logits_;                     // [row]
+  Rows one_row_;                    // [thread], encoded
+  Rows encoded_, gated_, outputs_;  // [slot]
+};
+
+}  // namespace forerun
