@@ -211,3 +211,14 @@ def test_a_back_end_that_pads_pays_for_the_largest_tree_in_every_lane():
         sizes.append(max(map(len, budget.draft(ChainDrafter([0.9, 0.01, 0.01]), requests, beside_prompt=False))))
         budget.record(MACHINES["laptop"](3 * sizes[-1]), 0)
     assert median(sizes) == 2 < largest()
+
+
+def test_a_networks_slow_first_step_rests_no_drafting(monkeypatch):
+    class Reader(ChainDrafter):
+        refines = weighs_its_time = True
+
+    budget, requests, clock = AdaptiveBudget(), [new_request([1] * 50)], iter([0.0, 0.4, 1.0, 1.0])
+    monkeypatch.setattr("forerun.core.budget.perf_counter", lambda: next(clock))
+    budget.draft(Reader([0.4]), requests, beside_prompt=False)
+    budget.record(0.05, 0.4)
+    assert budget.draft(Reader([0.4]), requests, beside_prompt=False)

@@ -122,6 +122,7 @@ class AdaptiveBudget:
         # Refining pays best at a light load, and where the rough trees are poor. Each kind of step has its own backoff.
         self._refining = defaultdict[tuple[int, int], Backoff](lambda: Backoff(32, 0.002, max_skips=63, gain=0.05))
         self._refinement: tuple[Backoff, float, float] | None = None  # the last step's, its expected gain, its seconds
+        self._weighed_seconds = 0.0  # of the last step's drafting, those that the drafter itself answers for
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
         self._seconds, self._tokens = 0.0, 1e-9  # of the recent steps, drafting included
         self._expected_tokens = 0.0  # of the last step
@@ -147,10 +148,12 @@ class AdaptiveBudget:
         def pruned(trees: list[Tree]) -> tuple[list[Tree], float]:
             return prune(_fitted(trees, requests), values, costs)
 
-        self._refinement, token_seconds = None, self._seconds / self._tokens
+        self._refinement, self._weighed_seconds, token_seconds = None, 0.0, self._seconds / self._tokens
         may_refine = drafter.refines and row_share < _MAX_ROW_SHARE
         if may_refine and drafter.weighs_its_time:
+            start = perf_counter()
             trees, speed_up = pruned(drafter.refine(requests, nodes, floor, token_seconds))
+            self._weighed_seconds = perf_counter() - start
         else:
             trees, speed_up = pruned(drafter.propose(requests, nodes, floor))
             kind = count.bit_length(), min(int(4 * math.log(speed_up)), 4)
@@ -176,7 +179,8 @@ class AdaptiveBudget:
         seconds = pass_seconds + drafting_seconds
         self._seconds = _RATE_MEMORY * self._seconds + seconds
         self._tokens = _RATE_MEMORY * self._tokens + self._expected_tokens
-        speed_up *= pass_seconds / seconds
+        # A network's reading of a prompt is slow once, and no reason to rest all drafting.
+        speed_up *= pass_seconds / max(pass_seconds, seconds - self._weighed_seconds)
         if self._refinement:
             backoff, gain, price = self._refinement
             backoff.record(net_gain := gain * (1 - price / seconds))
