@@ -1,0 +1,97 @@
+"""Writes a GGUF file of random weights in a large model's shape, for scale.py and llama-bench to time."""
+
+import argparse
+import math
+
+import gguf
+import numpy as np
+
+SLAB = 1 << 20  # weights. Every matrix repeats one random slab, which changes no timing
+
+
+def attention(hidden, heads, kv_heads, head_dim, qk_norm=True, gated=False):
+    return {
+        "attn_norm": (hidden,),
+        "attn_q": ((1 + gated) * heads * head_dim, hidden),
+        **dict.fromkeys(("attn_k", "attn_v"), (kv_heads * head_dim, hidden)),
+        "attn_output": (hidden, heads * head_dim),
+        **dict.fromkeys(("attn_q_norm", "attn_k_norm") if qk_norm else (), (head_dim,)),
+    }
+
+
+def mlp(hidden, inner, norm="ffn_norm"):
+    return {norm: (hidden,), "ffn_gate": (inner, hidden), "ffn_up": (inner, hidden), "ffn_down": (hidden, inner)}
+
+
+def header(hidden, inner, heads, kv_heads, head_dim):
+    sizes = {"head_count": heads, "head_count_kv": kv_heads, "key_length": head_dim, "value_length": head_dim}
+    sizes = {f"attention.{key}": size for key, size in sizes.items()}
+    return sizes | {"embedding_length": hidden, "feed_forward_length": inner}
+
+
+def llama_3_8b():
+    layer = attention(4096, 32, 8, 128, qk_norm=False) | mlp(4096, 14336)
+    return "llama", header(4096, 14336, 32, 8, 128) | {"vocab_size": 128256}, [layer] * 32, False
+
+
+def qwen3_30b_a3b():
+    """A quarter of its 48 layers."""
+    experts = {f"{name}_exps": (128, *shape) for name, shape in mlp(2048, 768).items() if len(shape) == 2}
+    layer = attention(2048, 32, 4, 128) | {"ffn_norm": (2048,), "ffn_gate_inp": (128, 2048)} | experts
+    settings = {"vocab_size": 151936, "expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
+    return "qwen3moe", header(2048, 6144, 32, 4, 128) | settings, [layer] * 12, False
+
+
+def qwen3_5_4b():
+    feed_forward = mlp(2560, 9216, "post_attention_norm")
+    recurrent = {"attn_norm": (2560,), "attn_qkv": (8192, 2560), "attn_gate": (4096, 2560), "ssm_out": (2560, 4096)}
+    recurrent |= {"ssm_beta": (32, 2560), "ssm_alpha": (32, 2560), "ssm_conv1d": (8192, 4)}
+    recurrent |= {"ssm_a": (32,), "ssm_dt": (32,), "ssm_norm": (128,)}
+    layers = [recurrent | feed_forward] * 3 + [attention(2560, 16, 4, 256, gated=True) | feed_forward]
+    sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
+    settings = {f"ssm.{key}": size for key, size in sizes.items()}
+    settings |= {"vocab_size": 248320, "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+    return "qwen35", header(2560, 9216, 16, 4, 256) | settings, layers * 8, True
+
+
+SHAPES = {"llama-3-8b": llama_3_8b, "qwen3-30b-a3b": qwen3_30b_a3b, "qwen3.5-4b": qwen3_5_4b}
+
+
+def write(path, kind, architecture, settings, layers, tied):
+    random, hidden = np.random.default_rng(0), settings["embedding_length"]
+    shapes = dict.fromkeys(("token_embd",) if tied else ("token_embd", "output"), (settings["vocab_size"], hidden))
+    shapes |= {"output_norm": (hidden,)}
+    shapes |= {f"blk.{at}.{name}": shape for at, layer in enumerate(layers) for name, shape in layer.items()}
+    slab = gguf.quantize(random.normal(0, 0.02, SLAB).astype(np.float32), kind)
+    writer = gguf.GGUFWriter(path, architecture)
+    settings |= {"block_count": len(layers), "context_length": 8192, "attention.layer_norm_rms_epsilon": 1e-5}
+    for key, value in settings.items():
+        value_type = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{architecture}.{key}", value, value_type)
+    writer.add_tokenizer_model("none")
+    writer.add_token_list(["a"])
+    floats = {name for name, shape in shapes.items() if len(shape) == 1 or name.endswith(("gate_inp", "conv1d"))}
+    for name, shape in shapes.items():
+        size = 4 * math.prod(shape) if name in floats else math.prod(shape) * slab.nbytes // SLAB
+        ending = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
+        writer.add_tensor_info(name + ending, shape, np.dtype(np.float32), size, None if name in floats else kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, shape in shapes.items():
+        if name not in floats:
+            writer.write_tensor_data(np.resize(slab, math.prod(shape) * len(slab) // SLAB))
+        elif len(shape) == 1:
+            writer.write_tensor_data(np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32))
+        else:
+            writer.write_tensor_data(random.normal(0, shape[1] ** -0.5, shape).astype(np.float32))
+    writer.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("type", choices=("F16", "Q4_0", "Q8_0"))
+    parser.add_argument("path")
+    options = parser.parse_args()
+    write(options.path, gguf.GGMLQuantizationType[options.type], *SHAPES[options.shape]())
