@@ -144,8 +144,8 @@ void return_large_blocks() {
 using RotaryParts = std::tuple<std::vector<float>, float>;
 
 void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim, int max_context, float epsilon,
-                 float attention_scale, float residual_scale, Activation activation, RotaryParts rotary,
-                 RotaryParts window_rotary, bool half_cache) {
+                 float attention_scale, float residual_scale, bool gated_attention, Activation activation,
+                 RotaryParts rotary, RotaryParts window_rotary, bool half_cache) {
   auto of = [](const RotaryParts& parts) { return Rotary{std::get<0>(parts), std::get<1>(parts)}; };
   new (self) Layers{{},
                     {hidden,
@@ -159,7 +159,8 @@ void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim
                      of(rotary),
                      of(window_rotary),
                      {},
-                     residual_scale},
+                     residual_scale,
+                     gated_attention},
                     half_cache};
 }
 
@@ -173,14 +174,34 @@ PackedMatrix::PackedMatrix(Array<const uint8_t, 1> data, Format format, int outp
 
 void Layers::add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm,
                  Gains key_norm, int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
-                 const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm,
-                 const std::optional<RouterParts>& router) {
+                 const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm) {
   weights.layers.push_back({copy_of(attention_norm), retain(qkv), copy_of(qkv_bias), copy_of(query_norm),
                             copy_of(key_norm), window, retain(out), copy_of(out_norm), copy_of(mlp_norm),
                             retain(gate_up), retain(down), copy_of(down_norm)});
-  if (!router) return;
-  auto& [norm, matrix, used, normalised] = *router;
-  weights.layers.back().router = {copy_of(norm), retain(matrix), used, normalised};
+}
+
+Layer& Layers::last() {
+  require(!weights.layers.empty(), "there is no layer yet");
+  return weights.layers.back();
+}
+
+void Layers::add_router(Gains norm, const PackedMatrix& matrix, int used, bool normalised) {
+  last().router = {copy_of(norm), retain(matrix), used, normalised};
+}
+
+void Layers::add_shared_expert(const PackedMatrix& logit, Gains norm, const std::vector<PackedMatrix>& gate_up,
+                               const PackedMatrix& down) {
+  require(last().router.has_value(), "a shared expert needs a router");
+  last().router->shared = {retain(logit), copy_of(norm), retain(gate_up), retain(down)};
+}
+
+void Layers::add_delta_net(int key_heads, int value_heads, int key_dim, int value_dim, int taps, bool tiled,
+                           Gains convolution, Gains rates, Gains step_bias, Gains norm) {
+  last().delta = {{key_heads, value_heads, key_dim, value_dim, taps, tiled},
+                  copy_of(convolution),
+                  copy_of(rates),
+                  copy_of(step_bias),
+                  copy_of(norm)};
 }
 
 std::vector<TreeInput> trees_of(Feeds feeds) {
@@ -229,12 +250,18 @@ void bind_cpu(nb::module_& module) {
   nb::class_<KvCache>(module, "KvCache")
       .def_prop_ro("length", &KvCache::length)
       .def_prop_ro("bytes", &KvCache::bytes)
+      .def_prop_ro("state_bytes", [](const KvCache& cache) { return cache.recurrent.bytes(); })
       .def_prop_ro("token_bytes", &KvCache::token_bytes);
   nb::class_<Layers>(module, "Layers")
       .def("__init__", make_layers, "hidden"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "max_context"_a, "epsilon"_a,
-           "attention_scale"_a, "residual_scale"_a, "activation"_a, "rotary"_a, "window_rotary"_a, "half_cache"_a)
+           "attention_scale"_a, "residual_scale"_a, "gated_attention"_a, "activation"_a, "rotary"_a, "window_rotary"_a,
+           "half_cache"_a)
       .def("add", &Layers::add, "attention_norm"_a, "qkv"_a, "qkv_bias"_a, "query_norm"_a, "key_norm"_a, "window"_a,
-           "out"_a, "out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a, "router"_a.none());
+           "out"_a, "out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a)
+      .def("add_router", &Layers::add_router, "norm"_a, "matrix"_a, "used"_a, "normalised"_a)
+      .def("add_shared_expert", &Layers::add_shared_expert, "logit"_a, "norm"_a, "gate_up"_a, "down"_a)
+      .def("add_delta_net", &Layers::add_delta_net, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a,
+           "taps"_a, "tiled"_a, "convolution"_a, "rates"_a, "step_bias"_a, "norm"_a);
 }
 
 }  // namespace forerun

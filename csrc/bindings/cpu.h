@@ -2,7 +2,6 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -60,12 +59,16 @@ class MatrixRefs {
 
 // The weights of a DecoderStack.
 struct Layers {
-  using RouterParts = std::tuple<Gains, PackedMatrix, int, bool>;
-
   void add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm, Gains key_norm,
            int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
-           const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm,
-           const std::optional<RouterParts>& router);
+           const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm);
+  // These complete the layer that was added last.
+  void add_router(Gains norm, const PackedMatrix& matrix, int used, bool normalised);
+  void add_shared_expert(const PackedMatrix& logit, Gains norm, const std::vector<PackedMatrix>& gate_up,
+                         const PackedMatrix& down);
+  void add_delta_net(int key_heads, int value_heads, int key_dim, int value_dim, int taps, bool tiled,
+                     Gains convolution, Gains rates, Gains step_bias, Gains norm);
+  Layer& last();
 
   DecoderStack on(Cpu& cpu) const { return {weights, half_cache, cpu.kernels, cpu.pool}; }
 

@@ -38,7 +38,7 @@ class Model {
   }
 
   void commit(KvCache& cache, const std::vector<int>& path) {
-    cpu_.exclusively([&] { cache.commit(path, cpu_.pool); });
+    cpu_.exclusively([&] { transformer_.commit(cache, path); });
   }
 
  private:

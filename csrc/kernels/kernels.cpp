@@ -3,6 +3,7 @@
 #include "kernels/encode.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
+#include "kernels/recurrence.h"
 #include "kernels/rowwise.h"
 
 #define FORERUN_QUOTE(name) #name
@@ -21,6 +22,9 @@ const Kernels kernels = {
     rope,
     store_kv,
     attend,
+    convolve,
+    delta_step,
+    gate,
     top_k,
     stream,
 };

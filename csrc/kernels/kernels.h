@@ -87,6 +87,19 @@ struct Attention {
   int piece, pieces;
 };
 
+// One token's update of 16 columns of a head's recurrent state.
+struct DeltaStep {
+  const float* from;  // [key_dim][kPanel]
+  float* to;          // likewise, and it may be the same
+  int key_dim;
+  const float *key, *value;
+  float decay, beta;
+  const float* query;  // null if no output is wanted
+  float* out;
+};
+
+enum class Gate { sigmoid, silu };
+
 constexpr int kMaxRows = 1024;   // in one pass
 constexpr int kMaxQueries = 24;  // in one Attention
 constexpr int kMaxTopK = kPanel;
@@ -113,6 +126,11 @@ struct Kernels {
   void (*rope)(float* head, const float* cos_sin, int pairs);
   void (*store_kv)(const HeadCache& cache, int slot, const float* key, const float* value);
   void (*attend)(Attention attention);
+  // SiLU of a depthwise convolution over one row for each tap, from their `column` on. `size` is whole panels.
+  void (*convolve)(const float* const* inputs, int column, const float* weights, int taps, size_t tap_stride, int size,
+                   float* out);
+  void (*delta_step)(DeltaStep step);
+  void (*gate)(float* values, const float* gates, int size, Gate kind);  // the gates need no padding
   // The k likeliest tokens of unpadded logits, best first, with their probabilities.
   void (*top_k)(const float* logits, int size, int k, int32_t* tokens, float* probabilities);
   // Reads memory as fast as it comes; the result only keeps the reads alive.

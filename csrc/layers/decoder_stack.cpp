@@ -10,52 +10,6 @@ namespace {
 
 constexpr int kLongContext = 1024;  // from here on, reading the cache once repays two more loops
 
-int64_t qkv_width(const StackWeights& weights) { return (weights.heads + 2LL * weights.kv_heads) * weights.head_dim; }
-
-bool absent_or(const std::vector<float>& values, int64_t size) { return values.empty() || std::ssize(values) == size; }
-
-bool attention_fits(const Layer& layer, const StackWeights& weights) {
-  int hidden = weights.hidden;
-  int64_t projected = 0;
-  for (const Matrix& piece : layer.qkv) projected += piece.inputs == hidden ? piece.outputs : qkv_width(weights) + 1;
-  return std::ssize(layer.attention_norm) == hidden && layer.window >= 0 && projected == qkv_width(weights) &&
-         absent_or(layer.qkv_bias, projected) && absent_or(layer.query_norm, weights.head_dim) &&
-         absent_or(layer.key_norm, weights.head_dim) && layer.out.inputs == int64_t{weights.heads} * weights.head_dim &&
-         layer.out.outputs == hidden && absent_or(layer.out_norm, hidden);
-}
-
-bool mlp_fits(const Layer& layer, const StackWeights& weights) {
-  // The scratch rows are padded for one width, so layers of one kind must agree.
-  auto same_kind = [&](const Layer& other) { return other.router.has_value() == layer.router.has_value(); };
-  int hidden = weights.hidden, inner = std::ranges::find_if(weights.layers, same_kind)->down.inputs;
-  auto height = [&](int rows) {
-    return layer.router ? int64_t{layer.router->matrix.outputs} * round_up(rows, kPanel) : rows;
-  };
-  auto is_gate_up = [&](const Matrix& matrix) {
-    return matrix.inputs == hidden &&
-           matrix.outputs == height(layer.gate_up.size() == 1 ? 2 * round_up(inner, kPanel) : inner);
-  };
-  auto routes = [&](const Router& router) {
-    return std::ssize(router.norm) == hidden && router.matrix.inputs == hidden && router.used > 0 &&
-           router.used <= std::min(kMaxTopK, router.matrix.outputs) && layer.down_norm.empty();
-  };
-  return std::ssize(layer.mlp_norm) == hidden && absent_or(layer.down_norm, hidden) &&
-         (layer.gate_up.size() == 1 || layer.gate_up.size() == 2) && std::ranges::all_of(layer.gate_up, is_gate_up) &&
-         layer.down.inputs == inner && layer.down.outputs == height(hidden) && (!layer.router || routes(*layer.router));
-}
-
-void check_shapes(const StackWeights& weights) {
-  require(weights.kv_heads > 0 && weights.heads > 0 && weights.heads % weights.kv_heads == 0,
-          "the attention heads do not divide among the key heads");
-  require(weights.hidden > 0 && weights.head_dim > 0 && weights.max_context > 0,
-          "the model has no width or no context");
-  for (const Rotary* rotary : {&weights.rotary, &weights.window_rotary})
-    require(2 * std::ssize(rotary->inv_freq) <= weights.head_dim, "the rotary embedding is wider than a head");
-  for (const Layer& layer : weights.layers)
-    require(attention_fits(layer, weights) && mlp_fits(layer, weights),
-            "a layer's weights do not fit the model's shape");
-}
-
 void fill_cos_sin(const Rotary& rotary, float position, float* cos_sin) {
   for (size_t i = 0, pairs = rotary.inv_freq.size(); i < pairs; ++i) {
     double angle = position * rotary.inv_freq[i];
@@ -72,11 +26,15 @@ DecoderStack::DecoderStack(StackWeights weights, bool half_cache, const Kernels&
       kernels_(kernels),
       pool_(pool),
       head_dim_(weights_.head_dim),
-      cache_shape_{static_cast<int>(weights_.layers.size()), weights_.kv_heads, head_dim_, half_cache} {
-  check_shapes(weights_);
+      cache_shape_{0, weights_.kv_heads, head_dim_, half_cache},
+      recurrence_(kernels, pool, weights_.epsilon) {
+  weights_.check();
   for (Layer& layer : weights_.layers) {
     layer.attention_norm = padded_gains(layer.attention_norm), layer.mlp_norm = padded_gains(layer.mlp_norm);
     if (layer.router) layer.router->norm = padded_gains(layer.router->norm);
+    if (layer.router && layer.router->shared) layer.router->shared->norm = padded_gains(layer.router->shared->norm);
+    cache_layers_.push_back(layer.delta ? cache_shape_.recurrent.layers : cache_shape_.layers++);
+    if (layer.delta) cache_shape_.recurrent = layer.delta->shape.state(cache_layers_.back() + 1);
   }
 }
 
@@ -98,7 +56,7 @@ void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) co
 void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
   check(trees, vocab_size);
   for (auto* list : {&first_rows_, &first_nodes_, &depths_, &prefix_lengths_, &output_rows_}) list->clear();
-  rope_tasks_.clear(), attention_tasks_.clear(), head_tasks_.clear();
+  rope_tasks_.clear(), attention_tasks_.clear(), head_tasks_.clear(), recurrence_.clear();
   slots_ = rows_ = 0;
   for (int index = 0; index < std::ssize(trees); ++index) {
     const TreeInput& tree = trees[index];
@@ -113,7 +71,8 @@ void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
       prefix_lengths_.push_back(depth == node ? node + 1 : prefix_lengths_[parent]);
       if (node >= nodes - tree.n_logits) output_rows_.push_back(rows_ - nodes + node);
     }
-    tree.cache->reserve(nodes);
+    tree.cache->reserve(nodes, tree.computed);
+    if (cache_shape_.recurrent.layers) recurrence_.add(tree.cache->recurrent, tree.parents, tree.computed);
     slots_ = std::max(slots_, tree.cache->length() + nodes);
     plan_rope(index, tree);
     plan_attention(index, tree, ceil_div(pool_.size(), trees.size()), attention_tasks_);
@@ -122,9 +81,7 @@ void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
 
   outputs.reserve(n_outputs(), width());
   if (weights_.layers.empty()) return;
-  const Layer& layer = weights_.layers[0];
-  qkv_.reserve(rows(), qkv_width(weights_) + kPanel);  // the last piece may start within a panel
-  attended_.reserve(rows(), layer.out.inputs);
+  attended_.reserve(rows(), weights_.heads * head_dim_);
   cos_sin_.reserve(rows(), head_dim_);
   window_cos_sin_.reserve(rows(), head_dim_);
   attention_scratch_.reserve(pool_.size(), attention_scratch(head_dim_));
@@ -134,34 +91,55 @@ void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
 
 void DecoderStack::run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll) {
   bool narrowed = false;
-  for (int index = 0; index < cache_shape_.layers; ++index) {
+  for (int index = 0; index < std::ssize(weights_.layers); ++index) {
     const Layer& layer = weights_.layers[index];
-    for (float* column = qkv_[0]; const Matrix& piece : layer.qkv) {  // each overwrites the padding of the last
-      linear(hidden, rows(), layer.attention_norm.data(), piece, Epilogue::store, {column, qkv_.stride()});
-      column += piece.outputs;
-    }
-    rope_and_store_kv(trees, index);
-    attend(trees, index);
+    Rows& mixed = mix(trees, index);
     // Later nodes need only the last layer's keys and values, and those are stored by now.
-    narrowed = finish == Finish::output_nodes && index + 1 == cache_shape_.layers;
-    if (narrowed) gather_outputs(hidden, outputs, width()), gather_outputs(attended_, attended_, layer.out.inputs);
-    finish_layer(layer, narrowed ? outputs : hidden, narrowed ? n_outputs() : rows());
+    narrowed = finish == Finish::output_nodes && index + 1 == std::ssize(weights_.layers);
+    if (narrowed) gather_outputs(hidden, outputs, width()), gather_outputs(mixed, mixed, layer.out.inputs);
+    finish_layer(layer, mixed, narrowed ? outputs : hidden, narrowed ? n_outputs() : rows());
     poll();
   }
   if (!narrowed) gather_outputs(hidden, outputs, width());
   for (const TreeInput& tree : trees) tree.cache->set_tree(tree.parents);
 }
 
-void DecoderStack::finish_layer(const Layer& layer, Rows& residual, int count) {
-  add_to_residual(attended_, count, layer.out, layer.out_norm, residual);
+void DecoderStack::commit(KvCache& cache, const std::vector<int>& path) {
+  require(cache.shape() == cache_shape_, "a cache belongs to another model");
+  cache.check_path(path);
+  std::vector<const DeltaNet*> nets;
+  for (const Layer& layer : weights_.layers)
+    if (layer.delta) nets.push_back(&*layer.delta);
+  if (!nets.empty() && !path.empty()) recurrence_.commit(nets, cache.recurrent, path);
+  cache.commit(path, pool_);
+}
+
+// The part of a layer in which tokens meet, up to its output projection.
+Rows& DecoderStack::mix(const std::vector<TreeInput>& trees, int index) {
+  const Layer& layer = weights_.layers[index];
+  qkv_.reserve(rows(), weights_.projected_width(layer) + kPanel);   // the last piece may start within a panel
+  for (float* column = qkv_[0]; const Matrix& piece : layer.qkv) {  // each overwrites the padding of the last
+    linear(hidden, rows(), layer.attention_norm.data(), piece, Epilogue::store, {column, qkv_.stride()});
+    column += piece.outputs;
+  }
+  if (layer.delta) {
+    recurrence_.run(*layer.delta, cache_layers_[index], qkv_);
+    return recurrence_.mixed;
+  }
+  rope_and_store_kv(trees, layer, cache_layers_[index]);
+  attend(trees, layer.window, cache_layers_[index]);
+  if (weights_.gated_attention)
+    pool_.run(rows(), [&](int row, int) { kernels_.gate(attended_[row], qkv_[row], layer.out.inputs, Gate::sigmoid); });
+  return attended_;
+}
+
+void DecoderStack::finish_layer(const Layer& layer, Rows& mixed, Rows& residual, int count) {
+  add_to_residual(mixed, count, layer.out, layer.out_norm, residual);
   if (layer.router)
     return experts_.add(linear, *layer.router, layer.mlp_norm.data(), layer.gate_up, layer.down,
                         weights_.residual_scale, residual, count);
   gated_.reserve(count, layer.down.inputs);
-  bool apart = layer.gate_up.size() == 2;
-  if (apart) linear(residual, count, layer.mlp_norm.data(), layer.gate_up[0], Epilogue::store, gated_);
-  linear(residual, count, layer.mlp_norm.data(), layer.gate_up.back(), apart ? Epilogue::gate_by_out : Epilogue::gate,
-         gated_);
+  linear.gated(residual, count, layer.mlp_norm.data(), layer.gate_up, gated_);
   add_to_residual(gated_, count, layer.down, layer.down_norm, residual);
 }
 
@@ -221,7 +199,7 @@ void DecoderStack::compute_rope(const std::vector<TreeInput>& trees) {
 
 // Applies the bias and the QK norm to one head of a row, where the layer has them.
 float* DecoderStack::bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm) {
-  float* values = qkv_[row] + head * head_dim_;
+  float* values = qkv_[row] + weights_.gate_width() + head * head_dim_;
   if (!layer.qkv_bias.empty())
     for (int i = 0; i < head_dim_; ++i) values[i] += layer.qkv_bias[head * head_dim_ + i];
   if (!norm.empty()) {
@@ -231,15 +209,14 @@ float* DecoderStack::bias_and_norm(const Layer& layer, int row, int head, const 
   return values;
 }
 
-void DecoderStack::rope_and_store_kv(const std::vector<TreeInput>& trees, int index) {
-  const Layer& layer = weights_.layers[index];
+void DecoderStack::rope_and_store_kv(const std::vector<TreeInput>& trees, const Layer& layer, int cache_layer) {
   int heads = weights_.heads, kv_heads = weights_.kv_heads, group = heads / kv_heads;
   int pairs = (layer.window ? weights_.window_rotary : weights_.rotary).inv_freq.size();
   Rows& cos_sin = layer.window ? window_cos_sin_ : cos_sin_;
   pool_.run(rope_tasks_.size(), [&](int task, int) {
     auto [tree_index, head, first_node, end_node] = rope_tasks_[task];
     const TreeInput& tree = trees[tree_index];
-    HeadCache cache = tree.cache->head(index, head);
+    HeadCache cache = tree.cache->head(cache_layer, head);
     for (int node = first_node; node < end_node; ++node) {
       int row = first_rows_[tree_index] + node - tree.computed;
       for (int query = head * group; query < (head + 1) * group; ++query)
@@ -252,14 +229,13 @@ void DecoderStack::rope_and_store_kv(const std::vector<TreeInput>& trees, int in
   });
 }
 
-void DecoderStack::attend(const std::vector<TreeInput>& trees, int layer) {
+void DecoderStack::attend(const std::vector<TreeInput>& trees, int window, int cache_layer) {
   int group = weights_.heads / weights_.kv_heads;
-  int window = weights_.layers[layer].window;
   auto run = [&](const AttentionTask& task, int thread, float* scores, Stage stage, int piece, int pieces) {
     const TreeInput& tree = trees[task.tree];
     int row = first_rows_[task.tree], root = first_nodes_[task.tree], column = task.head * group * head_dim_;
     kernels_.attend({
-        .cache = tree.cache->head(layer, task.head),
+        .cache = tree.cache->head(cache_layer, task.head),
         .tree = {tree.cache->length(), tree.parents.data(), &depths_[root], &prefix_lengths_[root]},
         .window = window,
         .scale = weights_.attention_scale,
@@ -267,7 +243,7 @@ void DecoderStack::attend(const std::vector<TreeInput>& trees, int layer) {
         .first_query = task.first_query,
         .query_count = task.query_count,
         .first_node = tree.computed,
-        .queries = qkv_[row] + column,
+        .queries = qkv_[row] + weights_.gate_width() + column,
         .query_stride = qkv_.stride(),
         .out = attended_[row] + column,
         .out_stride = attended_.stride(),

@@ -2,44 +2,11 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 
-#include "layers/experts.h"
-#include "layers/linear.h"
+#include "layers/stack_weights.h"
 #include "memory/kv_cache.h"
 
 namespace forerun {
-
-// A norm or a bias that is empty is one that the model does not have.
-struct Layer {
-  std::vector<float> attention_norm;
-  std::vector<Matrix> qkv;  // stacked: one matrix, unless they differ in format
-  std::vector<float> qkv_bias, query_norm, key_norm;
-  int window = 0;  // as in Attention
-  Matrix out;
-  std::vector<float> out_norm, mlp_norm;
-  std::vector<Matrix> gate_up;  // one matrix with their panels interleaved, or the two apart
-  Matrix down;
-  std::vector<float> down_norm;
-  std::optional<Router> router = {};  // with one, gate_up and down hold the experts
-};
-
-struct Rotary {
-  std::vector<float> inv_freq;  // one for each pair of dimensions that RoPE rotates
-  float scale = 1;              // of the cosines and sines
-
-  bool operator==(const Rotary&) const = default;
-};
-
-// The matrices' memory belongs to the caller.
-struct StackWeights {
-  int hidden, heads, kv_heads, head_dim, max_context;
-  float epsilon, attention_scale;
-  Activation activation;
-  Rotary rotary, window_rotary;  // of the layers without a window, and with one
-  std::vector<Layer> layers;
-  float residual_scale = 1;  // of what the attention and the MLP add
-};
 
 struct TreeInput {
   KvCache* cache;
@@ -68,6 +35,8 @@ class DecoderStack {
   // Runs the layers, and copies the output nodes' rows to `outputs`. With Finish::output_nodes, the others' rows of
   // `hidden` are left unfinished. `poll` runs between layers and may throw, which leaves the caches as they were.
   void run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll);
+  // Keeps a path from the root of the cache's last tree, and drops the other nodes.
+  void commit(KvCache& cache, const std::vector<int>& path);
 
   Rows hidden, outputs;
   Linear linear;
@@ -85,9 +54,10 @@ class DecoderStack {
   void plan_attention(int index, const TreeInput& tree, int threads, std::vector<AttentionTask>& tasks) const;
   void compute_rope(const std::vector<TreeInput>& trees);
   float* bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm);
-  void rope_and_store_kv(const std::vector<TreeInput>& trees, int layer);
-  void attend(const std::vector<TreeInput>& trees, int layer);
-  void finish_layer(const Layer& layer, Rows& residual, int count);
+  void rope_and_store_kv(const std::vector<TreeInput>& trees, const Layer& layer, int cache_layer);
+  void attend(const std::vector<TreeInput>& trees, int window, int cache_layer);
+  Rows& mix(const std::vector<TreeInput>& trees, int index);
+  void finish_layer(const Layer& layer, Rows& mixed, Rows& residual, int count);
   void add_to_residual(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm, Rows& residual);
   void gather_outputs(Rows& from, Rows& to, int width);
 
@@ -96,7 +66,9 @@ class DecoderStack {
   ThreadPool& pool_;
   int head_dim_;
   CacheShape cache_shape_;
+  std::vector<int> cache_layers_;  // [layer]: its number among the recurrent layers, or among the others
   Experts experts_;
+  Recurrence recurrence_;
 
   int rows_ = 0;
   std::vector<int> first_rows_, first_nodes_;  // [tree]

@@ -28,6 +28,7 @@ void Experts::add(Linear& linear, const Router& router, const float* norm, std::
   outputs_.reserve(slots, width), scales_.resize(slots);
   route(linear, router, rows, count);
   sort_by_expert();
+  if (router.shared) run_shared(linear, router, rows, count);
 
   for (const Matrix& piece : gate_up) {
     encode_rows(linear, norm, piece, rows, count);
@@ -40,6 +41,9 @@ void Experts::add(Linear& linear, const Router& router, const float* norm, std::
     float* sum = rows[row];
     for (const Choice& choice : std::span(choices_).subspan(row * used_, used_))
       std::transform(sum, sum + width, outputs_[choice.slot], sum, std::plus());
+    if (!router.shared) return;
+    float weight = scale / (1 + std::exp(-double{shared_logits_[row][0]}));
+    std::transform(sum, sum + width, shared_outputs_[row], sum, [&](float a, float b) { return a + b * weight; });
   });
 }
 
@@ -51,6 +55,15 @@ void Experts::route(Linear& linear, const Router& router, RowSpan rows, int coun
     linear.kernels.top_k(logits_[row], n_experts_, used_, chosen.data(), &weights_[row * used_]);
     softmax_of_chosen({logits_[row], size_t(n_experts_)}, chosen, router.normalised, &weights_[row * used_]);
   });
+}
+
+void Experts::run_shared(Linear& linear, const Router& router, RowSpan rows, int count) {
+  const SharedExpert& shared = *router.shared;
+  shared_logits_.reserve(count, 1), shared_gated_.reserve(count, shared.down.inputs);
+  shared_outputs_.reserve(count, shared.down.outputs);
+  linear(rows, count, router.norm.data(), shared.logit, Epilogue::store, shared_logits_);
+  linear.gated(rows, count, shared.norm.data(), shared.gate_up, shared_gated_);
+  linear(shared_gated_, count, nullptr, shared.down, Epilogue::store, shared_outputs_);
 }
 
 void Experts::sort_by_expert() {

@@ -1,15 +1,26 @@
 // A mixture of experts. A pass's rows are sorted by expert, so that each expert is read once.
 #pragma once
 
+#include <optional>
+
 #include "layers/linear.h"
 
 namespace forerun {
+
+// One that every token uses, by the sigmoid of a logit of its own.
+struct SharedExpert {
+  Matrix logit;  // after the router's norm
+  std::vector<float> norm;
+  std::vector<Matrix> gate_up;
+  Matrix down;
+};
 
 struct Router {
   std::vector<float> norm;
   Matrix matrix;    // a row for each expert
   int used;         // experts for each token, at most kMaxTopK
   bool normalised;  // their weights add up to 1, and not those of all the experts
+  std::optional<SharedExpert> shared = {};
 };
 
 // A row's bits do not depend on the rows beside it: its experts' outputs are kept apart, then added by rank.
@@ -30,6 +41,7 @@ class Experts {
   };
 
   void route(Linear& linear, const Router& router, RowSpan rows, int count);
+  void run_shared(Linear& linear, const Router& router, RowSpan rows, int count);
   void sort_by_expert();
   EncodedRows inputs_of(const Group& group, const Matrix& weights);
   void encode_rows(Linear& linear, const float* norm, const Matrix& weights, RowSpan rows, int count);
@@ -41,11 +53,12 @@ class Experts {
   std::vector<float> weights_;    // likewise
   std::vector<Choice> choices_;   // likewise
   std::vector<Group> groups_;
-  std::vector<Choice> next_;        // [expert]
-  std::vector<float> scales_;       // [slot]
-  Rows logits_;                     // [row]
-  Rows one_row_;                    // [thread], encoded
-  Rows encoded_, gated_, outputs_;  // [slot]
+  std::vector<Choice> next_;                            // [expert]
+  std::vector<float> scales_;                           // [slot]
+  Rows logits_;                                         // [row]
+  Rows shared_logits_, shared_gated_, shared_outputs_;  // [row]
+  Rows one_row_;                                        // [thread], encoded
+  Rows encoded_, gated_, outputs_;                      // [slot]
 };
 
 }  // namespace forerun

@@ -37,4 +37,10 @@ void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& 
   pool.run(panels, [&](int panel, int) { kernels.multiply(product, panel); });
 }
 
+void Linear::gated(RowSpan in, int count, const float* gain, std::span<const Matrix> gate_up, RowSpan out) {
+  bool apart = gate_up.size() == 2;
+  if (apart) (*this)(in, count, gain, gate_up[0], Epilogue::store, out);
+  (*this)(in, count, gain, gate_up.back(), apart ? Epilogue::gate_by_out : Epilogue::gate, out);
+}
+
 }  // namespace forerun

@@ -47,6 +47,8 @@ class Linear {
   // out (epilogue)= scale * weights * the first `count` rows of `in`, normalised first if there is a gain.
   void operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out,
                   float scale = 1);
+  // The first half of a gated MLP. `gate_up` is one matrix with their panels interleaved, or the two apart.
+  void gated(RowSpan in, int count, const float* gain, std::span<const Matrix> gate_up, RowSpan out);
 
   const Kernels& kernels;
   ThreadPool& pool;

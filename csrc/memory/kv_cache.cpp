@@ -1,11 +1,9 @@
 #include "memory/kv_cache.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <new>
 
 #include "checks.h"
+#include "memory/pages.h"
 
 namespace forerun {
 namespace {
@@ -19,15 +17,18 @@ void move_slot(const HeadCache& cache, int from, int to) {
 
 }  // namespace
 
-KvCache::KvCache(const CacheShape& shape) : shape_(shape) {
+KvCache::KvCache(const CacheShape& shape) : KvCache(shape, RecurrentState(shape.recurrent)) {}
+
+KvCache::KvCache(const CacheShape& shape, RecurrentState state) : recurrent(std::move(state)), shape_(shape) {
   size_t column = kPageSlots * (shape.half ? sizeof(Half) : sizeof(float));
   key_bytes_ = column * shape.head_dim;
   head_bytes_ = key_bytes_ + column * round_up(shape.head_dim, kPanel);
   page_bytes_ = std::max<size_t>(head_bytes_ * shape.layers * shape.heads, 1);  // heads may have no layers
 }
 
-KvCache::KvCache(const KvCache& source, int length) : KvCache(source.shape_) {
+KvCache::KvCache(const KvCache& source, int length) : KvCache(source.shape_, source.recurrent.fork()) {
   require(length >= 0 && length <= source.length_, "a cache has fewer tokens than are asked of it");
+  require(length == source.length_ || !recurrent.bytes(), "a cache with a recurrent state can only be forked whole");
   int full = length / kPageSlots;
   pages_.assign(source.pages_.begin(), source.pages_.begin() + full);
   owners_.assign(source.owners_.begin(), source.owners_.begin() + full);
@@ -41,30 +42,29 @@ HeadCache KvCache::head(int layer, int head) const {
   return {pages_.data(), start, start + key_bytes_, shape_.head_dim, shape_.half};
 }
 
-void KvCache::reserve(int nodes) {
+void KvCache::reserve(int nodes, int kept) {
   parents_.clear();
+  recurrent.reserve(nodes, kept);
   size_t needed = ceil_div(length_ + nodes, kPageSlots);
   pages_.reserve(needed);
   while (pages_.size() < needed) {
-    // Mapped rather than allocated: it arrives zeroed and goes back to the system when freed.
-    void* page = mmap(nullptr, page_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (page == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    madvise(page, page_bytes_, MADV_HUGEPAGE);
-#endif
-    owners_.push_back({static_cast<uint8_t*>(page), [bytes = page_bytes_](uint8_t* page) { munmap(page, bytes); }});
+    owners_.push_back(zeroed_pages(page_bytes_));
     pages_.push_back(owners_.back().get());
   }
 }
 
-void KvCache::commit(const std::vector<int>& path, ThreadPool& pool) {
-  int count = static_cast<int>(path.size()), parent = -1;
-  for (int node : path) {
+void KvCache::check_path(const std::vector<int>& path) const {
+  for (int parent = -1; int node : path) {
     require(node >= 0 && node < std::ssize(parents_) && parents_[node] == parent,
             "the nodes to keep are not a path from the root of the last tree");
     parent = node;
   }
-  if (parent >= count)
+}
+
+void KvCache::commit(const std::vector<int>& path, ThreadPool& pool) {
+  check_path(path);
+  int count = path.size();
+  if (count && path.back() >= count)
     pool.run(shape_.layers * shape_.heads, [&](int task, int) {
       HeadCache cache = head(task / shape_.heads, task % shape_.heads);
       for (int depth = 0; depth < count; ++depth)

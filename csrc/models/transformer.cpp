@@ -14,7 +14,7 @@ Transformer::Transformer(DecoderStack body, const Matrix& embedding, float embed
       embedding_scale_(embedding_scale),
       final_norm_(padded_gains(final_norm)) {
   int hidden = body_.width();
-  require(cache_shape().layers > 0, "the model has no layers");
+  require(cache_shape().layers > 0, "the model has no layers with attention");
   require(embedding.inputs == hidden && head.inputs == hidden && head.outputs <= embedding.outputs &&
               std::ssize(final_norm) == hidden,
           "the output head does not fit the embedding");

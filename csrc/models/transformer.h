@@ -17,6 +17,7 @@ class Transformer {
 
   // Writes a row of logits_stride() floats for each output node. `poll` is as for DecoderStack::run.
   void forward(const std::vector<TreeInput>& trees, std::span<float> logits, const std::function<void()>& poll);
+  void commit(KvCache& cache, const std::vector<int>& path) { body_.commit(cache, path); }
   // Copies the last layer's output for every node of the last pass, before the final norm.
   void states(std::span<float> out);
 

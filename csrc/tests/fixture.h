@@ -68,7 +68,7 @@ class Fixture {
     return pack(from_gguf_ ? Format::q8 : format_, values(outputs * inputs, 0.125f), outputs, inputs);
   }
 
-  // One layer as in Llama, one with all that other dense families add, and one with experts.
+  // One layer as in Llama, one with all that other dense families add, and a recurrent one with experts.
   StackWeights stack(int hidden) {
     constexpr int kHeadDim = 24, kQueries = kHeads * kHeadDim, kKeys = kKvHeads * kHeadDim;
     int inner = round_up(88, unit_);
@@ -113,6 +113,11 @@ class Fixture {
     sparse.down = matrix(kExperts * round_up(hidden, kPanel), inner);
     sparse.router = {values(hidden, 1), pack(Format::f32, values(kExperts * hidden, 0.05f), kExperts, hidden), 2,
                      false};
+    sparse.router->shared = {matrix(1, hidden), values(hidden, 1), weights.layers[0].gate_up, weights.layers[0].down};
+    DeltaShape shape{1, 2, 16, 32, 4, false};
+    sparse.delta = {shape, values(shape.taps * shape.channels(), 0.5f), {-0.1f, -2}, values(2, 1), values(32, 1)};
+    sparse.qkv = {matrix(shape.values() + shape.input_width(), hidden)};
+    sparse.out = matrix(hidden, shape.values());
     weights.layers.push_back(sparse);
     return weights;
   }
@@ -141,7 +146,7 @@ class Fixture {
         seen.insert(seen.end(), part.begin(), part.end());
       std::vector<int> path;
       for (int node = nodes - 1; node >= 0; node = tree.parents[node]) path.insert(path.begin(), node);
-      cache.commit(path, pool);
+      model.commit(cache, path);
     }
     return seen;
   }

@@ -61,6 +61,8 @@ class KvCache:
     @property
     def bytes(self) -> int: ...
     @property
+    def state_bytes(self) -> int: ...
+    @property
     def token_bytes(self) -> int: ...
 
 class Layers:
@@ -74,6 +76,7 @@ class Layers:
         epsilon: float,
         attention_scale: float,
         residual_scale: float,
+        gated_attention: bool,
         activation: Activation,
         rotary: tuple[Sequence[float], float],
         window_rotary: tuple[Sequence[float], float],
@@ -93,7 +96,23 @@ class Layers:
         gate_up: Sequence[PackedMatrix],
         down: PackedMatrix,
         down_norm: _Floats,
-        router: tuple[_Floats, PackedMatrix, int, bool] | None,
+    ) -> None: ...
+    def add_router(self, norm: _Floats, matrix: PackedMatrix, used: int, normalised: bool) -> None: ...
+    def add_shared_expert(
+        self, logit: PackedMatrix, norm: _Floats, gate_up: Sequence[PackedMatrix], down: PackedMatrix
+    ) -> None: ...
+    def add_delta_net(
+        self,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        taps: int,
+        tiled: bool,
+        convolution: _Floats,
+        rates: _Floats,
+        step_bias: _Floats,
+        norm: _Floats,
     ) -> None: ...
 
 class Model:

@@ -78,7 +78,9 @@ def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
     np.testing.assert_allclose(found, reference(model, TOKENS), atol=3e-4)
 
 
-@pytest.mark.parametrize("family", sorted(BY_MODEL_TYPE.keys() - {"gemma3"}))  # which nests gemma3_text
+@pytest.mark.parametrize(
+    "family", sorted(BY_MODEL_TYPE.keys() - {"gemma3", "qwen3_5", "qwen3_5_moe"})
+)  # which nest others
 def test_what_a_config_leaves_out_is_as_in_transformers(family):
     sizes = {"vocab_size": 99, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 30}
     sizes |= {"num_attention_heads": 64, "use_sliding_window": True}

@@ -39,7 +39,7 @@ def damaged(data, places, rng):
     return data
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "granitemoe"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "granitemoe", "qwen3_5_text"])
 def test_gguf_headers(tmp_path, family):
     path, rng = write_gguf(tmp_path / "model.gguf", tiny_model(family, **SMALL), "Q5_0"), random.Random(0)
     whole, reader = path.read_bytes(), gguf.GGUFReader(path)
@@ -62,7 +62,7 @@ def test_safetensors_headers(tmp_path):
     assert outcomes == {True, False}
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "phi3", "granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "phi3", "granitemoe", "qwen3_moe", "qwen3_5_moe_text"])
 def test_configs(tmp_path, family):
     folder, rng = saved(tiny_model(family), tmp_path / "model"), random.Random(0)
     whole, outcomes = (folder / "config.json").read_text(), set()

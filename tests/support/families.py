@@ -34,13 +34,22 @@ FAMILIES = {
     "qwen3_moe": _EXPERTS | {"head_dim": 16, "moe_intermediate_size": 32, "norm_topk_prob": True},
     "gpt2": {},
 }
+_DELTA = {"num_hidden_layers": 4, "head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA
+    | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 40},
+}
 
 
 def tiny_model(family="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SHAPE | FAMILIES.get(family, {}) | changes)
+    config = transformers.AutoConfig.for_model(family, **_SHAPE | (FAMILIES | HYBRIDS).get(family, {}) | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # so that the state remembers for tens of tokens, and not for one
+            weight.data -= 5
         if weight.dim() == 1:  # gains and biases, which start as ones and zeros
             weight.data += 0.2 * torch.randn_like(weight)
     return model

@@ -4,9 +4,12 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from support.families import tiny_model
+from support.gguf_delta import delta_header, delta_tensor
 from support.models import TEMPLATE, byte_tokenizer
 
 _ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+_ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
+_NORMS_ABOUT_ZERO = "gemma3", "qwen35", "qwen35moe"
 _INTERLEAVED = "llama", "granite", "granitemoe"
 _OPTIONAL_KEYS = {
     "attention.scale": "attention_multiplier",
@@ -16,6 +19,8 @@ _OPTIONAL_KEYS = {
     "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "feed_forward_length": "intermediate_size",
 }
 # The package cannot round to these. Where a block's float16 scales lie, and the size that gives weights near 0.05.
 _K_SCALES = {Type.Q4_K: {0: 2e-4, 2: 1.5e-3}, Type.Q5_K: {0: 1e-4, 2: 1.5e-3}, Type.Q6_K: {208: 4e-5}}
@@ -77,7 +82,6 @@ def _header(model, architecture, rope):
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": getattr(config, "head_dim", None),
@@ -86,6 +90,9 @@ def _header(model, architecture, rope):
         **{key: getattr(config, name, None) for key, name in _OPTIONAL_KEYS.items()},
         **{f"rope.{key}": value for key, value in rope.items()},
     }
+    if architecture.startswith("qwen35"):
+        own = {key: value for key, value in own.items() if architecture.endswith("moe") or "expert" not in key}
+        own |= delta_header(config) | {"expert_count": getattr(config, "num_experts", None)}
     return {
         **{f"{architecture}.{key}": value for key, value in own.items()},
         **{f"tokenizer.ggml.{key}": value for key, value in byte_vocabulary().items()},
@@ -99,7 +106,9 @@ def _weights(model, architecture):
     names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
     for name, weight in model.named_parameters():
         values = weight.detach().numpy()
-        if ".experts." in name:
+        if ".linear_attn." in name:
+            yield delta_tensor(name, values, model.config)
+        elif ".experts." in name:
             parts = ["gate", "up"] if "gate_up" in name else ["down"]
             for part, stack in zip(parts, np.split(values, len(parts), axis=1), strict=True):
                 yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", stack
@@ -115,8 +124,9 @@ def write_gguf(path, model=None, types="F32", header=None, edit=None, **splittin
     rope, factors = _rope(model)
     tensors = {f"{name}.weight": (np.asarray(values, np.float32), Type.F32) for name, values in factors.items()}
     for name, values in _weights(model, architecture):
-        if values.ndim == 1 or "ffn_gate_inp" in name:
-            tensors[name] = values + (architecture == "gemma3"), Type.F32
+        if values.ndim == 1 or "ffn_gate_inp" in name or "conv1d" in name:
+            offset = architecture in _NORMS_ABOUT_ZERO and name.endswith("norm.weight") and "ssm" not in name
+            tensors[name] = values.squeeze() + offset, Type.F32
             continue
         kind = Type[types if isinstance(types, str) else types(name.removesuffix(".weight"))]
         stored = stored_as(values.copy(), kind, random)

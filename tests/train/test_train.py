@@ -163,6 +163,20 @@ def test_other_families_and_files_train(cli, arguments, tmp_path, family, kind):
     assert drafted.token_ids == LLM(path, drafter="none").generate("a bag", 20).token_ids
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe_text"])
+def test_a_model_of_other_layers_trains_but_lends_none(cli, arguments, tmp_path, family):
+    path = saved(tiny_model(family), tmp_path / "model")
+    options = arguments("--model", path, "--tokens", 200, "--epochs", 1)
+    assert "needs a model of plain layers" in cli(*options, "--copy-layer")[2]
+    status, _, errors = cli(*options)
+    assert status == 0, errors
+    llm, prompt = LLM(path, heads=tmp_path / "heads", tree_nodes=4), "a bag " * 9
+    expected = LLM(path, drafter="none").generate(prompt, 20).token_ids
+    first, again = (llm.generate(prompt, 20) for _ in range(2))
+    assert first.token_ids == again.token_ids == expected
+    assert again.stats.cached_tokens
+
+
 def test_two_runs_cannot_share_a_folder(cli, arguments, tmp_path):
     with storage.locked(tmp_path / "heads/unfinished-training/run"):
         assert "another run is training into" in cli(*arguments())[2]

@@ -16,6 +16,11 @@ def pages_for(tokens: int) -> int:
     return tokens // PAGE_TOKENS + 1
 
 
+def state_pages(state_bytes: int, token_bytes: int) -> int:
+    """What a recurrent state counts for, where memory is counted in pages."""
+    return -(-state_bytes // (token_bytes * PAGE_TOKENS))
+
+
 def shared_length(first: ArrayLike, second: ArrayLike) -> int:
     one, other = np.asarray(first), np.asarray(second)
     length = min(len(one), len(other))
@@ -25,18 +30,26 @@ def shared_length(first: ArrayLike, second: ArrayLike) -> int:
 @dataclass(frozen=True, eq=False, slots=True)
 class Prefix:
     tenant: Hashable
-    tokens: NDArray[np.int32]
+    tokens: NDArray[np.int32]  # those in the cache; with a recurrent state, the next one too
     cache: Any
     pages: list[int]
     snapshot: Any  # of the drafter's state
 
 
 class PrefixCache:
-    """Holds `capacity` tokens, or the latest prefix if that is longer. One tenant never sees another's."""
+    """Holds `capacity` tokens, or the latest prefix if that is longer. One tenant never sees another's.
 
-    def __init__(self, capacity: float) -> None:
-        self.capacity = capacity
+    A `recurrent` model's prefixes serve only whole. Of those it holds the latest two: an answer, and its prompt.
+    """
+
+    def __init__(self, capacity: float, recurrent: bool = False) -> None:
+        self.capacity, self._recurrent = capacity, recurrent
         self._prefixes: list[Prefix] = []  # the least recently used first
+
+    def parting(self, tenant: Hashable, prompt: Sequence[int]) -> int:
+        """How much `find` would reuse if every prefix could be cut."""
+        tokens = np.array(prompt, np.int32)
+        return max((shared_length(old.tokens, tokens) - 1 for old in self._prefixes if old.tenant == tenant), default=0)
 
     def find(self, tenant: Hashable, prompt: Sequence[int], others: Sequence[Prefix]) -> tuple[Prefix | None, int]:
         """The best of the kept prefixes and `others`, and how much of it to reuse.
@@ -47,6 +60,8 @@ class PrefixCache:
         tokens = np.array(prompt, np.int32)
         own = [prefix for prefix in (*others, *reversed(self._prefixes)) if prefix.tenant == tenant]
         matches = [(prefix, shared_length(prefix.tokens, tokens) - 1) for prefix in own]
+        if self._recurrent:
+            matches = [(prefix, length) for prefix, length in matches if length + 1 == len(prefix.tokens)]
         best, length = max(matches, key=lambda match: match[1], default=(None, 0))
         if length < LEAST_TOKENS:
             return None, 0
@@ -57,12 +72,13 @@ class PrefixCache:
 
     def keep(self, new: Prefix) -> None:
         if len(new.tokens) > LEAST_TOKENS:
-            self._prefixes = [
-                old
-                for old in self._prefixes[1 - _MOST_PREFIXES :]
-                if old.tenant != new.tenant or shared_length(old.tokens, new.tokens) < len(old.tokens)
-            ]
+            self._prefixes = [old for old in self._prefixes[1 - _MOST_PREFIXES :] if not self._replaces(new, old)]
             self._prefixes.append(new)
+
+    def _replaces(self, new: Prefix, old: Prefix) -> bool:
+        if old.tenant != new.tenant or (self._recurrent and len(old.tokens) != len(new.tokens)):
+            return False
+        return shared_length(old.tokens, new.tokens) == len(old.tokens)
 
     def trim(self, running_pages: set[int], free_tokens: float) -> int:
         """Drops the least recently used, and returns the tokens in pages that only the rest hold."""
@@ -70,7 +86,9 @@ class PrefixCache:
         for kept, prefix in enumerate(reversed(self._prefixes)):
             more = set(prefix.pages) - running_pages - pages
             tokens = (len(pages) + len(more)) * PAGE_TOKENS
-            if (kept and tokens > self.capacity) or (tokens > free_tokens and (kept or running_pages)):
+            if (kept > self._recurrent and tokens > self.capacity) or (
+                tokens > free_tokens and (kept or running_pages)
+            ):
                 del self._prefixes[: len(self._prefixes) - kept]
                 break
             pages |= more

@@ -65,6 +65,7 @@ class Backend(Protocol[CacheT]):
     vocab_size: int
     max_context: int
     token_bytes: int  # of a cache
+    state_bytes: int = 0  # of a cache's recurrent state, whatever its length
     prefill_rows: int = PREFILL_ROWS  # prompt tokens in one pass
     pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
     shares_pages: bool = True  # whether a fork shares its source's full pages, or copies them
@@ -87,7 +88,7 @@ class Backend(Protocol[CacheT]):
         """An empty cache. Its memory is freed with the last reference to it."""
 
     def fork(self, cache: CacheT, length: int) -> CacheT:
-        """A cache of the first `length` tokens of another, which is left as it is."""
+        """A cache of the first `length` tokens of another, which is left as it is. With a recurrent state, of all."""
 
     def forward(self, feeds: Sequence[Feed[CacheT]]) -> Logits:
         """Logits for each feed's last `n_logits` nodes, feed after feed, valid until the next pass.

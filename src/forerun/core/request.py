@@ -73,7 +73,7 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
         self._end = max_context if max_tokens is None else min(max_context, len(prompt) + max_tokens)
-        self._stop_ids, self._stops_at, self._takes_cache = stop_ids, stops_at, takes_cache
+        self.stop_ids, self._stops_at, self._takes_cache = stop_ids, stops_at, takes_cache
 
     @property
     def answer(self) -> list[int]:
@@ -95,7 +95,7 @@ class Request:
         if (count := self.sampler.options.logprobs) is not None:
             assert not isinstance(logits, int)
             self.logprobs.append(logprobs_of(logits, token, count))
-        if token in self._stop_ids or (self._stops_at and self._stops_at(token)):
+        if token in self.stop_ids or (self._stops_at and self._stops_at(token)):
             self.finish_reason = "stop"
         elif not self.room:
             self.finish_reason = "length"

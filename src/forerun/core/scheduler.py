@@ -3,14 +3,15 @@
 import math
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
+from forerun.core.marks import marks_of
 from forerun.core.pacing import PrefillPacer
-from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache, pages_for
+from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache, pages_for, state_pages
 from forerun.core.protocols import Backend, Drafter
 from forerun.core.request import Request
 
@@ -34,6 +35,8 @@ class Slot:
     prefilled: int = 0
     started: bool = False
     pages: list[int] = field(default_factory=list)  # caches that share a page have the same number for it
+    state_pages: list[int] = field(default_factory=list)  # that its recurrent state counts for
+    marks: list[int] = field(default_factory=list)  # the lengths ahead at which that state is to be kept
 
     @property
     def decoding(self) -> bool:
@@ -50,7 +53,8 @@ class Scheduler:
         self.running_tokens = self.kept_tokens = 0  # in whole pages, each counted once
         self._backend, self._drafter = backend, drafter
         self._queues: dict[Hashable, deque[Request]] = {}  # by tenant, the longest unserved first
-        self._prefixes = PrefixCache(limits.prefix_tokens)
+        self._state_pages = state_pages(backend.state_bytes, backend.token_bytes)
+        self._prefixes = PrefixCache(limits.prefix_tokens, recurrent=bool(self._state_pages))
         self._page_numbers = count()
         self._changed = False  # whether anything has happened that could admit or preempt a request
 
@@ -117,31 +121,50 @@ class Scheduler:
             reserved = 0 if slot is pending[0] else reserved
             if spare > reserved:
                 if not slot.started:  # another request may have computed the same tokens meanwhile
-                    self._resume(slot, *self._find(slot.request, slot.known))
-                    slot.started = True
-                rows = min(spare - reserved, slot.known - slot.prefilled)
+                    self._start(slot)
+                rows = min(spare - reserved, min(slot.marks, default=slot.known) - slot.prefilled)
                 spare -= rows
                 yield slot, rows
 
     def advance_prefill(self, slot: Slot, tokens: int) -> None:
         slot.prefilled += tokens
         self._changed |= slot.decoding  # waiting requests may now share its pages
+        if slot.marks and slot.marks[0] == slot.prefilled:
+            del slot.marks[0]
+            self._keep_state(slot)
+
+    def _start(self, slot: Slot) -> None:
+        request, slot.started = slot.request, True
+        self._resume(slot, *self._find(request, request.tokens[: slot.known]))
+        if self._state_pages and self._prefixes.capacity:
+            parting = self._prefixes.parting(request.tenant, request.tokens[: slot.known])
+            slot.marks = marks_of(request, slot.prefilled, parting)
+
+    def _keep_state(self, slot: Slot) -> None:
+        prefix, length = self._as_prefix(slot), slot.prefilled
+        shared = self._shared_pages(prefix, length)
+        own = islice(self._page_numbers, len(prefix.pages) - len(shared))
+        self._prefixes.keep(replace(prefix, cache=self._backend.fork(slot.cache, length), pages=[*shared, *own]))
+        self._changed = True
+        for other in self.slots:  # those that lag behind may resume from it
+            other.started &= other.request.tenant != slot.request.tenant or other.prefilled >= length
 
     def _try_to_admit(self, tenant: Hashable) -> bool:
         if len(self.slots) >= self.limits.max_batch:
             return False
         request = self._queues[tenant][0]
         known = max(request.prompt_length, len(request.tokens) - 1)
-        prefix, length = self._find(request, known)
+        prefix, length = self._find(request, request.tokens)
         shared = self._shared_pages(prefix, length)
-        own = pages_for(len(request.tokens) + min(request.room, _HEADROOM)) - len(shared)
+        own = pages_for(len(request.tokens) + min(request.room, _HEADROOM)) - len(shared) + self._state_pages
         if self.slots and (len(self._running_pages().union(shared)) + own) * PAGE_TOKENS > self.limits.cache_tokens:
             return False
         queue = self._queues.pop(tenant)
         queue.popleft()
         if queue:
             self._queues[tenant] = queue
-        self.slots.append(slot := Slot(request, self._backend.open(), known))
+        state = list(islice(self._page_numbers, self._state_pages))
+        self.slots.append(slot := Slot(request, self._backend.open(), known, state_pages=state))
         self._resume(slot, prefix, length)
         return True
 
@@ -173,7 +196,7 @@ class Scheduler:
             self._changed = True
 
     def _running_pages(self) -> set[int]:
-        return {page for slot in self.slots for page in slot.pages}
+        return {page for slot in self.slots for page in (*slot.pages, *slot.state_pages)}
 
     def _account(self) -> None:
         running = self._running_pages()
@@ -182,18 +205,19 @@ class Scheduler:
 
     def _as_prefix(self, slot: Slot) -> Prefix:
         request = slot.request
-        tokens = np.array(request.tokens[: -1 if slot.decoding else slot.prefilled], np.int32)
+        length = len(request.tokens) - 1 if slot.decoding else slot.prefilled
+        tokens = np.array(request.tokens[: length + bool(self._state_pages)], np.int32)
         self._grow(slot)
         snapshot = self._drafter and self._drafter.snapshot(request)
-        return Prefix(request.tenant, tokens, slot.cache, slot.pages[: pages_for(len(tokens))], snapshot)
+        return Prefix(request.tenant, tokens, slot.cache, slot.pages[: pages_for(length)] + slot.state_pages, snapshot)
 
-    def _find(self, request: Request, known: int) -> tuple[Prefix | None, int]:
+    def _find(self, request: Request, tokens: list[int]) -> tuple[Prefix | None, int]:
         """The cache, kept or in use, that shares the most with the request."""
         if not self._prefixes.capacity:
             return None, 0
         others = [slot for slot in self.slots if slot.prefilled and slot.request.tenant == request.tenant]
         running = [self._as_prefix(slot) for slot in others if slot.request is not request]
-        return self._prefixes.find(request.tenant, request.tokens[:known], running)
+        return self._prefixes.find(request.tenant, tokens, running)
 
     def _shared_pages(self, prefix: Prefix | None, length: int) -> list[int]:
         return prefix.pages[: length // PAGE_TOKENS] if prefix and self._backend.shares_pages else []

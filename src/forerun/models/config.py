@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from forerun.errors import ModelError
+from forerun.errors import ModelError, UnsupportedError
 from forerun.models.family import PLAIN, Family
 
 MAX_EXPERTS, MAX_USED_EXPERTS = 2**16, 16
+MAX_TAPS = 16
+DELTA = "linear_attn"  # in the names of a recurrent layer's tensors
+_HEAD_UNIT = 16  # the kernels' vectors
 _NOVELTY = 0.75  # fits runs of 2 to 16 tokens through Granite 3.1 1B-A400M to within 6%
 
 
@@ -53,12 +56,45 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class DeltaNet:
+    """The shape of the Gated DeltaNet layers."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+    tiled: bool  # the value heads take the key heads in turn, and not each for a group of neighbours
+    layers: tuple[int, ...]  # the others have attention
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ModelError(f"the {self.key_heads} recurrent key heads must divide the {self.value_heads} value heads")
+        if self.key_dim % _HEAD_UNIT or self.value_dim % _HEAD_UNIT:
+            raise UnsupportedError(f"a recurrent head's width must be a multiple of {_HEAD_UNIT}")
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.values
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """Of its projection, in the core's order."""
+        rows = {"z": self.values, "b": self.value_heads, "a": self.value_heads, "qkv": self.channels}
+        return {f"{DELTA}.in_proj_{part}": count for part, count in rows.items()}
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: Family
     vocab_size: int
     max_context: int
     hidden: int
-    intermediate: int
+    intermediate: int  # the width of a plain MLP, or of a shared expert
     heads: int
     kv_heads: int
     head_dim: int
@@ -72,8 +108,12 @@ class ModelConfig:
     residual_scale: float = 1  # of what the attention and the MLP add
     logit_scale: float = 1
     experts: Experts | None = None
+    delta: DeltaNet | None = None
+    mtp_layers: int = 0  # that follow the others in a GGUF file. They only draft, and are not read
 
     def __post_init__(self) -> None:
+        if self.delta and len(self.delta.layers) == self.layers:
+            raise UnsupportedError("a model needs at least one layer with attention")
         if self.heads % self.kv_heads or self.head_dim % 2:
             raise ModelError(
                 f"the {self.kv_heads} key heads must divide the {self.heads} attention heads, "
@@ -87,7 +127,8 @@ class ModelConfig:
     @property
     def qkv_rows(self) -> dict[str, int]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        gates = {"self_attn.gate_proj": queries} if self.family.gated_attention else {}
+        return gates | {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
 
     def block(self, layers: int) -> "ModelConfig":
         """The Augmenting Block of this model's heads: plain layers, in this model's sizes."""
@@ -102,4 +143,5 @@ class ModelConfig:
             window_rotary=rotary,
             residual_scale=1,
             experts=None,
+            delta=None,
         )

@@ -1,11 +1,12 @@
 """A model's shape, from the header of its GGUF file."""
 
 import reprlib
+from itertools import compress
 
 from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
-from forerun.models.config import Experts, ModelConfig, Rotary
+from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig, Rotary
 from forerun.models.family import Family
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
 
@@ -19,6 +20,11 @@ _KNOWN = {
     "attention.layer_norm_rms_epsilon",
 }
 _OF_EXPERTS = {"expert_count", "expert_used_count", "expert_feed_forward_length"}
+_RECURRENT = "attention.recurrent_layers"
+_OF_DELTA_NET = {
+    *(f"ssm.{key}" for key in ("conv_kernel", "state_size", "group_count", "time_step_rank", "inner_size")),
+    *(_RECURRENT, "full_attention_interval"),
+}
 
 
 def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
@@ -34,16 +40,19 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
     for key in "attention.causal", *family.gguf_switches:
         if not settings.get(key, True):
             settings.refuse(key, "true")
-    for key in sorted(
-        settings.values.keys() - {*_KNOWN, *family.gguf_keys, *(_OF_EXPERTS if family.has_experts else ())}
-    ):
+    understood = _KNOWN.union(
+        family.gguf_keys, _OF_EXPERTS if family.has_experts else (), _OF_DELTA_NET if family.delta_net else ()
+    )
+    for key in sorted(settings.values.keys() - understood):
         if settings.get(key):
             raise ModelError(f"{settings.where}{key} is not supported")
 
     hidden, heads = settings.size("embedding_length"), settings.size("attention.head_count")
     head_dim = settings.size("attention.key_length", hidden // heads, MAX_HEAD_DIM)
     settings.size("attention.value_length", head_dim, most=head_dim, least=head_dim)
-    windows = _windows(settings, family)
+    blocks = settings.size("block_count", most=MAX_LAYERS)
+    layers = blocks - settings.size("nextn_predict_layers", 0, blocks - 1, least=0)
+    width = "expert_shared_feed_forward_length" if family.shared_expert else "feed_forward_length"
     rotary, max_context = _rotary(settings, tensors, family, head_dim)
     window_rotary = rotary
     if family.window_theta:
@@ -59,20 +68,22 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
         vocab_size=vocab_size,
         max_context=max_context,
         hidden=hidden,
-        intermediate=settings.size("feed_forward_length"),
+        intermediate=settings.size(width),
         heads=heads,
         kv_heads=settings.size("attention.head_count_kv", heads),
         head_dim=head_dim,
         epsilon=settings.positive("attention.layer_norm_rms_epsilon"),
         tied_head="output.weight" not in tensors.by_name,
         attention_scale=_factor(settings, "attention.scale", (family.gguf_score_divisor(settings) or head_dim) ** -0.5),
-        windows=windows,
+        windows=_windows(settings, family, layers),
         rotary=rotary,
         window_rotary=window_rotary,
         embedding_scale=_factor(settings, "embedding_scale", hidden**0.5 if family.scaled_embedding else 1),
         residual_scale=_factor(settings, "residual_scale", 1),
         logit_scale=1 / _factor(settings, "logit_scale", 1),
-        experts=_experts(settings, len(windows)) if family.has_experts else None,
+        experts=_experts(settings, layers) if family.has_experts else None,
+        delta=_delta_net(settings, layers, blocks) if family.delta_net else None,
+        mtp_layers=blocks - layers,
     )
 
 
@@ -85,14 +96,31 @@ def _experts(settings: Metadata, layers: int) -> Experts:
     return Experts(
         count=settings.size("expert_count"),
         used=settings.size("expert_used_count"),
-        width=settings.size("expert_feed_forward_length", settings.size("feed_forward_length")),
+        width=settings.size("expert_feed_forward_length", settings.get("feed_forward_length")),
         normalised=True,
         layers=tuple(range(layers)),
     )
 
 
-def _windows(settings: Metadata, family: Family) -> tuple[int, ...]:
-    layers, window = settings.size("block_count", most=MAX_LAYERS), settings.size(_WINDOW, 0, MAX_CONTEXT, least=0)
+def _delta_net(settings: Metadata, layers: int, blocks: int) -> DeltaNet:
+    if settings.get(_RECURRENT) is None:
+        recurrent = [(layer + 1) % settings.size("full_attention_interval", 4) > 0 for layer in range(layers)]
+    else:
+        recurrent = settings.items(_RECURRENT, int, blocks)
+    value_heads = settings.size("ssm.time_step_rank", most=MAX_HEAD_DIM)
+    return DeltaNet(
+        key_heads=settings.size("ssm.group_count", most=MAX_HEAD_DIM),
+        value_heads=value_heads,
+        key_dim=settings.size("ssm.state_size", most=MAX_HEAD_DIM),
+        value_dim=settings.size("ssm.inner_size", most=value_heads * MAX_HEAD_DIM, least=value_heads) // value_heads,
+        taps=settings.size("ssm.conv_kernel", most=MAX_TAPS),
+        tiled=True,
+        layers=tuple(compress(range(layers), recurrent)),
+    )
+
+
+def _windows(settings: Metadata, family: Family, layers: int) -> tuple[int, ...]:
+    window = settings.size(_WINDOW, 0, MAX_CONTEXT, least=0)
     if isinstance(settings.get(_PATTERN), list):
         return tuple(window if slides else 0 for slides in settings.items(_PATTERN, int, layers))
     period = settings.size(_PATTERN, family.gguf_window_pattern, least=0)

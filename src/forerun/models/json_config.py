@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.errors import UnsupportedError
-from forerun.models.config import Experts, ModelConfig, Rotary
+from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig, Rotary
 from forerun.models.family import Family
 from forerun.models.registry import BY_MODEL_TYPE
 
@@ -51,7 +52,7 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
         vocab_size=settings.size("vocab_size"),
         max_context=max_context,
         hidden=hidden,
-        intermediate=settings.size("intermediate_size"),
+        intermediate=settings.size("shared_expert_intermediate_size" if family.shared_expert else "intermediate_size"),
         heads=heads,
         kv_heads=settings.size("num_key_value_heads", heads),
         head_dim=head_dim,
@@ -63,6 +64,7 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
         window_rotary=window_rotary,
         embedding_scale=hidden**0.5 if family.scaled_embedding else 1,
         experts=_experts(settings, family, len(windows)),
+        delta=_delta_net(settings, len(windows)) if family.delta_net else None,
     )
     if not family.multipliers:
         return parsed
@@ -88,6 +90,30 @@ def _experts(settings: Metadata, family: Family, layers: int) -> Experts | None:
     )
 
 
+def _delta_net(settings: Metadata, layers: int) -> DeltaNet:
+    if settings.get("layer_types") is None:
+        recurrent = [(layer + 1) % settings.size("full_attention_interval", 4) > 0 for layer in range(layers)]
+    else:
+        recurrent = _layers_of_type(settings, "linear_attention", layers)
+    return DeltaNet(
+        key_heads=settings.size("linear_num_key_heads", 16, MAX_HEAD_DIM),
+        value_heads=settings.size("linear_num_value_heads", 32, MAX_HEAD_DIM),
+        key_dim=settings.size("linear_key_head_dim", 128, MAX_HEAD_DIM),
+        value_dim=settings.size("linear_value_head_dim", 128, MAX_HEAD_DIM),
+        taps=settings.size("linear_conv_kernel_dim", 4, MAX_TAPS),
+        tiled=False,
+        layers=tuple(compress(range(layers), recurrent)),
+    )
+
+
+def _layers_of_type(settings: Metadata, wanted: str, layers: int) -> list[bool]:
+    """All others must have full attention."""
+    kinds = settings.items("layer_types", str, layers)
+    if other := set(kinds) - {"full_attention", wanted}:
+        raise UnsupportedError(f"config.json: {min(other)!r} among the layer_types is not supported")
+    return [kind == wanted for kind in kinds]
+
+
 def _require(settings: Metadata, option: str, implemented: object) -> None:
     if settings.get(option, implemented) != implemented:
         raise UnsupportedError(f"config.json: the option {option} is only supported as {implemented!r}")
@@ -101,10 +127,7 @@ def _windows(settings: Metadata, family: Family) -> tuple[int, ...]:
         return (0,) * layers
     slides = [family.has_window(settings, layer) for layer in range(layers)]
     if settings.get("layer_types") is not None:
-        kinds = settings.items("layer_types", str, layers)
-        if other := set(kinds) - {"full_attention", "sliding_attention"}:
-            raise UnsupportedError(f"config.json: {min(other)!r} among the layer_types is not supported")
-        slides = [kind == "sliding_attention" for kind in kinds]
+        slides = _layers_of_type(settings, "sliding_attention", layers)
     return tuple(settings.size("sliding_window", most=MAX_CONTEXT) if slide else 0 for slide in slides)
 
 

@@ -1,21 +1,20 @@
 """Gives tensors from either kind of file the names and row order that most safetensors have. Families add theirs."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forerun.checkpoint.tensors import Tensor, Tensors
+from forerun.checkpoint.tensors import FLOATS, Tensor, Tensors
 from forerun.errors import ModelError
-from forerun.models.config import ModelConfig
+from forerun.models import views
+from forerun.models.config import DELTA, ModelConfig
 
 # The norms of a family with `output_norms`.
 OUT_NORM, DOWN_NORM = "self_attn.out_layernorm", "post_feedforward_layernorm"
 ROUTER, EXPERTS = "mlp.gate", "mlp.experts"  # an expert's number follows the second
+SHARED_EXPERT, SHARED_LOGIT = "mlp.shared_expert", "mlp.shared_expert_gate"
 _FROM_GGUF = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -28,36 +27,79 @@ _FROM_GGUF = {
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     "ffn_gate_inp": ROUTER,
     **{f"ffn_{part}_exps": f"{EXPERTS}.{part}_proj" for part in ("gate", "up", "gate_up", "down")},
+    "ffn_gate_inp_shexp": SHARED_LOGIT,
+    **{f"ffn_{part}_shexp": f"{SHARED_EXPERT}.{part}_proj" for part in ("gate", "up", "down")},
+}
+_DELTA_FROM_GGUF = {
+    "attn_qkv": f"{DELTA}.in_proj_qkv",
+    "attn_gate": f"{DELTA}.in_proj_z",
+    "attn_qkv_gate": f"{DELTA}.in_proj_qkv_z",
+    "ssm_beta": f"{DELTA}.in_proj_b",
+    "ssm_alpha": f"{DELTA}.in_proj_a",
+    "ssm_beta_alpha": f"{DELTA}.in_proj_b_a",
+    "ssm_conv1d": f"{DELTA}.conv1d",
+    "ssm_a": f"{DELTA}.rates",
+    "ssm_dt": f"{DELTA}.dt",
+    "ssm_norm": f"{DELTA}.norm",
+    "ssm_out": f"{DELTA}.out_proj",
 }
 _GGUF_ROTARY = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")  # read with the config
 _TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")  # within one that also sees images
-_NAME = re.compile(r"(?:(?:blk|model\.layers)\.(\d+)\.)?(.*)\.(weight|bias)")
+_NAME = re.compile(r"\A(?:(?:blk|model\.layers)\.(\d+)\.)?(.*?)(?:\.(weight|bias))?\Z", re.DOTALL)
 
 
 def from_safetensors(tensors: Tensors, config: ModelConfig) -> Tensors:
     by_name, offset = {}, config.family.gain_offset
-    for name, tensor in tensors.by_name.items():
-        name += ".weight" * name.endswith("_proj")  # stacked experts are parameters, with no module around them
-        name = _renamed(_TEXT_MODEL.sub("", name), config.family.safetensors_names)
-        by_name[name] = _plus(tensor, offset) if offset and name.endswith("norm.weight") else tensor
-    return Tensors(tensors.files, _unfused(_unstacked(by_name, config), config))
+    for stored_name, tensor in tensors.by_name.items():
+        layer, part, ending = _parsed(_TEXT_MODEL.sub("", stored_name))
+        if part == f"{DELTA}.A_log":
+            part, tensor = f"{DELTA}.rates", views.mapped(tensor, lambda logarithms: -np.exp(logarithms))
+        elif part == f"{DELTA}.dt_bias":
+            part, ending = f"{DELTA}.dt", "bias"
+        elif offset and part.endswith("norm") and not part.startswith(DELTA):
+            tensor = views.mapped(tensor, lambda gains: gains + offset)
+        by_name[_name(layer, config.family.safetensors_names.get(part, part), ending)] = tensor
+    return Tensors(tensors.files, _rearranged(by_name, config))
 
 
 def from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
-    names = {**_FROM_GGUF, **config.family.gguf_names}
-    renamed = {_renamed(name, names): tensor for name, tensor in tensors.by_name.items() if name not in _GGUF_ROTARY}
-    by_name = _unfused(_unstacked(renamed, config), config)
+    names, by_name = {**_FROM_GGUF, **config.family.gguf_names}, {}
+    recurrent = set(map(str, config.delta.layers if config.delta else ()))
+    drafting = set(map(str, range(config.layers, config.layers + config.mtp_layers)))
+    for name, tensor in tensors.by_name.items():
+        layer, part, ending = _parsed(name)
+        if name not in _GGUF_ROTARY and layer not in drafting:
+            part = _DELTA_FROM_GGUF.get(part, part) if layer in recurrent else part
+            by_name[_name(layer, names.get(part, part), ending)] = tensor
+    by_name = _rearranged(by_name, config)
     for name, tensor in by_name.items():
         if config.family.gguf_interleaved_rotary and name.endswith(("q_proj.weight", "k_proj.weight")):
-            by_name[name] = _deinterleaved(tensor, config.head_dim)
+            by_name[name] = views.deinterleaved(tensor, config.head_dim)
     return Tensors(tensors.files, by_name)
 
 
-def _renamed(name: str, names: Mapping[str, str]) -> str:
-    if not (match := _NAME.fullmatch(name)):
-        return name
-    layer, part, ending = match.groups()
-    return f"{f'model.layers.{layer}.' if layer else ''}{names.get(part, part)}.{ending}"
+def _parsed(name: str) -> tuple[str, str, str]:
+    """The layer's number if there is one, the part, and the ending. A parameter with no ending counts as a weight."""
+    [(layer, part, ending)] = _NAME.findall(name)
+    return layer, part, ending or "weight"
+
+
+def _name(layer: str, part: str, ending: str) -> str:
+    return f"{f'model.layers.{layer}.' if layer else ''}{part}.{ending}"
+
+
+def _rearranged(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    by_name = _unfused(_unstacked(by_name, config), config)
+    for name, tensor in list(by_name.items()):
+        if name.endswith(f"{DELTA}.conv1d.weight"):
+            by_name[name] = views.by_columns(tensor)
+        elif name.endswith(f"{SHARED_LOGIT}.weight") and len(tensor.shape) == 1 and tensor.dtype in FLOATS:
+            by_name[name] = views.as_row(tensor)
+        elif config.family.gated_attention and name.endswith("self_attn.q_proj.weight"):
+            Tensors([], by_name).dtype(name, (2 * config.heads * config.head_dim, config.hidden))
+            for first, part in enumerate(("q_proj", "gate_proj")):  # each head's queries, and then its gates
+                by_name[name.replace("q_proj", part)] = views.alternate_heads(tensor, config.head_dim, first)
+    return by_name
 
 
 def _unstacked(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
@@ -73,43 +115,27 @@ def _unstacked(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Ten
                 f"the tensor {stack.name} has the shape {stack.shape}, but the config implies {experts.count} matrices"
             )
         matrix, rows = replace(stack, shape=stack.shape[1:]), stack.shape[1]
-        by_name |= {f"{within}.{at}.{ending}": _rows_from(matrix, at * rows, rows) for at in range(experts.count)}
+        by_name |= {f"{within}.{at}.{ending}": views.rows_from(matrix, at * rows, rows) for at in range(experts.count)}
     return by_name
 
 
 def _unfused(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
     """Splits fused tensors. One of the wrong height stays whole, so its pieces are reported as missing."""
+    projections = {"self_attn.qkv_proj": config.qkv_rows}
+    if config.family.gated_attention:
+        gates, *others = config.qkv_rows.items()
+        projections["self_attn.qkv_proj"] = dict(others) | {"self_attn.q_proj": 2 * gates[1]}
+    if config.delta:
+        for parts in ("qkv", "z"), ("b", "a"):
+            names = [f"{DELTA}.in_proj_{part}" for part in parts]
+            projections[f"{DELTA}.in_proj_{'_'.join(parts)}"] = {name: config.delta.rows[name] for name in names}
     for name, tensor in list(by_name.items()):
         width = config.experts.width if config.experts and EXPERTS in name else config.intermediate
-        for fused, pieces in (
-            ("self_attn.qkv_proj", config.qkv_rows),
-            ("gate_up_proj", dict.fromkeys(("gate_proj", "up_proj"), width)),
-        ):
-            if fused in name and tensor.shape[:1] == (sum(pieces.values()),):
+        for fused, pieces in *projections.items(), ("gate_up_proj", dict.fromkeys(("gate_proj", "up_proj"), width)):
+            if fused in name and name in by_name and tensor.shape[:1] == (sum(pieces.values()),):
                 del by_name[name]
                 first = 0
                 for piece, rows in pieces.items():
-                    by_name[name.replace(fused, piece)] = _rows_from(tensor, first, rows)
+                    by_name[name.replace(fused, piece)] = views.rows_from(tensor, first, rows)
                     first += rows
     return by_name
-
-
-def _rows_from(tensor: Tensor, first: int, rows: int) -> Tensor:
-    shape = rows, *tensor.shape[1:]
-    return replace(tensor, shape=shape, read=lambda start, stop: tensor.read(first + start, first + stop))
-
-
-def _plus(tensor: Tensor, offset: float) -> Tensor:
-    return replace(tensor, read=lambda start, stop: tensor.read(start, stop).astype(np.float32) + offset)
-
-
-def _deinterleaved(tensor: Tensor, head_dim: int) -> Tensor:
-    """From rows for a RoPE that rotates neighbours together, to rows for one that pairs a head's two halves."""
-
-    def read(start: int, stop: int) -> NDArray[Any]:
-        first = start - start % head_dim
-        heads = tensor.read(first, stop + -stop % head_dim)
-        halves = heads.reshape(-1, head_dim // 2, 2, heads.shape[1]).swapaxes(1, 2)
-        return halves.reshape(heads.shape)[start - first : stop - first]
-
-    return replace(tensor, read=read)

@@ -4,7 +4,19 @@ from importlib import import_module
 
 from forerun.models.family import Family
 
-MODULES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3", "phi3", "granite", "granite_moe")
+MODULES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma3",
+    "phi3",
+    "granite",
+    "granite_moe",
+)
 
 _FAMILIES: list[Family] = [import_module(f"forerun.models.{name}").FAMILY for name in MODULES]
 BY_MODEL_TYPE = {name: family for family in _FAMILIES for name in family.model_types}

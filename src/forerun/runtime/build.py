@@ -9,7 +9,7 @@ from forerun.config import HEAD_ARCHITECTURES, EngineConfig
 from forerun.core.budget import AdaptiveBudget, FixedBudget
 from forerun.core.costs import PassCosts
 from forerun.core.engine import Engine
-from forerun.core.prefixes import PAGE_TOKENS
+from forerun.core.prefixes import PAGE_TOKENS, state_pages
 from forerun.core.protocols import Backend, Drafter, Heads
 from forerun.core.scheduler import Limits
 from forerun.drafters.auto import AutoDrafter
@@ -66,10 +66,11 @@ class Builder:
         """
         config = self.config
         cache_tokens = int(1e9 * (config.cache_gb or default_cache_gb())) // backend.token_bytes
-        if config.cache_gb and cache_tokens < 2 * PAGE_TOKENS:
-            raise InputError(f"--cache-gb holds only {cache_tokens} tokens of this model; it needs {2 * PAGE_TOKENS}")
+        held = max(0, cache_tokens - PAGE_TOKENS * state_pages(backend.state_bytes, backend.token_bytes))
+        if config.cache_gb and held < 2 * PAGE_TOKENS:
+            raise InputError(f"--cache-gb holds only {held} tokens of this model; it needs {2 * PAGE_TOKENS}")
         # The default bounds a batch, and leaves a request that runs alone the model's whole context.
-        max_context = min(backend.max_context, cache_tokens - PAGE_TOKENS) if config.cache_gb else backend.max_context
+        max_context = min(backend.max_context, held - PAGE_TOKENS) if config.cache_gb else backend.max_context
         heads = backend.load_heads(self.heads) if self.heads else None
         draft = self._draft_model.load(backend, table.tokenizer, config.progress) if self._draft_model else None
 

@@ -22,10 +22,11 @@ _END_TEXTS |= {"<end_of_turn>", "<eos>"}
 _SHORT_FORMS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = rf"{_SHORT_FORMS}|{_LEAD}\p{{L}}+"
+_MARKED = r"\p{L}\p{M}"
 
 
-def _pattern(words: str, digits: int, after_signs: str = "") -> str:
-    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+def _pattern(words: str, digits: int, after_signs: str = "", letters: str = r"\p{L}") -> str:
+    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _cased_words(ending: str = "") -> str:
@@ -50,6 +51,7 @@ _PRE_TOKENIZERS = {
     ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), _PreTokenizer(_pattern(_WORDS, 3))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer(_pattern(_WORDS, 1), composed=True)),
+    "qwen35": _PreTokenizer(_pattern(f"{_SHORT_FORMS}|{_LEAD}[{_MARKED}]+", 1, letters=_MARKED), composed=True),
     "tekken": _PreTokenizer(_pattern(_cased_words(), 1, "/"), whole_words=True, bos=True),
     "gpt-4o": _PreTokenizer(_pattern(_cased_words(f"{_SHORT_FORMS}?"), 3, "/")),
 }

@@ -58,7 +58,8 @@ class NativeBackend(Backend[_native.KvCache]):
         )
         if config.experts:
             self.prefill_rows = _EXPERTS_PREFILL_ROWS
-        self.token_bytes = self.open().token_bytes
+        empty = self.open()
+        self.token_bytes, self.state_bytes = empty.token_bytes, empty.state_bytes
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
         self._states_shape = 0, config.hidden
 

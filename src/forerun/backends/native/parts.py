@@ -12,7 +12,7 @@ from forerun._native import PANEL, Activation, Format
 from forerun.checkpoint.tensors import FLOATS, Tensors
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
-from forerun.models.config import ModelConfig
+from forerun.models.config import DeltaNet, Experts, ModelConfig
 
 EACH = "*"  # in a source's name, for an expert's number
 _SLAB_WEIGHTS = 1 << 21  # read at a time, which bounds the memory
@@ -169,15 +169,36 @@ class PackedParts:
         return _native.PackedMatrix(self._packed[name][: part.matrix_bytes], part.format, part.outputs, part.inputs)
 
     def _pieces(self, name: str) -> list[_native.PackedMatrix]:
-        return [self.matrix(piece) for piece in (name, f"{name}.1", f"{name}.2") if piece in self._parts]
+        return [self.matrix(piece) for piece in (name, f"{name}.1", f"{name}.2", f"{name}.3") if piece in self._parts]
 
     def _vector(self, name: str) -> Floats:
         return self._packed.get(name, np.empty(0, np.uint8)).view(np.float32)
 
-    def _router(self, name: str, config: ModelConfig) -> tuple[Floats, _native.PackedMatrix, int, bool] | None:
-        if not config.experts or name not in self._parts:
-            return None
-        return self.gains(name), self.matrix(name), config.experts.used, config.experts.normalised
+    def _add_experts(self, layers: _native.Layers, layer: int, experts: Experts) -> None:
+        layers.add_router(
+            self.gains(f"{layer}.router"), self.matrix(f"{layer}.router"), experts.used, experts.normalised
+        )
+        if f"{layer}.shared_logit" in self._parts:
+            layers.add_shared_expert(
+                logit=self.matrix(f"{layer}.shared_logit"),
+                norm=self.gains(f"{layer}.shared_gate_up"),
+                gate_up=self._pieces(f"{layer}.shared_gate_up"),
+                down=self.matrix(f"{layer}.shared_down"),
+            )
+
+    def _add_delta_net(self, layers: _native.Layers, layer: int, delta: DeltaNet) -> None:
+        layers.add_delta_net(
+            key_heads=delta.key_heads,
+            value_heads=delta.value_heads,
+            key_dim=delta.key_dim,
+            value_dim=delta.value_dim,
+            taps=delta.taps,
+            tiled=delta.tiled,
+            convolution=self._vector(f"{layer}.convolution"),
+            rates=self._vector(f"{layer}.rates"),
+            step_bias=self._vector(f"{layer}.step_bias"),
+            norm=self._vector(f"{layer}.head_norm"),
+        )
 
     def layers(self, config: ModelConfig) -> _native.Layers:
         layers = _native.Layers(
@@ -189,6 +210,7 @@ class PackedParts:
             epsilon=config.epsilon,
             attention_scale=config.attention_scale,
             residual_scale=config.residual_scale,
+            gated_attention=config.family.gated_attention,
             activation=_ACTIVATIONS[config.family.activation],
             rotary=(config.rotary.frequencies, config.rotary.gain),
             window_rotary=(config.window_rotary.frequencies, config.window_rotary.gain),
@@ -208,6 +230,9 @@ class PackedParts:
                 gate_up=self._pieces(f"{layer}.gate_up"),
                 down=self.matrix(f"{layer}.down"),
                 down_norm=self._vector(f"{layer}.down_norm"),
-                router=self._router(f"{layer}.router", config),
             )
+            if config.experts and layer in config.experts.layers:
+                self._add_experts(layers, layer, config.experts)
+            if config.delta and layer in config.delta.layers:
+                self._add_delta_net(layers, layer, config.delta)
         return layers

@@ -1,0 +1,51 @@
+// The kernels of a Gated DeltaNet layer, and the gate that attention has beside it.
+#pragma once
+
+#include "kernels/epilogue.h"
+
+namespace forerun::FORERUN_ISA {
+
+inline void convolve(const float* const* inputs, int column, const float* weights, int taps, size_t tap_stride,
+                     int size, float* out) {
+  for (int i = 0; i < size; i += kPanel) {
+    Vector sum = splat(0);
+    for (int tap = 0; tap < taps; ++tap)
+      sum = fma(load(inputs[tap] + column + i), load(weights + tap * tap_stride + i), sum);
+    store(out + i, activate(Activation::silu, sum));
+  }
+}
+
+// The sum of factors[i] * row(i), in four chains, so that no addition waits for the last.
+template <class Row>
+[[gnu::always_inline]] inline Vector weighted_rows(const float* factors, int count, Row row) {
+  Vector sums[] = {splat(0), splat(0), splat(0), splat(0)};
+  for (int first = 0; first < count; first += 4)
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) sums[i] = fma(splat(factors[first + i]), row(first + i), sums[i]);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+inline void delta_step(DeltaStep step) {
+  Vector decay = splat(step.decay);
+  Vector recalled = weighted_rows(step.key, step.key_dim, [&](int i) {
+    prefetch(step.from + i * kPanel, step.key_dim * kCacheLine);  // the next panel
+    return load(step.from + i * kPanel);
+  });
+  Vector delta = (load(step.value) - recalled * decay) * splat(step.beta);
+  auto update = [&](int i) {
+    Vector row = fma(splat(step.key[i]), delta, load(step.from + i * kPanel) * decay);
+    store(step.to + i * kPanel, row);
+    return row;
+  };
+  if (step.query) return store(step.out, weighted_rows(step.query, step.key_dim, update));
+  for (int i = 0; i < step.key_dim; ++i) update(i);
+}
+
+inline void gate(float* values, const float* gates, int size, Gate kind) {
+  for (int i = 0; i < size; i += kPanel) {
+    Vector x = load_some(gates + i, size - i, 0);
+    store(values + i, load(values + i) * ((kind == Gate::silu ? x : splat(1)) / (splat(1) + exp(splat(0) - x))));
+  }
+}
+
+}  // namespace forerun::FORERUN_ISA

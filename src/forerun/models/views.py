@@ -1,0 +1,60 @@
+"""Tensors that are parts or rearrangements of stored ones. Nothing is read until their rows are."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoint.tensors import Tensor
+
+
+def rows_from(tensor: Tensor, first: int, rows: int) -> Tensor:
+    shape = rows, *tensor.shape[1:]
+    return replace(tensor, shape=shape, read=lambda start, stop: tensor.read(first + start, first + stop))
+
+
+def mapped(tensor: Tensor, function: Callable[[NDArray[np.float32]], NDArray[Any]]) -> Tensor:
+    def read(start: int, stop: int) -> NDArray[Any]:
+        with np.errstate(all="ignore"):  # its reader reports what is not finite
+            return function(tensor.read(start, stop).astype(np.float32))
+
+    return replace(tensor, read=read)
+
+
+def by_columns(tensor: Tensor) -> Tensor:
+    """A vector of all the values, column after column."""
+    rows = math.prod(tensor.shape[:-1] or tensor.shape)
+    return replace(
+        tensor, shape=(math.prod(tensor.shape),), read=lambda start, stop: tensor.read(0, rows).T.ravel()[start:stop]
+    )
+
+
+def as_row(tensor: Tensor) -> Tensor:
+    return replace(tensor, shape=(1, *tensor.shape), read=lambda start, stop: tensor.read(0, tensor.shape[0])[None])
+
+
+def alternate_heads(tensor: Tensor, head_dim: int, first: int) -> Tensor:
+    """The rows of every other head, from the first'th on."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        begin = start - start % head_dim
+        pairs = tensor.read(2 * begin, 2 * (stop + -stop % head_dim))
+        heads = pairs.reshape(-1, 2, head_dim, pairs.shape[1])[:, first]
+        return heads.reshape(-1, pairs.shape[1])[start - begin : stop - begin]
+
+    return replace(tensor, shape=(tensor.shape[0] // 2, *tensor.shape[1:]), read=read)
+
+
+def deinterleaved(tensor: Tensor, head_dim: int) -> Tensor:
+    """From rows for a RoPE that rotates neighbours together, to rows for one that pairs a head's two halves."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        first = start - start % head_dim
+        heads = tensor.read(first, stop + -stop % head_dim)
+        halves = heads.reshape(-1, head_dim // 2, 2, heads.shape[1]).swapaxes(1, 2)
+        return halves.reshape(heads.shape)[start - first : stop - first]
+
+    return replace(tensor, read=read)

@@ -1,0 +1,194 @@
+"""Models with Gated DeltaNet layers: against transformers, and their bits in trees, batches and forks."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from gguf import GGMLQuantizationType as Type
+from support.families import HYBRIDS, error, native, reference, saved, tiny_model
+from support.gguf_models import WIDE, mixed, write_gguf
+from support.models import chain, edit_json, logits_of
+
+from forerun import LLM, _native
+from forerun.core.protocols import Feed
+from forerun.errors import ModelError
+from forerun.models.checkpoint import Checkpoint
+
+TOKENS = random.Random(0).choices(range(261), k=100)
+DENSE, SPARSE = HYBRIDS
+RELEASED_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+VARIANTS = {
+    "dense": (DENSE, {}),
+    "with experts": (SPARSE, {}),
+    "the released heads, three to a key": (DENSE, RELEASED_HEADS | {"linear_num_value_heads": 6}),
+    "a value head for each key, and two taps": (DENSE, {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
+    "attention first": (DENSE, {"layer_types": ["full_attention", *["linear_attention"] * 3]}),
+}
+
+
+def committed(backend, tokens):
+    cache = backend.open()
+    backend.forward([chain(cache, tokens)])
+    backend.commit(cache, list(range(len(tokens))))
+    return cache
+
+
+def random_tree(rng, size):
+    """Its tokens, its parents, and the path to each node."""
+    parents, paths = [-1, *(rng.randrange(max(0, node - 4), node) for node in range(1, size))], [[0]]
+    for node in range(1, size):
+        paths.append([*paths[parents[node]], node])
+    return rng.choices(range(261), k=size), parents, paths
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_hybrid_from_safetensors_and_from_gguf(tmp_path, name):
+    family, changes = VARIANTS[name]
+    model = tiny_model(family, **changes)
+    for path in saved(model, tmp_path / "model"), write_gguf(tmp_path / "model.gguf", model):
+        np.testing.assert_allclose(logits_of(native(path), TOKENS), reference(model, TOKENS), atol=1e-3)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_eight_bits_do_less_harm_than_a_hundredth_of_noise_in_the_weights(tmp_path, family):
+    # A random recurrence amplifies any noise, so the model itself is the measure.
+    model = tiny_model(family, **WIDE, num_experts_per_tok=6)
+    exact, rounded = reference(model, TOKENS), logits_of(native(saved(model, tmp_path / "model"), "q8"), TOKENS)
+    for weight in model.parameters():
+        weight.data *= 1 + 0.01 * (weight.dim() > 1) * torch.randn_like(weight)
+    assert error(rounded, exact) < error(reference(model, TOKENS), exact)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_the_text_model_of_one_that_also_sees(tmp_path, family):
+    eyes = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+    text = tiny_model(family).config.to_dict()
+    config = transformers.AutoConfig.for_model(family.removesuffix("_text"), text_config=text, vision_config=eyes)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    found = logits_of(native(saved(model, tmp_path / "model")), TOKENS)
+    np.testing.assert_allclose(found, reference(model, TOKENS), atol=1e-3)
+
+
+def test_a_gguf_with_merged_projections_and_an_mtp_layer(tmp_path):
+    def edit(tensors):
+        merges = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+        merges = {f"1.{name}": [f"1.{part}" for part in parts] for name, parts in merges.items()}
+        for name, parts in (merges | {"3.attn_qkv": ["3.attn_q", "3.attn_k", "3.attn_v"]}).items():
+            rows = [tensors.pop(f"blk.{part}.weight")[0] for part in parts]
+            tensors[f"blk.{name}.weight"] = np.concatenate(rows), Type.F32
+        tensors["blk.4.nextn.enorm.weight"] = tensors["output_norm.weight"]
+
+    header = {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": None}
+    model = tiny_model(DENSE)
+    path = write_gguf(tmp_path / "m.gguf", model, header={f"qwen35.{key}": header[key] for key in header}, edit=edit)
+    np.testing.assert_allclose(logits_of(native(path), TOKENS), reference(model, TOKENS), atol=1e-3)
+
+
+@pytest.fixture(params=HYBRIDS)
+def quantised(request, tmp_path):
+    widths = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256} if request.param == SPARSE else {}
+    model = tiny_model(request.param, **WIDE, **widths, head_dim=64, linear_key_head_dim=64, linear_value_head_dim=64)
+    return write_gguf(tmp_path / "model.gguf", model, lambda name: "F16" if "beta" in name else mixed(name))
+
+
+def test_the_bits_are_the_same_on_any_kernels_threads_and_chunks(quantised, monkeypatch):
+    expected = logits_of(native(quantised), TOKENS)
+    for threads, isa in enumerate(_native.instruction_sets(), 1):
+        monkeypatch.setenv("FORERUN_ISA", isa)
+        backend, start = native(quantised, threads=threads), 0
+        cache = backend.open()
+        for count in range(1, 13):
+            logits = backend.forward([chain(cache, TOKENS[start : start + count])])
+            np.testing.assert_array_equal(logits, expected[start : start + count])
+            backend.commit(cache, list(range(count)))
+            start += count
+
+
+def test_batched_trees_on_forks_have_their_chains_bits(quantised):
+    backend, rng = native(quantised), random.Random(1)
+    prefix = committed(backend, TOKENS[:60])
+    caches, texts = [prefix, *(backend.fork(prefix, 60) for _ in range(2))], [TOKENS[:60] for _ in range(3)]
+    for _ in range(6):
+        trees = [random_tree(rng, rng.choice([1, 3, 24])) for _ in caches]
+        feeds = [Feed(cache, *tree[:2], len(tree[0])) for cache, tree in zip(caches, trees, strict=True)]
+        logits = list(np.array(backend.forward(feeds)))
+        for cache, text, (tokens, _, paths) in zip(caches, texts, trees, strict=True):
+            rows = [logits.pop(0) for _ in tokens]
+            for path in rng.choices(paths, k=3):
+                alone = logits_of(backend, text + [tokens[node] for node in path])
+                np.testing.assert_array_equal(rows[path[-1]], alone[-1])
+            backend.commit(cache, path)
+            text += [tokens[node] for node in path]
+
+
+def test_a_tree_can_be_extended_and_a_pass_dropped(quantised):
+    backend, (tokens, parents, paths) = native(quantised), random_tree(random.Random(2), 12)
+    cache = committed(backend, TOKENS[:9])
+    whole = np.array(backend.forward([Feed(cache, tokens, parents, 12)]))
+    for start, end in (0, 1), (1, 5), (5, 12):
+        logits = backend.forward([Feed(cache, tokens[:end], parents[:end], end - start, computed=start)])
+        np.testing.assert_array_equal(logits, whole[start:end])
+    backend.commit(cache, paths[-1])
+    expected = logits_of(backend, [*TOKENS[:9], *(tokens[node] for node in paths[-1]), 7])[-1:]
+    np.testing.assert_array_equal(backend.forward([chain(cache, [7])]), expected)
+
+
+def test_a_state_is_not_wound_back_or_moved_along_a_wrong_path(tmp_path, tiny):
+    backend = native(saved(tiny_model(DENSE), tmp_path / "model"))
+    cache = committed(backend, TOKENS[:9])
+    with pytest.raises(ValueError, match="only be forked whole"):
+        backend.fork(cache, 8)
+    expected = np.array(backend.forward([chain(cache, [1, 2])]))
+    with pytest.raises(ValueError, match="not a path"):
+        backend.commit(cache, [0, 2])
+    with pytest.raises(ValueError, match="another model"):
+        native(tiny).commit(cache, [0])
+    np.testing.assert_array_equal(backend.forward([chain(cache, [1, 2])]), expected)
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 3}])
+def test_drafters_and_a_reused_turn_change_no_token(tmp_path, sampling):
+    folder = saved(tiny_model(SPARSE), tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    first = [{"role": "system", "content": "Be brief. " * 4}, {"role": "user", "content": "ab ab ab ab ab"}]
+    # The template has dropped the answer's thought, so the second prompt parts from the first where that answer starts.
+    second = [*first, {"role": "assistant", "content": "Less."}, {"role": "user", "content": "Why?"}]
+    other = [first[0], {"role": "user", "content": "Something else altogether"}]
+
+    def answer(llm, messages):
+        return llm.generate(messages, max_tokens=50, **sampling)
+
+    expected = [answer(LLM(folder, drafter="none"), messages).token_ids for messages in (first, second, other)]
+    for options in {"tree_nodes": 8}, {"tree_nodes": 8, "draft_model": folder}:
+        llm = LLM(folder, **options)
+        outputs = [answer(llm, messages) for messages in (first, second, other)]
+        assert [output.token_ids for output in outputs] == expected
+        system, user = (1 + len(f"{message['role']}: {message['content']}") for message in first)
+        assert [output.stats.cached_tokens for output in outputs] == [0, system + 1 + user, system]
+
+
+def test_an_older_config_gives_an_interval(tmp_path):
+    folder = saved(tiny_model(DENSE), tmp_path / "model")
+    assert "layer_types" in json.loads((folder / "config.json").read_text())
+    edit_json(folder / "config.json", layer_types=None, full_attention_interval=2)
+    assert Checkpoint(folder).config.delta.layers == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"linear_num_key_heads": 3}, "3 recurrent key heads must divide"),
+        ({"linear_key_head_dim": 24}, "multiple of 16"),
+        ({"linear_conv_kernel_dim": 3}, "conv1d"),
+        ({"layer_types": ["linear_attention"] * 4}, "at least one layer with attention"),
+        ({"layer_types": ["sliding_attention"] * 4}, "'sliding_attention' among"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(tmp_path, changes, message):
+    folder = saved(tiny_model(DENSE), tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=message):
+        native(folder)
