@@ -65,10 +65,10 @@ class Draft {
 
   // The nodes that a draft model should run on next: their parents' places among all that it has been given for this
   // tree, their tokens, and the Expansion's numbers.
-  auto expand(int nodes, float min_reach, float least, int width) {
+  auto expand(int nodes, float min_reach, float least, int width, bool one_level) {
     require(length() > 0, "a tree needs a root");
     level_start_ = request_.head_nodes.size();
-    Expansion expansion = drafter_.expand(request_, nodes, min_reach, least, width);
+    Expansion expansion = drafter_.expand(request_, nodes, min_reach, least, width, one_level);
     Tokens parents, tokens;
     for (const HeadNode& node : std::span(request_.head_nodes).subspan(level_start_))
       parents.push_back(node.parent), tokens.push_back(node.token);

@@ -5,6 +5,7 @@ void bind_cpu(nanobind::module_& module);
 void bind_mapping_guard(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
 void bind_heads(nanobind::module_& module);
+void bind_mtp(nanobind::module_& module);
 void bind_drafter(nanobind::module_& module);
 }  // namespace forerun
 
@@ -14,5 +15,6 @@ NB_MODULE(_native, module) {
   forerun::bind_mapping_guard(module);
   forerun::bind_model(module);
   forerun::bind_heads(module);
+  forerun::bind_mtp(module);
   forerun::bind_drafter(module);
 }

@@ -130,15 +130,16 @@ float Drafter::deepen(RequestState& request, int depth, int nodes, float min_rea
   return reach;
 }
 
-Expansion Drafter::expand(RequestState& request, int nodes, float min_reach, float least, int width) {
+Expansion Drafter::expand(RequestState& request, int nodes, float min_reach, float least, int width, bool one_level) {
   DraftTree tree = grow(request, nodes, min_reach);
   Expansion expansion{0, 0};
   std::vector<int> places;  // [node], among the head_nodes
-  for (int node = 0; node < std::ssize(tree.tokens); ++node) {
+  for (int node = 0, ranked = request.head_nodes.size(); node < std::ssize(tree.tokens); ++node) {
     expansion.surplus += tree.reach[node] - min_reach;
     int parent = node ? places[tree.parents[node]] : -1;
     places.push_back(node ? request.head_child(parent, tree.tokens[node]) : request.head_nodes.empty() ? -1 : 0);
-    if (places[node] >= 0 || (node && (parent < 0 || tree.reach[node] < least)) || width-- <= 0) continue;
+    bool orphan = parent < 0 || (one_level && parent >= ranked);
+    if (places[node] >= 0 || (node && (orphan || tree.reach[node] < least)) || width-- <= 0) continue;
     places[node] = request.head_nodes.size();
     request.head_nodes.push_back({parent, tree.tokens[node], {}});
     expansion.doubt += tree.reach[node] * (1 - tree.confidence[node]);

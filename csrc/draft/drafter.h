@@ -39,7 +39,8 @@ class Drafter {
   float deepen(RequestState& request, int depth, int nodes, float min_reach, int width);
   // Chooses where a draft model runs next, at any depth: appends up to `width` nodes that have no ranking yet and a
   // reach of at least `least` to the request's head_nodes. The first call appends the root too.
-  Expansion expand(RequestState& request, int nodes, float min_reach, float least, int width);
+  // With `one_level`, their parents are all from earlier calls.
+  Expansion expand(RequestState& request, int nodes, float min_reach, float least, int width, bool one_level);
   // Learns from a verified tree: the nodes of `path` were accepted, and the model then picked `last`.
   void observe(RequestState& request, const DraftTree& tree, std::span<const int> path, int last,
                std::span<const Ranking> rankings);

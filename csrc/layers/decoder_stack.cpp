@@ -20,6 +20,13 @@ void fill_cos_sin(const Rotary& rotary, float position, float* cos_sin) {
 
 }  // namespace
 
+std::vector<int> new_tokens(const std::vector<TreeInput>& trees) {
+  std::vector<int> tokens;
+  for (const TreeInput& tree : trees)
+    tokens.insert(tokens.end(), tree.tokens.begin() + tree.computed, tree.tokens.end());
+  return tokens;
+}
+
 DecoderStack::DecoderStack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool)
     : linear(kernels, pool, weights.epsilon, weights.activation),
       weights_(std::move(weights)),

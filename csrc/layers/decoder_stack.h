@@ -18,6 +18,9 @@ struct TreeInput {
   int rows() const { return static_cast<int>(tokens.size()) - computed; }
 };
 
+// The token of each row of a pass.
+std::vector<int> new_tokens(const std::vector<TreeInput>& trees);
+
 // Not thread-safe. Scratch memory grows to the largest pass so far and is then reused.
 class DecoderStack {
  public:

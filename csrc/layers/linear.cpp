@@ -15,9 +15,7 @@ std::vector<float> padded_gains(std::span<const float> gains) {
   return padded;
 }
 
-void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out,
-                        float scale) {
-  if (count == 0) return;
+EncodedRows Linear::encode(RowSpan in, int count, const float* gain, const Matrix& weights, float scale) {
   encoded_.reserve(count, weights.inputs);
   scales_.resize(count);
   EncodedRows encoded{reinterpret_cast<uint8_t*>(encoded_[0]), scales_.data(), count};
@@ -32,9 +30,25 @@ void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& 
     for (int row = task; row < count; row += tasks)
       scales_[row] = gain ? scale * kernels.inverse_rms(in[row], weights.inputs, epsilon) : scale;
   });
-  Product product{weights, encoded, epilogue, out.first, out.stride, activation};
+  return encoded;
+}
+
+void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out,
+                        float scale) {
+  if (count == 0) return;
+  Product product{weights, encode(in, count, gain, weights, scale), epilogue, out.first, out.stride, activation};
   int panels = ceil_div(weights.outputs, kPanel) / (epilogue == Epilogue::gate ? 2 : 1);
   pool.run(panels, [&](int panel, int) { kernels.multiply(product, panel); });
+}
+
+void Linear::chosen(RowSpan in, int count, const float* gain, const Matrix& weights, std::span<const int> panels,
+                    RowSpan out) {
+  if (count == 0) return;
+  EncodedRows encoded = encode(in, count, gain, weights, 1);
+  pool.run(panels.size(), [&](int place, int) {
+    kernels.multiply({weights, encoded, Epilogue::store, out.first, out.stride, activation, panels[place] - place},
+                     place);
+  });
 }
 
 void Linear::gated(RowSpan in, int count, const float* gain, std::span<const Matrix> gate_up, RowSpan out) {

@@ -47,6 +47,9 @@ class Linear {
   // out (epilogue)= scale * weights * the first `count` rows of `in`, normalised first if there is a gain.
   void operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out,
                   float scale = 1);
+  // Stores the products of these panels only, one after another.
+  void chosen(RowSpan in, int count, const float* gain, const Matrix& weights, std::span<const int> panels,
+              RowSpan out);
   // The first half of a gated MLP. `gate_up` is one matrix with their panels interleaved, or the two apart.
   void gated(RowSpan in, int count, const float* gain, std::span<const Matrix> gate_up, RowSpan out);
 
@@ -56,6 +59,8 @@ class Linear {
   const Activation activation;
 
  private:
+  EncodedRows encode(RowSpan in, int count, const float* gain, const Matrix& weights, float scale);
+
   Rows encoded_;
   std::vector<float> scales_;
 };

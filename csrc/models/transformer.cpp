@@ -24,12 +24,10 @@ void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> 
                           const std::function<void()>& poll) {
   body_.begin(trees, embedding_.outputs);
   require(logits.size() >= size_t(body_.n_outputs()) * logits_stride(), "the buffer for the logits is too small");
-  tokens_.clear();
-  for (const TreeInput& tree : trees)
-    tokens_.insert(tokens_.end(), tree.tokens.begin() + tree.computed, tree.tokens.end());
+  std::vector<int> tokens = new_tokens(trees);
   Linear& linear = body_.linear;
   linear.pool.run(body_.rows(), [&](int row, int) {
-    linear.kernels.unpack_row(embedding_, tokens_[row], body_.hidden[row]);
+    linear.kernels.unpack_row(embedding_, tokens[row], body_.hidden[row]);
     for (float& value : std::span(body_.hidden[row], body_.width())) value *= embedding_scale_;
   });
   body_.run(trees, DecoderStack::Finish::all_nodes, poll);

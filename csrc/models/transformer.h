@@ -26,7 +26,6 @@ class Transformer {
   Matrix embedding_, head_;
   float embedding_scale_;
   std::vector<float> final_norm_;
-  std::vector<int> tokens_;  // [row]
 };
 
 }  // namespace forerun

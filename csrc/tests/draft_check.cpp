@@ -110,10 +110,12 @@ class Scenario {
     std::vector<HeadNode>& head_nodes = request.head_nodes;
     for (int rounds = below(5); rounds > 0; --rounds) {
       int start = head_nodes.size(), width = below(7);
-      Expansion expansion = drafter_.expand(request, nodes, min_reach, 2 * min_reach, width);
+      bool one_level = below(2);
+      Expansion expansion = drafter_.expand(request, nodes, min_reach, 2 * min_reach, width, one_level);
       EXPECT(expansion.doubt >= -0.001f && expansion.doubt <= width && std::ssize(head_nodes) - start <= width);
       for (int index = start; index < std::ssize(head_nodes); ++index) {
-        EXPECT(head_nodes[index].parent < index && (head_nodes[index].parent >= 0) == (index > 0));
+        EXPECT(head_nodes[index].parent < (one_level ? start : index) &&
+               (head_nodes[index].parent >= 0) == (index > 0));
         head_nodes[index].ranking = rankings_after({&head_nodes[index].token, 1})[0];
       }
     }

@@ -77,6 +77,7 @@ class EngineConfig(LoadConfig):
     drafter: str = option("auto", str, "where draft tokens come from", choices=DRAFTERS)
     heads: str | Path | None = option(None, str, "trained heads: a folder, or a name on the hub")
     draft_model: str | Path | None = option(None, str, "a small model with the same tokens, for the drafter auto")
+    mtp: bool = option(True, bool, "do not draft with the model's own MTP layer")
     tree_nodes: int | None = option(None, int, "fix the tree's size, root included", 1, MAX_TREE_NODES)
     learn: bool = option(True, bool, "store nothing of this text")
     max_batch: int = option(32, int, "answers at once", 1, 256)
@@ -148,6 +149,7 @@ class EngineOptions(TypedDict, total=False):
 
     heads: str | Path | None
     draft_model: str | Path | None
+    mtp: bool
     backend: str
     device: str | None
     learn: bool

@@ -141,7 +141,7 @@ def test_more_rows_read_more_experts_up_to_all(tmp_path, tiny):
     assert read[0] == 1
     assert all(np.diff(read) > 0)
     assert all(np.diff(read, 2) < 0)
-    assert backend.weights.bytes_read(10_000) == pytest.approx(len(backend.weights.bytes), rel=0.1)
+    assert backend.bytes_read(10_000) == pytest.approx(len(backend.weights.bytes), rel=0.1)
     assert native(tiny).weights_read(8) == 1
 
 

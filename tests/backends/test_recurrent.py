@@ -72,18 +72,16 @@ def test_the_text_model_of_one_that_also_sees(tmp_path, family):
     np.testing.assert_allclose(found, reference(model, TOKENS), atol=1e-3)
 
 
-def test_a_gguf_with_merged_projections_and_an_mtp_layer(tmp_path):
+def test_a_gguf_with_merged_projections(tmp_path):
     def edit(tensors):
         merges = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
         merges = {f"1.{name}": [f"1.{part}" for part in parts] for name, parts in merges.items()}
         for name, parts in (merges | {"3.attn_qkv": ["3.attn_q", "3.attn_k", "3.attn_v"]}).items():
             rows = [tensors.pop(f"blk.{part}.weight")[0] for part in parts]
             tensors[f"blk.{name}.weight"] = np.concatenate(rows), Type.F32
-        tensors["blk.4.nextn.enorm.weight"] = tensors["output_norm.weight"]
 
-    header = {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": None}
     model = tiny_model(DENSE)
-    path = write_gguf(tmp_path / "m.gguf", model, header={f"qwen35.{key}": header[key] for key in header}, edit=edit)
+    path = write_gguf(tmp_path / "m.gguf", model, header={"qwen35.attention.recurrent_layers": None}, edit=edit)
     np.testing.assert_allclose(logits_of(native(path), TOKENS), reference(model, TOKENS), atol=1e-3)
 
 

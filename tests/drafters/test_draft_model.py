@@ -111,6 +111,8 @@ def test_it_reads_a_long_text_in_part_and_its_cache_stays_small():
 class Oracle:
     """Knows the text or does not, and takes a tenth of a token's time once its weights have been read in."""
 
+    level_by_level = False
+
     def __init__(self, text, knows):
         self.text, self.knows, self.now, self.cold = text, knows, 0, True
 
@@ -157,7 +159,7 @@ def test_rounds_are_made_only_where_they_pay(monkeypatch, knows, repeats, least,
 class SlowReader:
     """Has 200 tokens of each request to read, and counts how often it is run."""
 
-    runs = 0
+    runs, level_by_level = 0, False
 
     def rank(self, queries):
         self.runs += 1

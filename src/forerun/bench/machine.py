@@ -39,7 +39,7 @@ def describe(backend: Backend[Any]) -> dict[str, Any]:
         "quant": backend.quant,
         "isa": backend.isa,
         "threads": backend.threads,
-        "weights_gb": backend.weights.bytes_read() / 1e9,
+        "weights_gb": backend.bytes_read() / 1e9,
         "bandwidth_gb_per_s": bandwidth(backend.cpu, backend.weights.bytes) / 1e9,
     }
 

@@ -43,7 +43,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the speed-ups, and step costs by tree size")
     add_flags(parser, LoadConfig)
-    add_flags(parser, EngineConfig, only=["tree_nodes", "draft_model"])
+    add_flags(parser, EngineConfig, only=["tree_nodes", "draft_model", "mtp"])
     add_prompt_flags(parser, max_tokens=f"{_MAX_TOKENS}; {_BUILT_IN_MAX_TOKENS} for the built-in prompts")
     add_sampling_flags(parser)
     parser.set_defaults(seed=0, max_tokens=None)
@@ -131,6 +131,7 @@ def _builders(options: argparse.Namespace) -> dict[str, Builder]:
                 tree_nodes=nodes,
                 heads=trained.name if trained else None,
                 draft_model=options.draft_model if drafts else None,
+                mtp=options.mtp,
             )
         )
     for kind, trained in heads.items():

@@ -84,6 +84,10 @@ class Backend(Protocol[CacheT]):
     def load_draft_model(self, checkpoint: Any, shortlist: NDArray[np.int32], progress: bool) -> "Backend[Any]":
         """Another model on the same threads or device. Its `top_k` need only rank the tokens of the shortlist."""
 
+    def load_mtp(self, progress: bool) -> "Mtp[Any] | None":
+        """The model's own multi-token prediction layer, if it has one and this back end runs it."""
+        return None
+
     def open(self) -> CacheT:
         """An empty cache. Its memory is freed with the last reference to it."""
 
@@ -125,6 +129,27 @@ class Heads(Protocol[CacheT]):
         """The next head's candidates after each token. A parent is a row of the last level's."""
 
 
+class Mtp(Protocol[CacheT]):
+    """A multi-token prediction layer. From a state and the token after it, it guesses the next of each."""
+
+    vocab_size: int
+    shortlist_unit: int  # tokens that are ranked together or not at all
+
+    def open(self) -> CacheT: ...
+
+    def fork(self, cache: CacheT, length: int) -> CacheT: ...
+
+    def commit(self, cache: CacheT, path: list[int]) -> None: ...
+
+    def normalised(self, states: Floats) -> Floats:
+        """The model's states in the form of the layer's own."""
+
+    def forward(
+        self, feeds: Sequence[Feed[CacheT]], states: Floats, shortlist: NDArray[np.int32]
+    ) -> tuple[TopK, Floats]:
+        """Takes the state before each new node. The shortlist holds the numbers of its units, in rising order."""
+
+
 class Query(NamedTuple):
     """New nodes of a request's tree. Parents count all the nodes so far, and -1 starts a new tree at its root."""
 
@@ -135,6 +160,8 @@ class Query(NamedTuple):
 
 class DraftNetwork(Protocol):
     """A network that ranks the tokens after any node, and keeps for each request what it has computed."""
+
+    level_by_level: bool  # whether a new node's parent must be from an earlier query
 
     def rank(self, queries: Sequence[Query]) -> TopK:
         """A row for each new node, query after query."""

@@ -1,13 +1,14 @@
 """A small language model as a DraftNetwork. It reads a text late and only in part, since just the drafts can suffer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from forerun import _native
-from forerun.core.protocols import MAX_ROWS, Backend, Feed, Query, TopK
+from forerun.core.protocols import Backend, Feed, Query, TopK
 from forerun.core.request import Request
+from forerun.drafters.network import in_passes
 
 LEAST_CONTEXT = 256
 _MAX_CONTEXT = 1024  # past this it starts afresh, which bounds its cache and its attention's time
@@ -45,6 +46,8 @@ class _Reading:
 
 
 class DraftModel:
+    level_by_level = False
+
     def __init__(self, backend: Backend[Any], vocab_size: int) -> None:
         """`vocab_size` is that of the model that it drafts for. Either may have more padding."""
         self._backend, self._vocab_size = backend, vocab_size
@@ -54,8 +57,9 @@ class DraftModel:
 
     def rank(self, queries: Sequence[Query]) -> TopK:
         backend, tops = self._backend, []
-        for feeds in _passes([self._feed(query) for query in queries]):
-            tops.append(backend.top_k(backend.forward(feeds), _native.RANKS))
+        feeds = [self._feed(query) for query in queries]
+        for part in in_passes(feeds):
+            tops.append(backend.top_k(backend.forward(feeds[part]), _native.RANKS))
         tokens, probabilities = (np.concatenate(column) for column in zip(*tops, strict=True))
         known = tokens < self._vocab_size
         return TopK(tokens * known, probabilities * known)
@@ -93,8 +97,3 @@ class DraftModel:
 
     def _known(self, tokens: list[int]) -> list[int]:
         return [token if token < self._backend.vocab_size else 0 for token in tokens]
-
-
-def _passes(feeds: list[Feed[Any]]) -> Iterator[list[Feed[Any]]]:
-    at_once = MAX_ROWS // max(len(feed.tokens) for feed in feeds)
-    return (feeds[start : start + at_once] for start in range(0, len(feeds), at_once))

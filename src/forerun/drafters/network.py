@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
+from typing import Any
 
 from forerun import _native
-from forerun.core.protocols import DraftNetwork, Query, TopK
+from forerun.core.protocols import MAX_ROWS, DraftNetwork, Feed, Query, TopK
 from forerun.core.request import Request
 from forerun.core.tree import Tree
 from forerun.drafters.auto import AutoDrafter, Use
@@ -23,6 +24,11 @@ _GRACE = 30  # tokens' time that a network may have lost and still read the text
 _ROWS_PER_TOKEN = 16  # of the network, in the time of one of the model's tokens, until that has been measured
 _LIKELY_GAIN = 0.2  # the share of the time that a good network saves a request that runs alone
 _TRUST = 0.7  # in the expected gain; from 0.6 to 1 measures alike
+
+
+def in_passes(feeds: Sequence[Feed[Any]]) -> Iterator[slice]:
+    at_once = MAX_ROWS // max(len(feed.tokens) for feed in feeds)
+    return (slice(start, start + at_once) for start in range(0, len(feeds), at_once))
 
 
 class NetworkDrafter(AutoDrafter):
@@ -47,12 +53,13 @@ class NetworkDrafter(AutoDrafter):
     def refine(self, requests: Sequence[Request], nodes: int, floor: float, token_seconds: float) -> list[Tree]:
         drafts = [self._begin(request) for request in requests]
         last_doubt = last_surplus = 0.0
+        one_level = self._network.level_by_level
         useful, width = max(floor, _FLOOR_SHARE * self._last_reach), max(_LEAST_WIDTH, nodes // 5)
         worth = min(token_seconds, _MAX_SAVINGS)  # finite even under a fixed budget
         self._credit = min(self._credit + _PROBING_SHARE * worth, 1)
         self._save(_PROBING_SHARE * worth * len(requests))
         for finished in range(_MAX_ROUNDS + 1 if nodes > 1 else 0):
-            found = [draft.expand(nodes, useful, _LEAST_REACH * useful, width) for draft in drafts]
+            found = [draft.expand(nodes, useful, _LEAST_REACH * useful, width, one_level) for draft in drafts]
             doubt, surplus = sum(one[2] for one in found), sum(one[3] for one in found)
             if finished:
                 self._gain = _MEMORY * self._gain + surplus - last_surplus

@@ -50,8 +50,19 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        config = self.config
-        return naming.from_safetensors(read_safetensors(weight_files(self.files)), config)
+        config = self.config  # refuses what cannot run, before the download
+        return naming.from_safetensors(self._stored, config)
+
+    @cached_property
+    def mtp_tensors(self) -> Tensors:
+        """There are none if the model has no MTP layer. Its config cannot tell: fine-tuning often drops the layer."""
+        if not self.config.family.mtp:
+            return Tensors([], {})
+        return (naming.mtp_from_gguf if self.files.gguf else naming.mtp_from_safetensors)(self._stored, self.config)
+
+    @cached_property
+    def _stored(self) -> Tensors:
+        return self.files.gguf.tensors if self.files.gguf else read_safetensors(weight_files(self.files))
 
     @property
     def head_name(self) -> str:

@@ -12,6 +12,7 @@ MAX_EXPERTS, MAX_USED_EXPERTS = 2**16, 16
 MAX_TAPS = 16
 DELTA = "linear_attn"  # in the names of a recurrent layer's tensors
 _HEAD_UNIT = 16  # the kernels' vectors
+_MTP_WINDOW = 2048
 _NOVELTY = 0.75  # fits runs of 2 to 16 tokens through Granite 3.1 1B-A400M to within 6%
 
 
@@ -109,7 +110,7 @@ class ModelConfig:
     logit_scale: float = 1
     experts: Experts | None = None
     delta: DeltaNet | None = None
-    mtp_layers: int = 0  # that follow the others in a GGUF file. They only draft, and are not read
+    mtp_layers: int = 0  # that follow the others in a GGUF file. They only draft
 
     def __post_init__(self) -> None:
         if self.delta and len(self.delta.layers) == self.layers:
@@ -129,6 +130,11 @@ class ModelConfig:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         gates = {"self_attn.gate_proj": queries} if self.family.gated_attention else {}
         return gates | {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+
+    def mtp(self) -> "ModelConfig":
+        """The model's MTP layer. Its window is our own: it bounds the layer's cache, and only drafts can suffer."""
+        experts = self.experts and replace(self.experts, layers=(0,))
+        return replace(self, windows=(_MTP_WINDOW,), experts=experts, delta=None, mtp_layers=0)
 
     def block(self, layers: int) -> "ModelConfig":
         """The Augmenting Block of this model's heads: plain layers, in this model's sizes."""

@@ -20,6 +20,7 @@ class Family:
     qk_norm: bool = False
     gated_attention: bool = False  # its outputs are scaled by sigmoids, whose logits come with the queries
     delta_net: bool = False  # most layers have a Gated DeltaNet in place of attention
+    mtp: bool = False  # a checkpoint may have a layer for multi-token prediction
     shared_expert: bool = False  # beside the routed ones
     output_norms: bool = False  # on the outputs of the attention and the MLP, before they join the residual stream
     scaled_embedding: bool = False  # by the square root of its width

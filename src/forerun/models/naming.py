@@ -15,6 +15,13 @@ from forerun.models.config import DELTA, ModelConfig
 OUT_NORM, DOWN_NORM = "self_attn.out_layernorm", "post_feedforward_layernorm"
 ROUTER, EXPERTS = "mlp.gate", "mlp.experts"  # an expert's number follows the second
 SHARED_EXPERT, SHARED_LOGIT = "mlp.shared_expert", "mlp.shared_expert_gate"
+MTP = "nextn"  # in the names of what an MTP layer has beside a decoder layer's tensors
+_MTP_FROM_SAFETENSORS = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+}
 _FROM_GGUF = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -76,6 +83,22 @@ def from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
         if config.family.gguf_interleaved_rotary and name.endswith(("q_proj.weight", "k_proj.weight")):
             by_name[name] = views.deinterleaved(tensor, config.head_dim)
     return Tensors(tensors.files, by_name)
+
+
+def mtp_from_safetensors(tensors: Tensors, config: ModelConfig) -> Tensors:
+    """Those of the first MTP layer, named as the only layer of `config.mtp()`."""
+    by_name = {}
+    for name, tensor in tensors.by_name.items():
+        if match := re.fullmatch(r"(?:model\.)?mtp\.(?:layers\.0\.(.*)|(\w+)\.weight)", _TEXT_MODEL.sub("", name)):
+            part = match[1] or f"{MTP}.{_MTP_FROM_SAFETENSORS.get(match[2], match[2])}.weight"
+            by_name[f"model.layers.0.{part}"] = tensor
+    return from_safetensors(Tensors(tensors.files, by_name), config.mtp())
+
+
+def mtp_from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
+    layer = f"blk.{config.layers}."
+    own = {name.replace(layer, "blk.0."): tensor for name, tensor in tensors.by_name.items() if name.startswith(layer)}
+    return from_gguf(Tensors(tensors.files, own), config.mtp())
 
 
 def _parsed(name: str) -> tuple[str, str, str]:

@@ -15,6 +15,7 @@ FAMILY = Family(
     partial_rotary=True,
     gated_attention=True,
     delta_net=True,
+    mtp=True,
     text_config=_text_config,
     defaults={
         "vocab_size": 248320,

@@ -10,12 +10,13 @@ from forerun.core.budget import AdaptiveBudget, FixedBudget
 from forerun.core.costs import PassCosts
 from forerun.core.engine import Engine
 from forerun.core.prefixes import PAGE_TOKENS, state_pages
-from forerun.core.protocols import Backend, Drafter, Heads
+from forerun.core.protocols import Backend, Drafter, Heads, Mtp
 from forerun.core.scheduler import Limits
 from forerun.drafters.auto import AutoDrafter
 from forerun.drafters.draft_model import DraftModel
 from forerun.drafters.heads import HeadsDrafter
 from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.mtp import MtpDrafter
 from forerun.drafters.network import NetworkDrafter
 from forerun.drafters.recycling import TEMPLATE, RecyclingDrafter
 from forerun.drafters.table_store import TableName, TableStore, load_starter
@@ -73,9 +74,11 @@ class Builder:
         max_context = min(backend.max_context, held - PAGE_TOKENS) if config.cache_gb else backend.max_context
         heads = backend.load_heads(self.heads) if self.heads else None
         draft = self._draft_model.load(backend, table.tokenizer, config.progress) if self._draft_model else None
+        wants_mtp = config.mtp and config.drafter == "auto" and not (heads or draft or new_drafter)
+        mtp = backend.load_mtp(config.progress) if wants_mtp else None
 
         def load(tenant: str | None, with_table: bool) -> Loaded:
-            drafter = new_drafter(with_table) if new_drafter else self._drafter(backend, heads, draft, with_table)
+            drafter = new_drafter(with_table) if new_drafter else self._drafter(backend, heads, draft, mtp, with_table)
             if not isinstance(drafter, AutoDrafter) or (heads and config.drafter != "auto"):
                 return Loaded(drafter, None)
             if not (drafter.has_table and table.model_label):
@@ -101,11 +104,18 @@ class Builder:
         )
 
     def _drafter(
-        self, backend: Backend[Any], heads: Heads[Any] | None, draft: Backend[Any] | None, with_table: bool
+        self,
+        backend: Backend[Any],
+        heads: Heads[Any] | None,
+        draft: Backend[Any] | None,
+        mtp: Mtp[Any] | None,
+        with_table: bool,
     ) -> Drafter:
         name, vocab_size = self.config.drafter, backend.vocab_size
         if draft:
             return NetworkDrafter(vocab_size, DraftModel(draft, vocab_size), table=with_table)
+        if mtp:
+            return MtpDrafter(mtp, table=with_table)
         if heads:
             return HeadsDrafter(vocab_size, heads, alone=name != "auto", table=with_table)
         if name == "auto":

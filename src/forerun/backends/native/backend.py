@@ -1,5 +1,6 @@
 """The engine's Backend, on the C++ transformer."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,11 +8,13 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.native.heads import NativeHeads
+from forerun.backends.native.mtp import NativeMtp
 from forerun.backends.native.parts import rows_of
+from forerun.backends.native.plan import plan_parts
 from forerun.backends.native.weights import PackedWeights
 from forerun.core.protocols import Backend, Feed, Logits, TopK
 from forerun.core.sampling import Floats
-from forerun.errors import InputError
+from forerun.errors import InputError, ModelError
 from forerun.heads.files import TrainedHeads
 from forerun.models.checkpoint import Checkpoint
 
@@ -43,7 +46,8 @@ class NativeBackend(Backend[_native.KvCache]):
             self.cpu = cpu or _native.Cpu(isa, threads)
         except RuntimeError as error:
             raise InputError(f"cannot start {threads} threads: {error}") from None
-        self.weights = weights = PackedWeights(checkpoint, quant, self.cpu, progress)
+        label, parts = f"{checkpoint.files.label}-{quant}", plan_parts(checkpoint, quant)
+        self.weights = weights = PackedWeights(label, parts, checkpoint.tensors, self.cpu, progress)
         head = weights.matrix("head")
         if shortlist is not None:
             with weights.reading():
@@ -69,7 +73,19 @@ class NativeBackend(Backend[_native.KvCache]):
         return f"{self.isa}, {self.threads} threads, {stored if self.quant == 'none' else f'quant {self.quant}'}"
 
     def weights_read(self, rows: int) -> float:
-        return self.weights.bytes_read(rows) / self.weights.bytes_read()
+        return self.bytes_read(rows) / self.bytes_read()
+
+    def bytes_read(self, rows: int = 1) -> float:
+        experts = self._checkpoint.config.experts
+        return self.weights.bytes_read(experts.read_by(rows) / experts.count if experts else 1)
+
+    def load_mtp(self, progress: bool) -> NativeMtp | None:
+        try:
+            if self._checkpoint.mtp_tensors.by_name:
+                return NativeMtp(self._checkpoint, self.quant, self.cpu, self.weights, progress)
+        except ModelError as error:  # the model itself can do without
+            warnings.warn(f"the model's MTP layer does not draft: {error}", stacklevel=2)
+        return None
 
     def load_heads(self, heads: TrainedHeads) -> NativeHeads:
         checkpoint = self._checkpoint

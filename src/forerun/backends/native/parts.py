@@ -156,6 +156,9 @@ class PackedParts:
         self.types = sorted({part.stored for part in matrices})
         self.quantised = any(part.format.value >= Format.q8.value for part in matrices)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._parts
+
     def part(self, name: str) -> Part:
         part = self._parts[name]
         assert isinstance(part, Part)
@@ -171,7 +174,7 @@ class PackedParts:
     def _pieces(self, name: str) -> list[_native.PackedMatrix]:
         return [self.matrix(piece) for piece in (name, f"{name}.1", f"{name}.2", f"{name}.3") if piece in self._parts]
 
-    def _vector(self, name: str) -> Floats:
+    def vector(self, name: str) -> Floats:
         return self._packed.get(name, np.empty(0, np.uint8)).view(np.float32)
 
     def _add_experts(self, layers: _native.Layers, layer: int, experts: Experts) -> None:
@@ -194,10 +197,10 @@ class PackedParts:
             value_dim=delta.value_dim,
             taps=delta.taps,
             tiled=delta.tiled,
-            convolution=self._vector(f"{layer}.convolution"),
-            rates=self._vector(f"{layer}.rates"),
-            step_bias=self._vector(f"{layer}.step_bias"),
-            norm=self._vector(f"{layer}.head_norm"),
+            convolution=self.vector(f"{layer}.convolution"),
+            rates=self.vector(f"{layer}.rates"),
+            step_bias=self.vector(f"{layer}.step_bias"),
+            norm=self.vector(f"{layer}.head_norm"),
         )
 
     def layers(self, config: ModelConfig) -> _native.Layers:
@@ -220,16 +223,16 @@ class PackedParts:
             layers.add(
                 attention_norm=self.gains(f"{layer}.qkv"),
                 qkv=self._pieces(f"{layer}.qkv"),
-                qkv_bias=self._vector(f"{layer}.qkv_bias"),
-                query_norm=self._vector(f"{layer}.query_norm"),
-                key_norm=self._vector(f"{layer}.key_norm"),
+                qkv_bias=self.vector(f"{layer}.qkv_bias"),
+                query_norm=self.vector(f"{layer}.query_norm"),
+                key_norm=self.vector(f"{layer}.key_norm"),
                 window=window,
                 out=self.matrix(f"{layer}.out"),
-                out_norm=self._vector(f"{layer}.out_norm"),
+                out_norm=self.vector(f"{layer}.out_norm"),
                 mlp_norm=self.gains(f"{layer}.gate_up"),
                 gate_up=self._pieces(f"{layer}.gate_up"),
                 down=self.matrix(f"{layer}.down"),
-                down_norm=self._vector(f"{layer}.down_norm"),
+                down_norm=self.vector(f"{layer}.down_norm"),
             )
             if config.experts and layer in config.experts.layers:
                 self._add_experts(layers, layer, config.experts)

@@ -10,7 +10,7 @@ from forerun.checkpoint.tensors import FLOATS, Tensors
 from forerun.errors import InputError, ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.config import DELTA, DeltaNet, Experts, ModelConfig
-from forerun.models.naming import DOWN_NORM, EXPERTS, OUT_NORM, ROUTER, SHARED_EXPERT, SHARED_LOGIT
+from forerun.models.naming import DOWN_NORM, EXPERTS, MTP, OUT_NORM, ROUTER, SHARED_EXPERT, SHARED_LOGIT
 
 _MIXER_NORM, _MLP_NORM = "input_layernorm", "post_attention_layernorm"
 
@@ -121,6 +121,18 @@ def plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, quant: str) 
         for layer in range(config.layers)
         for name, part in _LayerPlan(config, tensors, f"{prefix}.{layer}.", quant).layer(layer).items()
     }
+
+
+def plan_mtp(config: ModelConfig, tensors: Tensors, quant: str) -> Parts:
+    plan, hidden = _LayerPlan(config, tensors, "model.layers.0.", quant), config.hidden
+    norms = {"embedding_norm": "enorm", "state_norm": "hnorm"}
+    if f"{plan.within}{MTP}.shared_head_norm.weight" in tensors.by_name:
+        norms["final_norm"] = "shared_head_norm"
+    return (
+        plan.vectors(**{name: (f"{MTP}.{tensor}.weight", hidden) for name, tensor in norms.items()})
+        | plan.matrix("join", {f"{MTP}.eh_proj": hidden}, 2 * hidden)
+        | plan_layers(config, tensors, "model.layers", quant)
+    )
 
 
 def tensors_in(parts: Mapping[str, Part | Vector]) -> set[str]:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from forerun import _native, storage
 from forerun.backends.native.parts import PackedParts, Part
-from forerun.backends.native.plan import plan_parts
+from forerun.backends.native.plan import Parts
 from forerun.backends.native.weights_file import MappedWeights, with_huge_pages, write_weights
+from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Checkpoint
 
 _MAGIC = b"forerun weights 3\n"  # a new layout or quantiser takes a new number, and old files are made again
 _ALIGNMENT = 4096
@@ -25,16 +25,15 @@ def stored_weights(label: str = "*") -> list[Path]:
 
 
 class PackedWeights(PackedParts):
-    def __init__(self, checkpoint: Checkpoint, quant: str, cpu: _native.Cpu, progress: bool) -> None:
-        self._parts, self._tensors = plan_parts(checkpoint, quant), checkpoint.tensors
-        self._experts = checkpoint.config.experts
+    def __init__(self, label: str, parts: Parts, tensors: Tensors, cpu: _native.Cpu, progress: bool) -> None:
+        self._parts, self._tensors = parts, tensors
         offsets: dict[str, int] = {}
         self._size = _ALIGNMENT
         for name, part in self._parts.items():
             offsets[name] = self._size
             self._size += part.size + -part.size % _ALIGNMENT
         self._header = _MAGIC + hashlib.sha256(repr((self._tensors.revision, self._parts)).encode()).digest()
-        self.path = storage.home() / "weights" / f"{checkpoint.files.label}-{quant}.bin"
+        self.path = storage.home() / "weights" / f"{label}.bin"
         mapped = self._find() or self._store(cpu, progress)
         self.bytes = mapped.bytes if mapped else self._in_memory(cpu, progress)
         # Whatever computes with the weights does so within this.
@@ -43,9 +42,8 @@ class PackedWeights(PackedParts):
             self._parts, {name: self.bytes[offsets[name] :][: part.size] for name, part in self._parts.items()}
         )
 
-    def bytes_read(self, rows: int = 1) -> float:
-        """By a pass: all but the experts that no row chooses, and an embedding that is not also the head."""
-        share = self._experts.read_by(rows) / self._experts.count if self._experts else 1
+    def bytes_read(self, share: float) -> float:
+        """By a pass that reads this share of the experts. An embedding that is not also the head is left out."""
         return sum(
             part.size * (share if isinstance(part, Part) and part.experts else 1)
             for name, part in self._parts.items()

@@ -1,0 +1,47 @@
+#include "models/mtp.h"
+
+#include "checks.h"
+
+namespace forerun {
+
+Mtp::Mtp(DecoderStack body, MtpWeights weights) : body_(std::move(body)), weights_(std::move(weights)) {
+  int width = body_.width();
+  bool fits = weights_.embedding.inputs == width && weights_.head.inputs == width &&
+              weights_.join.inputs == 2 * width && weights_.join.outputs == width && cache_shape().layers > 0;
+  for (auto* gains : {&weights_.embedding_norm, &weights_.state_norm, &weights_.final_norm}) {
+    fits &= std::ssize(*gains) == width;
+    *gains = padded_gains(*gains);
+  }
+  require(fits, "the MTP layer does not fit the model's shape");
+}
+
+void Mtp::forward(const std::vector<TreeInput>& trees, std::span<const float> states, std::span<const int> panels,
+                  std::span<float> logits, std::span<float> next_states) {
+  body_.begin(trees, weights_.embedding.outputs);
+  size_t width = body_.width(), outputs = body_.n_outputs(), stride = panels.size() * kPanel;
+  require(states.size() == body_.rows() * width, "each new node needs one state");
+  require(logits.size() == outputs * stride && next_states.size() == outputs * width,
+          "the buffers do not fit the output nodes");
+  require_tokens(panels, ceil_div(weights_.head.outputs, kPanel));
+
+  std::vector<int> tokens = new_tokens(trees);
+  Linear& linear = body_.linear;
+  joined_.reserve(body_.rows(), 2 * width);
+  linear.pool.run(body_.rows(), [&](int row, int) {
+    linear.kernels.unpack_row(weights_.embedding, tokens[row], body_.hidden[row]);
+    normalise(body_.hidden[row], weights_.embedding_norm, joined_[row]);
+    normalise(&states[row * width], weights_.state_norm, joined_[row] + width);
+  });
+  linear(joined_, body_.rows(), nullptr, weights_.join, Epilogue::store, body_.hidden);
+  body_.run(trees, DecoderStack::Finish::output_nodes, [] {});
+  for (size_t row = 0; row < outputs; ++row)
+    normalise(body_.outputs[row], weights_.final_norm, &next_states[row * width]);
+  linear.chosen(body_.outputs, outputs, weights_.final_norm.data(), weights_.head, panels, {logits.data(), stride});
+}
+
+void Mtp::normalise(const float* in, const std::vector<float>& gains, float* out) {
+  float factor = body_.linear.kernels.inverse_rms(in, body_.width(), body_.linear.epsilon);
+  for (int i = 0; i < body_.width(); ++i) out[i] = in[i] * factor * gains[i];
+}
+
+}  // namespace forerun
