@@ -141,29 +141,6 @@ void return_large_blocks() {
 #endif
 }
 
-using RotaryParts = std::tuple<std::vector<float>, float>;
-
-void make_layers(Layers* self, int hidden, int heads, int kv_heads, int head_dim, int max_context, float epsilon,
-                 float attention_scale, float residual_scale, bool gated_attention, Activation activation,
-                 RotaryParts rotary, RotaryParts window_rotary, bool half_cache) {
-  auto of = [](const RotaryParts& parts) { return Rotary{std::get<0>(parts), std::get<1>(parts)}; };
-  new (self) Layers{{},
-                    {hidden,
-                     heads,
-                     kv_heads,
-                     head_dim,
-                     max_context,
-                     epsilon,
-                     attention_scale,
-                     activation,
-                     of(rotary),
-                     of(window_rotary),
-                     {},
-                     residual_scale,
-                     gated_attention},
-                    half_cache};
-}
-
 }  // namespace
 
 Cpu::Cpu(const std::string& isa, int threads, bool spin)
@@ -171,38 +148,6 @@ Cpu::Cpu(const std::string& isa, int threads, bool spin)
 
 PackedMatrix::PackedMatrix(Array<const uint8_t, 1> data, Format format, int outputs, int inputs)
     : memory(data), view(matrix_in(data.data(), data.size(), format, outputs, inputs)) {}
-
-void Layers::add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm,
-                 Gains key_norm, int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
-                 const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm) {
-  weights.layers.push_back({copy_of(attention_norm), retain(qkv), copy_of(qkv_bias), copy_of(query_norm),
-                            copy_of(key_norm), window, retain(out), copy_of(out_norm), copy_of(mlp_norm),
-                            retain(gate_up), retain(down), copy_of(down_norm)});
-}
-
-Layer& Layers::last() {
-  require(!weights.layers.empty(), "there is no layer yet");
-  return weights.layers.back();
-}
-
-void Layers::add_router(Gains norm, const PackedMatrix& matrix, int used, bool normalised) {
-  last().router = {copy_of(norm), retain(matrix), used, normalised};
-}
-
-void Layers::add_shared_expert(const PackedMatrix& logit, Gains norm, const std::vector<PackedMatrix>& gate_up,
-                               const PackedMatrix& down) {
-  require(last().router.has_value(), "a shared expert needs a router");
-  last().router->shared = {retain(logit), copy_of(norm), retain(gate_up), retain(down)};
-}
-
-void Layers::add_delta_net(int key_heads, int value_heads, int key_dim, int value_dim, int taps, bool tiled,
-                           Gains convolution, Gains rates, Gains step_bias, Gains norm) {
-  last().delta = {{key_heads, value_heads, key_dim, value_dim, taps, tiled},
-                  copy_of(convolution),
-                  copy_of(rates),
-                  copy_of(step_bias),
-                  copy_of(norm)};
-}
 
 std::vector<TreeInput> trees_of(Feeds feeds) {
   std::vector<TreeInput> trees;
@@ -213,6 +158,7 @@ std::vector<TreeInput> trees_of(Feeds feeds) {
 
 void bind_cpu(nb::module_& module) {
   module.attr("PANEL") = kPanel;
+  module.attr("REWIND") = kRewind;
   nb::enum_<Format>(module, "Format")
       .value("f32", Format::f32)
       .value("f16", Format::f16)
@@ -223,10 +169,14 @@ void bind_cpu(nb::module_& module) {
       .value("q4_1", Format::q4_1)
       .value("q5_0", Format::q5_0)
       .value("q5_1", Format::q5_1)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("mxfp4", Format::mxfp4)
+      .value("iq4_xs", Format::iq4_xs)
+      .value("q2_k", Format::q2_k)
+      .value("q3_k", Format::q3_k)
       .value("q4_k", Format::q4_k)
       .value("q5_k", Format::q5_k)
       .value("q6_k", Format::q6_k);
-  nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
   module.def("packed_bytes", checked_bytes);
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("return_large_blocks", return_large_blocks);
@@ -251,17 +201,8 @@ void bind_cpu(nb::module_& module) {
       .def_prop_ro("length", &KvCache::length)
       .def_prop_ro("bytes", &KvCache::bytes)
       .def_prop_ro("state_bytes", [](const KvCache& cache) { return cache.recurrent.bytes(); })
-      .def_prop_ro("token_bytes", &KvCache::token_bytes);
-  nb::class_<Layers>(module, "Layers")
-      .def("__init__", make_layers, "hidden"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "max_context"_a, "epsilon"_a,
-           "attention_scale"_a, "residual_scale"_a, "gated_attention"_a, "activation"_a, "rotary"_a, "window_rotary"_a,
-           "half_cache"_a)
-      .def("add", &Layers::add, "attention_norm"_a, "qkv"_a, "qkv_bias"_a, "query_norm"_a, "key_norm"_a, "window"_a,
-           "out"_a, "out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a)
-      .def("add_router", &Layers::add_router, "norm"_a, "matrix"_a, "used"_a, "normalised"_a)
-      .def("add_shared_expert", &Layers::add_shared_expert, "logit"_a, "norm"_a, "gate_up"_a, "down"_a)
-      .def("add_delta_net", &Layers::add_delta_net, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a,
-           "taps"_a, "tiled"_a, "convolution"_a, "rates"_a, "step_bias"_a, "norm"_a);
+      .def_prop_ro("earliest", &KvCache::earliest)
+      .def("token_bytes", &KvCache::token_bytes, "sliding"_a);
 }
 
 }  // namespace forerun

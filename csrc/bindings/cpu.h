@@ -1,4 +1,4 @@
-// What the bindings of models and of heads share: threads, and weights that Python owns.
+// What the bindings of models, heads and MTP layers share: threads, and weights that Python owns.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -59,17 +59,6 @@ class MatrixRefs {
 
 // The weights of a DecoderStack.
 struct Layers {
-  void add(Gains attention_norm, const std::vector<PackedMatrix>& qkv, Gains qkv_bias, Gains query_norm, Gains key_norm,
-           int window, const PackedMatrix& out, Gains out_norm, Gains mlp_norm,
-           const std::vector<PackedMatrix>& gate_up, const PackedMatrix& down, Gains down_norm);
-  // These complete the layer that was added last.
-  void add_router(Gains norm, const PackedMatrix& matrix, int used, bool normalised);
-  void add_shared_expert(const PackedMatrix& logit, Gains norm, const std::vector<PackedMatrix>& gate_up,
-                         const PackedMatrix& down);
-  void add_delta_net(int key_heads, int value_heads, int key_dim, int value_dim, int taps, bool tiled,
-                     Gains convolution, Gains rates, Gains step_bias, Gains norm);
-  Layer& last();
-
   DecoderStack on(Cpu& cpu) const { return {weights, half_cache, cpu.kernels, cpu.pool}; }
 
   MatrixRefs retain;

@@ -13,15 +13,16 @@ namespace {
 class Model {
  public:
   Model(Cpu& cpu, const Layers& layers, const PackedMatrix& embedding, float embedding_scale, Gains final_norm,
-        const PackedMatrix& head)
+        const PackedMatrix& head, float logit_cap)
       : cpu_(cpu),
         retain_(layers.retain),
-        transformer_(layers.on(cpu), retain_(embedding), embedding_scale, copy_of(final_norm), retain_(head)) {}
+        transformer_(layers.on(cpu), retain_(embedding), embedding_scale, copy_of(final_norm), retain_(head),
+                     logit_cap) {}
 
   KvCache* open() const { return new KvCache(transformer_.cache_shape()); }
   int logits_stride() const { return transformer_.logits_stride(); }
 
-  void forward(Feeds feeds, Array<float, 2> logits) {
+  void forward(Feeds feeds, Array<float, 2> logits, bool all_states) {
     std::vector<TreeInput> trees = trees_of(std::move(feeds));
     auto polled = std::chrono::steady_clock::now();
     auto let_ctrl_c_in = [&] {
@@ -30,7 +31,8 @@ class Model {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
       polled = std::chrono::steady_clock::now();
     };
-    cpu_.exclusively([&] { transformer_.forward(trees, {logits.data(), logits.size()}, let_ctrl_c_in); });
+    auto finish = all_states ? DecoderStack::Finish::all_nodes : DecoderStack::Finish::output_nodes;
+    cpu_.exclusively([&] { transformer_.forward(trees, {logits.data(), logits.size()}, let_ctrl_c_in, finish); });
   }
 
   void states(Array<float, 2> out) {
@@ -51,11 +53,12 @@ class Model {
 
 void bind_model(nb::module_& module) {
   nb::class_<Model>(module, "Model")
-      .def(nb::init<Cpu&, const Layers&, const PackedMatrix&, float, Gains, const PackedMatrix&>(), "cpu"_a, "layers"_a,
-           "embedding"_a, "embedding_scale"_a, "final_norm"_a, "head"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<Cpu&, const Layers&, const PackedMatrix&, float, Gains, const PackedMatrix&, float>(), "cpu"_a,
+           "layers"_a, "embedding"_a, "embedding_scale"_a, "final_norm"_a, "head"_a, "logit_cap"_a,
+           nb::keep_alive<1, 2>())
       .def_prop_ro("logits_stride", &Model::logits_stride)
       .def("open", &Model::open)
-      .def("forward", &Model::forward, "batch"_a, "logits"_a.noconvert())
+      .def("forward", &Model::forward, "batch"_a, "logits"_a.noconvert(), "all_states"_a = true)
       .def("states", &Model::states, "out"_a.noconvert())
       .def("commit", &Model::commit);
 }

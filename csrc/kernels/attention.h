@@ -29,7 +29,7 @@ inline void store_kv(const HeadCache& cache, int slot, const float* key, const f
 
 // Turns the scores from `start` up to `count` into weights that are not yet normalised, and returns their sum.
 // Those before get a weight of exactly zero, so it does not matter how many of them a pass takes in.
-inline float exponentiate(float* scores, int start, int count) {
+inline float exponentiate(float* scores, int start, int count, const float* sink) {
   int first = start / kPanel * kPanel;
   for (int i = first; i < start; ++i) scores[i] = -kInfinity;
   for (int i = count; i < round_up(count, kPanel); ++i) scores[i] = -kInfinity;
@@ -42,7 +42,7 @@ inline float exponentiate(float* scores, int start, int count) {
     total = total + weights;
   }
   for (int i = 0; i < start; ++i) scores[i] = 0;
-  return sum_of(total);
+  return sink ? sum_of(total) + first_lane(exp(splat(*sink) - peak)) : sum_of(total);
 }
 
 template <class T>
@@ -121,7 +121,8 @@ class TreeAttention {
       int length = trace(query, prefix, path);
       for (int depth = prefix; depth < length; ++depth) scores[tree_.past + depth] = scores[tree_.past + path[depth]];
       int seen = tree_.past + length;
-      scores[stride_ - 1] = exponentiate(scores, job_.window ? most(0, seen - job_.window) : 0, seen);
+      const float* sink = job_.sinks ? job_.sinks + (job_.first_query + query) % job_.group : nullptr;
+      scores[stride_ - 1] = exponentiate(scores, job_.window ? most(0, seen - job_.window) : 0, seen, sink);
     }
   }
 

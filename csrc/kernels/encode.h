@@ -9,7 +9,8 @@
 // The bounds cost precision. The Hadamard transform wins back more, by spreading a block's outliers.
 //
 // In the K formats a span has one scale, and what shares a factor has a product that fits 16 bits whatever the
-// weights are. That bound rarely matters: the inputs must all be about as large as the span's largest.
+// weights are. That bound rarely matters: the inputs must all be about as large as the span's largest. Only the
+// codes of iq4_xs are too wide for it.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -92,7 +93,8 @@ inline float span_step(const Vector (&blocks)[kSpan][2], Format format) {
       mass = max(
           mass, (sum_across<8, 4, 2, 1>(abs(low) + abs(high)) + abs(sum_across<8, 4, 2, 1>(low + high))) * splat(0.5f));
   }
-  int largest_level = has_halves(format) ? code_zero(format) : (1 << code_bits(format)) - 1;
+  if (has_wide_codes(format)) return max_of(peak) * (1.f / 127);
+  int largest_level = code_zero(format) ? code_zero(format) : (1 << code_bits(format)) - 1;
   float most_mass = 32767 / largest_level - kBlock / 2 - 1;  // rounding adds up to a half to each
   return most(max_of(peak) * (1.f / 127), first_lane(mass) / most_mass);
 }
@@ -105,14 +107,15 @@ inline void encode_span(const float* in, const float* gain, Format format, int f
   for (int i = 0; i < kSpan; ++i) {
     Vector halves[2] = {round(blocks[i][0] * inverse), round(blocks[i][1] * inverse)};
     int32_t values[kBlock], sums[kPanel];
-    for (int half = 0; half < 2; ++half) {
-      store(values + half * kPanel, halves[half]);
-      if (!has_halves(format)) continue;
-      store(sums, sum_across<8, 4, 1>(halves[half]));
-      input.offsets[2 * i + half] = offset_for(format, sums[0], sums[2]);
-    }
+    for (int half = 0; half < 2; ++half) store(values + half * kPanel, halves[half]);
     narrow(values, input.values + i * kBlock);
-    if (has_minimum(format)) input.sums[i] = static_cast<int>(sum_of(halves[0] + halves[1]));
+    for (int half = 0; half <= has_halves(format); ++half) {
+      store(sums, sum_across<8, 4, 1>(has_halves(format) ? halves[half] : halves[0] + halves[1]));
+      if (has_minimum(format))
+        input.sums[has_halves(format) ? 2 * i + half : i] = sums[0] + sums[2];
+      else
+        input.offsets[2 * i + half] = offset_for(format, sums[0], sums[2]);
+    }
   }
 }
 

@@ -14,6 +14,18 @@ inline Vector activate(Activation activation, Vector x) {
   return x / (splat(1) + exp(splat(0) - argument));
 }
 
+inline Vector gated_by(Activation activation, Vector gate, Vector value) {
+  if (activation != Activation::clamped_swiglu) return value * activate(activation, gate);
+  constexpr float kLimit = 7, kSteepness = 1.702f;
+  gate = min(gate, splat(kLimit));
+  return (clamp(value, -kLimit, kLimit) + splat(1)) * (gate / (splat(1) + exp(gate * splat(-kSteepness))));
+}
+
+inline Vector soft_capped(Vector value, float cap) {
+  Vector power = exp(value * splat(-2 / cap));
+  return (splat(1) - power) / (splat(1) + power) * splat(cap);
+}
+
 // PanelSums(product, panel, first row, rows, sums) adds those rows' products to `sums`.
 template <auto PanelSums>
 void fill_panel(const Product& product, int panel) {
@@ -31,9 +43,13 @@ void fill_panel(const Product& product, int panel) {
     for (int row = 0; row < count; ++row) {
       float* out = product.out + (first + row) * product.stride + panel * kPanel;
       Vector scale = splat(product.rows.scales[first + row]);
-      Vector value = sums[row] * scale;
+      auto biased = [&](Vector sum, const float* bias) {
+        return bias ? sum * scale + load(bias + source * kPanel) : sum * scale;
+      };
+      Vector value = biased(sums[row], product.bias);
       if (gated || product.epilogue == Epilogue::gate_by_out)
-        value = value * activate(product.activation, gated ? gates[row] * scale : load(out));
+        value = gated_by(product.activation, gated ? biased(gates[row], product.gate_bias) : load(out), value);
+      if (product.epilogue == Epilogue::soft_cap) value = soft_capped(value, product.cap);
       store(out, product.epilogue == Epilogue::add ? load(out) + value : value);
     }
   }

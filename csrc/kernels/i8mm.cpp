@@ -25,7 +25,7 @@ template <Format Kind, int Eight = 0>
 [[gnu::always_inline]] inline void pair_up(const IntegerBlock& block, int part, PairedBlock& out) {
   int8x16_t quads[2] = {codes_of<Kind, 2 * Eight>(block, part), codes_of<Kind, 2 * Eight + 1>(block, part)};
   auto levels = [&](int i) {
-    return vreinterpretq_s32_s8(code_bits(Kind) == 8 ? quads[i] : vsubq_s8(quads[i], vdupq_n_s8(code_zero(Kind))));
+    return vreinterpretq_s32_s8(loads_levels(Kind) ? quads[i] : vsubq_s8(quads[i], vdupq_n_s8(code_zero(Kind))));
   };
   Ints even = vtrn1q_s32(levels(0), levels(1)), odd = vtrn2q_s32(levels(0), levels(1));
   if constexpr (Eight + 1 < kEights) pair_up<Kind, Eight + 1>(block, part, out);
@@ -89,7 +89,7 @@ template <Format Kind, int Rows>
 
 struct PairedSpan {
   PairedBlock levels[kSpan];
-  Ints factors[kFactors][kParts], paired_factors[kFactors][kPairs];
+  Ints factors[kFactors][kParts], paired_factors[2 * kSpan][kPairs];
 };
 
 template <Format Kind, int Rows>
@@ -101,7 +101,7 @@ template <Format Kind, int Rows>
 #pragma GCC unroll 16
     for (int i = 0; i < kTwos * kPairs; ++i)
       totals[i % kTwos][i / kTwos] =
-          add_scaled(totals[i % kTwos][i / kTwos], dots[i % kTwos][i / kTwos], factors[i / kTwos]);
+          add_block<Kind>(totals[i % kTwos][i / kTwos], dots[i % kTwos][i / kTwos], factors[i / kTwos]);
   };
 #pragma GCC unroll 1
   for (int index = 0; index < kSpan; ++index) {
@@ -130,7 +130,7 @@ void paired_panel(const Product& product, int panel, int first, int count, Vecto
     pair_up<Kind>(block, blocks, span.levels);
     if constexpr (has_spans(Kind)) {
       expand_factors<Kind>(block, span.factors);
-      for (int i = 0; i < (has_halves(Kind) ? kFactors : kSpan); ++i)
+      for (int i = 0; i < scale_factors(Kind); ++i)
         for (int part = 0; part < kParts; ++part) {
           Ints factors = span.factors[i][part];
           span.paired_factors[i][2 * part] = vuzp1q_s32(factors, factors);

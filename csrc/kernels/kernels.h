@@ -22,9 +22,11 @@ enum class Epilogue {
   add,          // out += product
   gate,         // out = activation(even panel) * odd panel
   gate_by_out,  // out = activation(out) * product
+  soft_cap,     // out = cap * tanh(product / cap)
 };
 
-enum class Activation { silu, gelu_tanh };
+// The last is gpt-oss's: it bounds both factors, steepens the sigmoid, and adds 1 to what is gated.
+enum class Activation { silu, gelu_tanh, clamped_swiglu };
 
 struct Product {
   Matrix weights;
@@ -34,6 +36,8 @@ struct Product {
   size_t stride;
   Activation activation = Activation::silu;
   int first_panel = 0;  // of the whole matrix's outputs, the one that goes to the start of `out`
+  const float *bias = nullptr, *gate_bias = nullptr;  // [output], in whole panels; the second for Epilogue::gate
+  float cap = 0;
 };
 
 // One layer's and one KV head's share of a cache.
@@ -74,8 +78,9 @@ enum class Stage { all, score, weigh, mix };
 struct Attention {
   HeadCache cache;
   TreeLayout tree;
-  int window;   // how many positions a query sees, its own included; 0 for all
-  float scale;  // of the scores
+  int window;          // how many positions a query sees, its own included; 0 for all
+  float scale;         // of the scores
+  const float* sinks;  // [group]: the score of one more key, whose value is zero. It may be null
   int group, first_query, query_count;
   int first_node;        // that has a row in `queries` and `out`
   const float* queries;  // [node][query_stride], at the group's first head
@@ -98,7 +103,7 @@ struct DeltaStep {
   float* out;
 };
 
-enum class Gate { sigmoid, silu };
+enum class Gate { sigmoid, silu, gelu_tanh };
 
 constexpr int kMaxRows = 1024;   // in one pass
 constexpr int kMaxQueries = 24;  // in one Attention

@@ -3,6 +3,8 @@
 
 #include "kernels/encode.h"
 #include "kernels/kernels.h"
+#include "kernels/scales.h"
+#include "kernels/tile.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -141,6 +143,25 @@ inline float lane_of(Vector values, int lane) {
   return lanes[lane];
 }
 
+template <Format Kind>
+void unpack_integers(const Matrix& matrix, size_t index, int lane, float* out) {
+  IntegerBlock block = integer_block(matrix, index);
+  float unit = lane_of(scales_of(Kind, block), lane);
+  float offset = has_minimum(Kind) ? lane_of(load(block.scales + kPanel), lane) : 0;
+  for (int half = 0; half < 2; ++half) {
+    int which = has_halves(Kind) ? index % kSpan * 2 + half : index % kSpan;
+    float scale = has_spans(Kind) ? unit * factor(Kind, block, lane, which) : unit, minimum = 0;
+    if (has_minimum(Kind))
+      minimum = has_spans(Kind) ? -offset * factor(Kind, block, lane, scale_factors(Kind) + which)
+                                : offset + scale * code_zero(Kind);
+    for (int i = half * kPanel; i < (half + 1) * kPanel; ++i) out[i] = scale * level(Kind, block, lane, i) + minimum;
+  }
+  if (Kind != Format::q8) return;
+  Vector halves[2] = {load(out), load(out + kPanel)};
+  transform(halves);
+  for (int half = 0; half < 2; ++half) store(out + half * kPanel, halves[half] * splat(1.f / kBlock));
+}
+
 inline void unpack_block(const Matrix& matrix, size_t index, int lane, float* out) {
   auto copy = [&](const auto& block) {
     for (int i = 0; i < kBlock; ++i) out[i] = lane_of(load(block.values[i]), lane);
@@ -148,22 +169,7 @@ inline void unpack_block(const Matrix& matrix, size_t index, int lane, float* ou
   if (matrix.format == Format::f32) return copy(float_block<float>(matrix, index));
   if (matrix.format == Format::f16) return copy(float_block<Half>(matrix, index));
   if (matrix.format == Format::bf16) return copy(float_block<BFloat>(matrix, index));
-  IntegerBlock block = integer_block(matrix, index);
-  Format format = matrix.format;
-  float scale = lane_of(load(block.scales), lane);
-  float minimum = has_minimum(format) ? lane_of(load(block.scales + kPanel), lane) : 0;
-  if (has_minimum(format))
-    minimum = has_spans(format) ? -minimum * factor(format, block, lane, kSpan + index % kSpan)
-                                : minimum + scale * code_zero(format);
-  for (int i = 0; i < kBlock; ++i) {
-    int which = has_halves(format) ? index % kSpan * 2 + i / kPanel : index % kSpan;
-    out[i] =
-        scale * (has_spans(format) ? factor(format, block, lane, which) : 1) * level(format, block, lane, i) + minimum;
-  }
-  if (matrix.format != Format::q8) return;
-  Vector halves[2] = {load(out), load(out + kPanel)};
-  transform(halves);
-  for (int half = 0; half < 2; ++half) store(out + half * kPanel, halves[half] * splat(1.f / kBlock));
+  with_integer_format(matrix.format, [&]<Format Kind>() { unpack_integers<Kind>(matrix, index, lane, out); });
 }
 
 inline void unpack_row(const Matrix& matrix, int row, float* out) {

@@ -1,4 +1,4 @@
-// The kernels of a Gated DeltaNet layer, and the gate that attention has beside it.
+// The kernels of a Gated DeltaNet layer, and the gates that other layers have too.
 #pragma once
 
 #include "kernels/epilogue.h"
@@ -44,7 +44,9 @@ inline void delta_step(DeltaStep step) {
 inline void gate(float* values, const float* gates, int size, Gate kind) {
   for (int i = 0; i < size; i += kPanel) {
     Vector x = load_some(gates + i, size - i, 0);
-    store(values + i, load(values + i) * ((kind == Gate::silu ? x : splat(1)) / (splat(1) + exp(splat(0) - x))));
+    Vector factor = kind == Gate::sigmoid ? splat(1) / (splat(1) + exp(splat(0) - x))
+                                          : activate(kind == Gate::silu ? Activation::silu : Activation::gelu_tanh, x);
+    store(values + i, load(values + i) * factor);
   }
 }
 

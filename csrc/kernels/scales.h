@@ -6,10 +6,14 @@
 
 namespace forerun::FORERUN_ISA {
 
+[[gnu::always_inline]] inline Vector scales_of(Format format, const IntegerBlock& block) {
+  return format == Format::mxfp4 ? load(reinterpret_cast<const Power*>(block.scales)) : load(block.scales);
+}
+
 template <Format Kind>
 class Scales {
  public:
-  [[gnu::always_inline]] explicit Scales(const IntegerBlock& block) : scale_(load(block.scales)) {
+  [[gnu::always_inline]] explicit Scales(const IntegerBlock& block) : scale_(scales_of(Kind, block)) {
     if (!has_minimum(Kind)) return;
     Vector minimum = load(block.scales + kPanel);
     minimum_ = has_spans(Kind) ? splat(0) - minimum : fma(scale_, splat(code_zero(Kind)), minimum);
@@ -22,7 +26,8 @@ class Scales {
   [[gnu::always_inline]] Vector add_span(Vector sum, const Ints (&totals)[kParts], const SpanInput& input,
                                          const Ints (&factors)[kFactors][kParts]) const {
     Vector sums{};
-    if (has_minimum(Kind)) sums = by_part([&](int p) { return to_floats(weighted_sums(factors, p, input.sums)); });
+    if constexpr (has_minimum(Kind))
+      sums = by_part([&](int p) { return to_floats(weighted_sums<Kind>(factors, p, input.sums)); });
     return add(sum, totals, sums, input.scale);
   }
 

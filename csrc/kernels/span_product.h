@@ -25,7 +25,7 @@ template <Format Kind, int First, int End, int Rows>
   dot<Kind, First, End>(block, inputs, index, dots);
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row)
-    for (int p = 0; p < kParts; ++p) totals[row][p] = add_scaled(totals[row][p], dots[row][p], factors[p]);
+    for (int p = 0; p < kParts; ++p) totals[row][p] = add_block<Kind>(totals[row][p], dots[row][p], factors[p]);
 }
 
 template <Format Kind, int Rows>

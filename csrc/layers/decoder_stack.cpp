@@ -6,46 +6,35 @@
 #include "checks.h"
 
 namespace forerun {
-namespace {
-
-constexpr int kLongContext = 1024;  // from here on, reading the cache once repays two more loops
-
-void fill_cos_sin(const Rotary& rotary, float position, float* cos_sin) {
-  for (size_t i = 0, pairs = rotary.inv_freq.size(); i < pairs; ++i) {
-    double angle = position * rotary.inv_freq[i];
-    cos_sin[i] = std::cos(angle) * rotary.scale;
-    cos_sin[pairs + i] = std::sin(angle) * rotary.scale;
-  }
-}
-
-}  // namespace
-
-std::vector<int> new_tokens(const std::vector<TreeInput>& trees) {
-  std::vector<int> tokens;
-  for (const TreeInput& tree : trees)
-    tokens.insert(tokens.end(), tree.tokens.begin() + tree.computed, tree.tokens.end());
-  return tokens;
-}
 
 DecoderStack::DecoderStack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool)
     : linear(kernels, pool, weights.epsilon, weights.activation),
       weights_(std::move(weights)),
       kernels_(kernels),
       pool_(pool),
-      head_dim_(weights_.head_dim),
-      cache_shape_{0, weights_.kv_heads, head_dim_, half_cache},
+      cache_shape_{{}, half_cache},
       recurrence_(kernels, pool, weights_.epsilon) {
   weights_.check();
   for (Layer& layer : weights_.layers) {
     layer.attention_norm = padded_gains(layer.attention_norm), layer.mlp_norm = padded_gains(layer.mlp_norm);
-    if (layer.router) layer.router->norm = padded_gains(layer.router->norm);
-    if (layer.router && layer.router->shared) layer.router->shared->norm = padded_gains(layer.router->shared->norm);
-    cache_layers_.push_back(layer.delta ? cache_shape_.recurrent.layers : cache_shape_.layers++);
-    if (layer.delta) cache_shape_.recurrent = layer.delta->shape.state(cache_layers_.back() + 1);
+    if (layer.router) layer.router->pad(layer.down.inputs);
+    if (layer.delta || layer.projects != Projects::queries) last_to_store_ = cache_layers_.size();
+    if (layer.delta) {
+      cache_layers_.push_back(cache_shape_.recurrent.layers);
+      cache_shape_.recurrent = layer.delta->shape.state(cache_layers_.back() + 1);
+      continue;
+    }
+    const AttentionShape& shape = weights_.shapes[layer.sliding];
+    PageShape& pages = cache_shape_.pages[layer.sliding];
+    pages = {pages.layers + (layer.projects != Projects::queries), shape.kv_heads, shape.head_dim, shape.window};
+    require(pages.layers > 0, "a layer shares the keys and values of an earlier one of its kind, and there is none");
+    cache_layers_.push_back(pages.layers - 1);
+    if (!attention_[layer.sliding]) attention_[layer.sliding].emplace(weights_, layer.sliding, kernels, pool);
   }
 }
 
 void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) const {
+  if (weights_.embeddings) vocab_size = std::min(vocab_size, weights_.embeddings->table.outputs);
   size_t rows = 0;
   for (const TreeInput& tree : trees) {
     require(tree.cache && tree.cache->shape() == cache_shape_, "a cache belongs to another model");
@@ -62,52 +51,31 @@ void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) co
 
 void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
   check(trees, vocab_size);
-  for (auto* list : {&first_rows_, &first_nodes_, &depths_, &prefix_lengths_, &output_rows_}) list->clear();
-  rope_tasks_.clear(), attention_tasks_.clear(), head_tasks_.clear(), recurrence_.clear();
-  slots_ = rows_ = 0;
-  for (int index = 0; index < std::ssize(trees); ++index) {
-    const TreeInput& tree = trees[index];
-    int first = depths_.size(), nodes = tree.tokens.size();
-    first_nodes_.push_back(first), first_rows_.push_back(rows_);
-    rows_ += tree.rows();
-    hidden.reserve(rows_, width());
-    for (int node = 0; node < nodes; ++node) {
-      int parent = first + tree.parents[node], depth = node ? depths_[parent] + 1 : 0;
-      require(tree.cache->length() + depth < weights_.max_context, "a node lies past the end of the context");
-      depths_.push_back(depth);
-      prefix_lengths_.push_back(depth == node ? node + 1 : prefix_lengths_[parent]);
-      if (node >= nodes - tree.n_logits) output_rows_.push_back(rows_ - nodes + node);
-    }
-    tree.cache->reserve(nodes, tree.computed);
+  pass_.lay_out(trees, weights_.max_context);
+  hidden.reserve(rows(), width()), outputs.reserve(n_outputs(), width()), branch_.reserve(rows(), width());
+  recurrence_.clear();
+  for (const TreeInput& tree : trees) {
+    tree.cache->reserve(tree.tokens.size(), tree.computed);
     if (cache_shape_.recurrent.layers) recurrence_.add(tree.cache->recurrent, tree.parents, tree.computed);
-    slots_ = std::max(slots_, tree.cache->length() + nodes);
-    plan_rope(index, tree);
-    plan_attention(index, tree, ceil_div(pool_.size(), trees.size()), attention_tasks_);
-    plan_attention(index, tree, 1, head_tasks_);
   }
+  plan_attention();
+}
 
-  outputs.reserve(n_outputs(), width());
-  if (weights_.layers.empty()) return;
-  attended_.reserve(rows(), weights_.heads * head_dim_);
-  cos_sin_.reserve(rows(), head_dim_);
-  window_cos_sin_.reserve(rows(), head_dim_);
-  attention_scratch_.reserve(pool_.size(), attention_scratch(head_dim_));
-  scores_.reserve(pool_.size(), attention_scores(slots_));
-  compute_rope(trees);
+void DecoderStack::plan_attention() {
+  for (std::optional<SelfAttention>& attention : attention_)
+    if (attention) attention->plan(pass_);
 }
 
 void DecoderStack::run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll) {
-  bool narrowed = false;
-  for (int index = 0; index < std::ssize(weights_.layers); ++index) {
-    const Layer& layer = weights_.layers[index];
-    Rows& mixed = mix(trees, index);
-    // Later nodes need only the last layer's keys and values, and those are stored by now.
-    narrowed = finish == Finish::output_nodes && index + 1 == std::ssize(weights_.layers);
-    if (narrowed) gather_outputs(hidden, outputs, width()), gather_outputs(mixed, mixed, layer.out.inputs);
-    finish_layer(layer, mixed, narrowed ? outputs : hidden, narrowed ? n_outputs() : rows());
+  if (weights_.embeddings) embed_for_layers(trees);
+  for (int index = 0; index < std::ssize(weights_.layers) && rows() > 0; ++index) {
+    Rows& mixed = mix(index);
+    if (index == last_to_store_ && finish == Finish::output_nodes && n_outputs() < rows())
+      narrow(trees, mixed, weights_.layers[index].out.inputs);
+    finish_layer(index, mixed);
     poll();
   }
-  if (!narrowed) gather_outputs(hidden, outputs, width());
+  gather_outputs(hidden, outputs, width());
   for (const TreeInput& tree : trees) tree.cache->set_tree(tree.parents);
 }
 
@@ -121,10 +89,30 @@ void DecoderStack::commit(KvCache& cache, const std::vector<int>& path) {
   cache.commit(path, pool_);
 }
 
+// Each layer's embedding is the sum of two of like size: the token's own, and a projection of its main one.
+void DecoderStack::embed_for_layers(const std::vector<TreeInput>& trees) {
+  auto& [table, projection, norm] = *weights_.embeddings;
+  std::vector<int> tokens = new_tokens(trees);
+  embeddings_.reserve(rows(), table.inputs), table_row_.reserve(pool_.size(), table.inputs);
+  linear(hidden, rows(), nullptr, projection, Epilogue::store, embeddings_, 1 / std::sqrt(float(width())));
+  int size = norm.size();
+  float own_scale = std::sqrt(float(size)), sum_scale = std::sqrt(0.5f);
+  pool_.run(rows(), [&](int row, int thread) {
+    kernels_.unpack_row(table, tokens[row], table_row_[thread]);
+    for (int first = 0; first < table.inputs; first += size) {
+      float *values = embeddings_[row] + first, *own = table_row_[thread] + first;
+      float factor = kernels_.inverse_rms(values, size, weights_.epsilon);
+      for (int i = 0; i < size; ++i)
+        values[i] = (values[i] * factor * weights_.embeddings->norm[i] + own[i] * own_scale) * sum_scale;
+    }
+  });
+}
+
 // The part of a layer in which tokens meet, up to its output projection.
-Rows& DecoderStack::mix(const std::vector<TreeInput>& trees, int index) {
+Rows& DecoderStack::mix(int index) {
   const Layer& layer = weights_.layers[index];
-  qkv_.reserve(rows(), weights_.projected_width(layer) + kPanel);   // the last piece may start within a panel
+  // The last piece may start within a panel.
+  qkv_.reserve(rows(), weights_.projected_width(layer, Projects::values) + kPanel);
   for (float* column = qkv_[0]; const Matrix& piece : layer.qkv) {  // each overwrites the padding of the last
     linear(hidden, rows(), layer.attention_norm.data(), piece, Epilogue::store, {column, qkv_.stride()});
     column += piece.outputs;
@@ -133,145 +121,74 @@ Rows& DecoderStack::mix(const std::vector<TreeInput>& trees, int index) {
     recurrence_.run(*layer.delta, cache_layers_[index], qkv_);
     return recurrence_.mixed;
   }
-  rope_and_store_kv(trees, layer, cache_layers_[index]);
-  attend(trees, layer.window, cache_layers_[index]);
-  if (weights_.gated_attention)
-    pool_.run(rows(), [&](int row, int) { kernels_.gate(attended_[row], qkv_[row], layer.out.inputs, Gate::sigmoid); });
-  return attended_;
+  attention_[layer.sliding]->run(pass_, layer, cache_layers_[index], qkv_);
+  return attention_[layer.sliding]->attended;
 }
 
-void DecoderStack::finish_layer(const Layer& layer, Rows& mixed, Rows& residual, int count) {
-  add_to_residual(mixed, count, layer.out, layer.out_norm, residual);
-  if (layer.router)
-    return experts_.add(linear, *layer.router, layer.mlp_norm.data(), layer.gate_up, layer.down,
-                        weights_.residual_scale, residual, count);
-  gated_.reserve(count, layer.down.inputs);
-  linear.gated(residual, count, layer.mlp_norm.data(), layer.gate_up, gated_);
-  add_to_residual(gated_, count, layer.down, layer.down_norm, residual);
+void DecoderStack::narrow(const std::vector<TreeInput>& trees, Rows& mixed, int mixed_width) {
+  gather_outputs(hidden, hidden, width()), gather_outputs(mixed, mixed, mixed_width);
+  if (weights_.embeddings) gather_outputs(embeddings_, embeddings_, weights_.embeddings->table.inputs);
+  pass_.narrow(trees);
+  plan_attention();
 }
 
-void DecoderStack::add_to_residual(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm,
-                                   Rows& residual) {
-  if (norm.empty()) return linear(in, count, nullptr, weights, Epilogue::add, residual, weights_.residual_scale);
-  branch_.reserve(count, width());
-  linear(in, count, nullptr, weights, Epilogue::store, branch_);
-  pool_.run(count, [&](int row, int) {
-    float *branch = branch_[row], *sum = residual[row];
+void DecoderStack::finish_layer(int index, Rows& mixed) {
+  const Layer& layer = weights_.layers[index];
+  add_product(mixed, layer.out, layer.out_norm);
+  for (int row = 0; row < rows() && !layer.out_bias.empty(); ++row)
+    for (int i = 0; i < width(); ++i) hidden[row][i] += layer.out_bias[i] * weights_.residual_scale;
+  feed_forward(layer);
+  if (layer.intake) take_embedding(index);
+  for (int row = 0; row < rows() && layer.scale != 1; ++row)
+    for (float& value : std::span(hidden[row], width())) value *= layer.scale;
+}
+
+void DecoderStack::feed_forward(const Layer& layer) {
+  if (!layer.router) {
+    gated_.reserve(rows(), layer.down.inputs);
+    linear.gated(hidden, rows(), layer.mlp_norm.data(), layer.gate_up, gated_);
+    // Layers differ in width, so another one's values may lie in the padding.
+    for (int row = 0; row < rows(); ++row)
+      std::fill(gated_[row] + layer.down.inputs, gated_[row] + round_up(layer.down.inputs, kBlock), 0);
+    return add_product(gated_, layer.down, layer.down_norm);
+  }
+  bool normed = !layer.down_norm.empty();
+  for (int row = 0; row < rows() && normed; ++row) std::fill_n(branch_[row], width(), 0);
+  experts_.add(linear, *layer.router, layer.mlp_norm.data(), layer.gate_up, layer.down,
+               normed ? 1 : weights_.residual_scale, hidden, rows(), normed ? branch_ : hidden);
+  if (normed) add_branch(layer.down_norm);
+}
+
+void DecoderStack::take_embedding(int index) {
+  const EmbeddingIntake& intake = *weights_.layers[index].intake;
+  int size = intake.gate.outputs;
+  embedding_gates_.reserve(rows(), size), gated_embedding_.reserve(rows(), size);
+  linear(hidden, rows(), nullptr, intake.gate, Epilogue::store, embedding_gates_);
+  pool_.run(rows(), [&](int row, int) {
+    std::copy_n(embeddings_[row] + index * size, size, gated_embedding_[row]);
+    kernels_.gate(gated_embedding_[row], embedding_gates_[row], size, Gate::gelu_tanh);
+  });
+  add_product(gated_embedding_, intake.projection, intake.norm);
+}
+
+// To the residual stream, after the norm if there is one.
+void DecoderStack::add_product(Rows& in, const Matrix& weights, const std::vector<float>& norm) {
+  if (norm.empty()) return linear(in, rows(), nullptr, weights, Epilogue::add, hidden, weights_.residual_scale);
+  linear(in, rows(), nullptr, weights, Epilogue::store, branch_);
+  add_branch(norm);
+}
+
+void DecoderStack::add_branch(const std::vector<float>& norm) {
+  pool_.run(rows(), [&](int row, int) {
+    float *branch = branch_[row], *sum = hidden[row];
     float factor = weights_.residual_scale * kernels_.inverse_rms(branch, width(), weights_.epsilon);
     for (size_t i = 0; i < norm.size(); ++i) sum[i] += branch[i] * factor * norm[i];
   });
 }
 
 void DecoderStack::gather_outputs(Rows& from, Rows& to, int width) {
-  for (int index = 0; index < n_outputs(); ++index)
-    if (from[output_rows_[index]] != to[index]) std::copy_n(from[output_rows_[index]], width, to[index]);
-}
-
-// The keys of a panel share their cache lines, so tasks end where panels do.
-void DecoderStack::plan_rope(int index, const TreeInput& tree) {
-  int past = tree.cache->length(), nodes = tree.tokens.size();
-  for (int head = 0; head < weights_.kv_heads; ++head)
-    for (int node = tree.computed, end; node < nodes; node = end) {
-      end = std::min<int>(nodes, round_up(past + node + 1, kPanel) - past);
-      rope_tasks_.push_back({index, head, node, end});
-    }
-}
-
-// Queries that share keys stay together, so that the cache is read once, except where a thread's share ends.
-void DecoderStack::plan_attention(int index, const TreeInput& tree, int threads,
-                                  std::vector<AttentionTask>& tasks) const {
-  int group = weights_.heads / weights_.kv_heads;
-  int64_t per_head = int64_t{tree.rows()} * group, total = per_head * weights_.kv_heads;
-  for (int64_t thread = 1, query = 0; thread <= threads; ++thread)
-    for (int64_t end = total * thread / threads; query < end;) {
-      int first = query % per_head, left = std::min(end - query, per_head - first);
-      int count = ceil_div(left, ceil_div(left, kMaxQueries));
-      tasks.push_back({index, static_cast<int>(query / per_head), tree.computed * group + first, count});
-      query += count;
-    }
-}
-
-void DecoderStack::compute_rope(const std::vector<TreeInput>& trees) {
-  pool_.run(rows(), [&](int row, int) {
-    int index = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
-    int node = trees[index].computed + row - first_rows_[index];
-    float position = trees[index].cache->length() + depths_[first_nodes_[index] + node];
-    fill_cos_sin(weights_.rotary, position, cos_sin_[row]);
-    if (weights_.window_rotary == weights_.rotary)
-      std::copy_n(cos_sin_[row], head_dim_, window_cos_sin_[row]);
-    else
-      fill_cos_sin(weights_.window_rotary, position, window_cos_sin_[row]);
-  });
-}
-
-// Applies the bias and the QK norm to one head of a row, where the layer has them.
-float* DecoderStack::bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm) {
-  float* values = qkv_[row] + weights_.gate_width() + head * head_dim_;
-  if (!layer.qkv_bias.empty())
-    for (int i = 0; i < head_dim_; ++i) values[i] += layer.qkv_bias[head * head_dim_ + i];
-  if (!norm.empty()) {
-    float factor = kernels_.inverse_rms(values, head_dim_, weights_.epsilon);
-    for (int i = 0; i < head_dim_; ++i) values[i] = values[i] * factor * norm[i];
-  }
-  return values;
-}
-
-void DecoderStack::rope_and_store_kv(const std::vector<TreeInput>& trees, const Layer& layer, int cache_layer) {
-  int heads = weights_.heads, kv_heads = weights_.kv_heads, group = heads / kv_heads;
-  int pairs = (layer.window ? weights_.window_rotary : weights_.rotary).inv_freq.size();
-  Rows& cos_sin = layer.window ? window_cos_sin_ : cos_sin_;
-  pool_.run(rope_tasks_.size(), [&](int task, int) {
-    auto [tree_index, head, first_node, end_node] = rope_tasks_[task];
-    const TreeInput& tree = trees[tree_index];
-    HeadCache cache = tree.cache->head(cache_layer, head);
-    for (int node = first_node; node < end_node; ++node) {
-      int row = first_rows_[tree_index] + node - tree.computed;
-      for (int query = head * group; query < (head + 1) * group; ++query)
-        kernels_.rope(bias_and_norm(layer, row, query, layer.query_norm), cos_sin[row], pairs);
-      float* key = bias_and_norm(layer, row, heads + head, layer.key_norm);
-      kernels_.rope(key, cos_sin[row], pairs);
-      kernels_.store_kv(cache, tree.cache->length() + node, key,
-                        bias_and_norm(layer, row, heads + kv_heads + head, {}));
-    }
-  });
-}
-
-void DecoderStack::attend(const std::vector<TreeInput>& trees, int window, int cache_layer) {
-  int group = weights_.heads / weights_.kv_heads;
-  auto run = [&](const AttentionTask& task, int thread, float* scores, Stage stage, int piece, int pieces) {
-    const TreeInput& tree = trees[task.tree];
-    int row = first_rows_[task.tree], root = first_nodes_[task.tree], column = task.head * group * head_dim_;
-    kernels_.attend({
-        .cache = tree.cache->head(cache_layer, task.head),
-        .tree = {tree.cache->length(), tree.parents.data(), &depths_[root], &prefix_lengths_[root]},
-        .window = window,
-        .scale = weights_.attention_scale,
-        .group = group,
-        .first_query = task.first_query,
-        .query_count = task.query_count,
-        .first_node = tree.computed,
-        .queries = qkv_[row] + weights_.gate_width() + column,
-        .query_stride = qkv_.stride(),
-        .out = attended_[row] + column,
-        .out_stride = attended_.stride(),
-        .scratch = attention_scratch_[thread],
-        .scores = scores,
-        .stage = stage,
-        .piece = piece,
-        .pieces = pieces,
-    });
-  };
-  int heads = head_tasks_.size();
-  if (heads >= pool_.size() || (window ? std::min(window, slots_) : slots_) < kLongContext)
-    return pool_.run(attention_tasks_.size(), [&](int index, int thread) {
-      run(attention_tasks_[index], thread, scores_[thread], Stage::all, 0, 1);
-    });
-  // With a thread for only some of its queries, each key and value would be read many times over.
-  int pieces = pool_.size() % heads ? ceil_div(2 * pool_.size(), heads) : pool_.size() / heads;
-  for (Stage stage : {Stage::score, Stage::weigh, Stage::mix})
-    pool_.run(heads * pieces, [&](int index, int thread) {
-      run(head_tasks_[index / pieces], thread, scores_[index / pieces], stage, index % pieces, pieces);
-    });
+  for (int index = 0; int row : pass_.output_rows)
+    if (float* target = to[index++]; from[row] != target) std::copy_n(from[row], width, target);
 }
 
 }  // namespace forerun

@@ -1,25 +1,11 @@
-// A stack of decoder layers, run over a batch of trees: a model's body, or the heads' Augmenting Block.
+// A stack of decoder layers, run over a batch of trees: a model's body, an MTP layer, or the heads' Augmenting Block.
 #pragma once
 
 #include <functional>
 
-#include "layers/stack_weights.h"
-#include "memory/kv_cache.h"
+#include "layers/self_attention.h"
 
 namespace forerun {
-
-struct TreeInput {
-  KvCache* cache;
-  std::vector<int> tokens;
-  std::vector<int> parents;  // -1 for the root, which comes first; a parent precedes its children
-  int n_logits;              // how many of the last nodes need an output
-  int computed = 0;          // how many of the first nodes the cache holds from its last pass, which this one extends
-
-  int rows() const { return static_cast<int>(tokens.size()) - computed; }
-};
-
-// The token of each row of a pass.
-std::vector<int> new_tokens(const std::vector<TreeInput>& trees);
 
 // Not thread-safe. Scratch memory grows to the largest pass so far and is then reused.
 class DecoderStack {
@@ -30,13 +16,14 @@ class DecoderStack {
 
   const CacheShape& cache_shape() const { return cache_shape_; }
   int width() const { return weights_.hidden; }
-  int rows() const { return rows_; }
-  int n_outputs() const { return static_cast<int>(output_rows_.size()); }
+  int rows() const { return pass_.rows(); }
+  int n_outputs() const { return static_cast<int>(pass_.output_rows.size()); }
 
   // Checks the trees and lays out a pass. The caller then fills `hidden` with a row for each new node.
   void begin(const std::vector<TreeInput>& trees, int vocab_size);
-  // Runs the layers, and copies the output nodes' rows to `outputs`. With Finish::output_nodes, the others' rows of
-  // `hidden` are left unfinished. `poll` runs between layers and may throw, which leaves the caches as they were.
+  // Runs the layers, and copies the output nodes' rows to `outputs`. With Finish::output_nodes, the others lose their
+  // rows as soon as their keys and values are stored. `poll` runs between layers and may throw, which leaves the caches
+  // as they were.
   void run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll);
   // Keeps a path from the root of the cache's last tree, and drops the other nodes.
   void commit(KvCache& cache, const std::vector<int>& path);
@@ -45,43 +32,30 @@ class DecoderStack {
   Linear linear;
 
  private:
-  struct RopeTask {
-    int tree, head, first_node, end_node;
-  };
-  struct AttentionTask {
-    int tree, head, first_query, query_count;
-  };
-
   void check(const std::vector<TreeInput>& trees, int vocab_size) const;
-  void plan_rope(int index, const TreeInput& tree);
-  void plan_attention(int index, const TreeInput& tree, int threads, std::vector<AttentionTask>& tasks) const;
-  void compute_rope(const std::vector<TreeInput>& trees);
-  float* bias_and_norm(const Layer& layer, int row, int head, const std::vector<float>& norm);
-  void rope_and_store_kv(const std::vector<TreeInput>& trees, const Layer& layer, int cache_layer);
-  void attend(const std::vector<TreeInput>& trees, int window, int cache_layer);
-  Rows& mix(const std::vector<TreeInput>& trees, int index);
-  void finish_layer(const Layer& layer, Rows& mixed, Rows& residual, int count);
-  void add_to_residual(Rows& in, int count, const Matrix& weights, const std::vector<float>& norm, Rows& residual);
+  void plan_attention();
+  void embed_for_layers(const std::vector<TreeInput>& trees);
+  Rows& mix(int index);
+  void narrow(const std::vector<TreeInput>& trees, Rows& mixed, int mixed_width);
+  void finish_layer(int index, Rows& mixed);
+  void feed_forward(const Layer& layer);
+  void take_embedding(int index);
+  void add_product(Rows& in, const Matrix& weights, const std::vector<float>& norm);
+  void add_branch(const std::vector<float>& norm);
   void gather_outputs(Rows& from, Rows& to, int width);
 
   StackWeights weights_;
   const Kernels& kernels_;
   ThreadPool& pool_;
-  int head_dim_;
   CacheShape cache_shape_;
-  std::vector<int> cache_layers_;  // [layer]: its number among the recurrent layers, or among the others
+  std::vector<int> cache_layers_;  // [layer]: the place of its state, or of its keys, among those of its kind
+  int last_to_store_ = 0;          // the last layer that adds to the cache
+  PassLayout pass_;
+  std::optional<SelfAttention> attention_[2];  // [sliding]
   Experts experts_;
   Recurrence recurrence_;
-
-  int rows_ = 0;
-  std::vector<int> first_rows_, first_nodes_;  // [tree]
-  std::vector<int> depths_, prefix_lengths_;   // [node]
-  std::vector<int> output_rows_;               // [output]
-  std::vector<RopeTask> rope_tasks_;
-  std::vector<AttentionTask> attention_tasks_, head_tasks_;          // a share for each thread; as few as can be
-  int slots_ = 0;                                                    // of the longest cache, with its tree
-  Rows qkv_, attended_, gated_, branch_, cos_sin_, window_cos_sin_;  // [row]
-  Rows attention_scratch_, scores_;                                  // [thread], or the scores by head task
+  Rows qkv_, gated_, branch_, embeddings_, embedding_gates_, gated_embedding_;  // [row]
+  Rows table_row_;                                                              // [thread]
 };
 
 }  // namespace forerun

@@ -19,8 +19,20 @@ void softmax_of_chosen(std::span<const float> logits, std::span<const int32_t> c
 
 }  // namespace
 
+void Router::pad(int width) {
+  norm = padded_gains(norm);
+  if (shared) shared->norm = padded_gains(shared->norm);
+  for (std::vector<float>* biases : {&gate_bias, &up_bias}) {
+    size_t experts = biases->size() / width, stride = round_up(width, kPanel);
+    std::vector<float> padded(experts * stride);
+    for (size_t expert = 0; expert < experts; ++expert)
+      std::copy_n(&(*biases)[expert * width], width, &padded[expert * stride]);
+    *biases = std::move(padded);
+  }
+}
+
 void Experts::add(Linear& linear, const Router& router, const float* norm, std::span<const Matrix> gate_up,
-                  const Matrix& down, float scale, RowSpan rows, int count) {
+                  const Matrix& down, float scale, RowSpan rows, int count, RowSpan sums) {
   if (count == 0) return;
   n_experts_ = router.matrix.outputs, used_ = router.used;
   int slots = count * used_, width = router.matrix.inputs;
@@ -30,21 +42,37 @@ void Experts::add(Linear& linear, const Router& router, const float* norm, std::
   sort_by_expert();
   if (router.shared) run_shared(linear, router, rows, count);
 
-  for (const Matrix& piece : gate_up) {
-    encode_rows(linear, norm, piece, rows, count);
-    Epilogue if_apart = &piece == &gate_up[0] ? Epilogue::store : Epilogue::gate_by_out;
-    multiply(linear, piece, gate_up.size() == 1 ? Epilogue::gate : if_apart, gated_);
+  const float* gate_bias = router.gate_bias.empty() ? nullptr : router.gate_bias.data();
+  if (gate_up.size() == 2) {
+    encode_rows(linear, norm, gate_up[0], rows, count);
+    multiply(linear, gate_up[0], Epilogue::store, gated_, gate_bias);
   }
+  encode_rows(linear, norm, gate_up.back(), rows, count);
+  multiply(linear, gate_up.back(), gate_up.size() == 2 ? Epilogue::gate_by_out : Epilogue::gate, gated_,
+           gate_bias ? router.up_bias.data() : nullptr, gate_bias);
   encode_gated(linear, down, scale);
   multiply(linear, down, Epilogue::store, outputs_);
-  linear.pool.run(count, [&](int row, int) {
-    float* sum = rows[row];
-    for (const Choice& choice : std::span(choices_).subspan(row * used_, used_))
-      std::transform(sum, sum + width, outputs_[choice.slot], sum, std::plus());
-    if (!router.shared) return;
-    float weight = scale / (1 + std::exp(-double{shared_logits_[row][0]}));
-    std::transform(sum, sum + width, shared_outputs_[row], sum, [&](float a, float b) { return a + b * weight; });
-  });
+  linear.pool.run(count, [&](int row, int) { add_row(linear, router, row, scale, sums[row]); });
+}
+
+void Experts::add_row(Linear& linear, const Router& router, int row, float scale, float* sum) {
+  int width = router.matrix.inputs;
+  auto add = [&](const float* values, float weight) {
+    for (int i = 0; i < width; ++i) sum[i] += values[i] * weight;
+  };
+  auto normalise = [&](float* values, const std::vector<float>& gains) {
+    float factor = gains.empty() ? 0 : linear.kernels.inverse_rms(values, width, linear.epsilon);
+    for (size_t i = 0; i < gains.size(); ++i) values[i] = values[i] * factor * gains[i];
+  };
+  for (const Choice& choice : std::span(choices_).subspan(row * used_, used_)) {
+    add(outputs_[choice.slot], 1);
+    if (!router.down_bias.empty())
+      add(&router.down_bias[size_t(groups_[choice.group].expert) * width], scales_[choice.slot]);
+  }
+  normalise(sum, router.out_norm);
+  if (!router.shared) return;
+  normalise(shared_outputs_[row], router.shared->out_norm);
+  add(shared_outputs_[row], router.shared->logit ? scale / (1 + std::exp(-double{shared_logits_[row][0]})) : scale);
 }
 
 void Experts::route(Linear& linear, const Router& router, RowSpan rows, int count) {
@@ -52,8 +80,11 @@ void Experts::route(Linear& linear, const Router& router, RowSpan rows, int coun
   linear(rows, count, router.norm.data(), router.matrix, Epilogue::store, logits_);
   linear.pool.run(count, [&](int row, int) {
     std::span chosen = std::span(experts_).subspan(row * used_, used_);
+    for (size_t expert = 0; expert < router.bias.size(); ++expert) logits_[row][expert] += router.bias[expert];
     linear.kernels.top_k(logits_[row], n_experts_, used_, chosen.data(), &weights_[row * used_]);
     softmax_of_chosen({logits_[row], size_t(n_experts_)}, chosen, router.normalised, &weights_[row * used_]);
+    for (int rank = 0; rank < used_ && !router.scales.empty(); ++rank)
+      weights_[row * used_ + rank] *= router.scales[chosen[rank]];
   });
 }
 
@@ -61,7 +92,7 @@ void Experts::run_shared(Linear& linear, const Router& router, RowSpan rows, int
   const SharedExpert& shared = *router.shared;
   shared_logits_.reserve(count, 1), shared_gated_.reserve(count, shared.down.inputs);
   shared_outputs_.reserve(count, shared.down.outputs);
-  linear(rows, count, router.norm.data(), shared.logit, Epilogue::store, shared_logits_);
+  if (shared.logit) linear(rows, count, router.norm.data(), *shared.logit, Epilogue::store, shared_logits_);
   linear.gated(rows, count, shared.norm.data(), shared.gate_up, shared_gated_);
   linear(shared_gated_, count, nullptr, shared.down, Epilogue::store, shared_outputs_);
 }
@@ -111,12 +142,13 @@ void Experts::encode_gated(Linear& linear, const Matrix& weights, float scale) {
   });
 }
 
-void Experts::multiply(Linear& linear, const Matrix& weights, Epilogue epilogue, Rows& out) {
+void Experts::multiply(Linear& linear, const Matrix& weights, Epilogue epilogue, Rows& out, const float* bias,
+                       const float* gate_bias) {
   int panels = weights.outputs / n_experts_ / kPanel / (epilogue == Epilogue::gate ? 2 : 1);
   linear.pool.run(groups_.size() * panels, [&](int task, int) {
     const Group& group = groups_[task / panels];
     linear.kernels.multiply({weights, inputs_of(group, weights), epilogue, out[group.first_slot], out.stride(),
-                             linear.activation, group.expert * panels},
+                             linear.activation, group.expert * panels, bias, gate_bias},
                             task % panels);
   });
 }

@@ -41,6 +41,14 @@ void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& 
   pool.run(panels, [&](int panel, int) { kernels.multiply(product, panel); });
 }
 
+void Linear::capped(RowSpan in, int count, const float* gain, const Matrix& weights, float cap, RowSpan out) {
+  if (count == 0) return;
+  Product product{weights, encode(in, count, gain, weights, 1), cap ? Epilogue::soft_cap : Epilogue::store, out.first,
+                  out.stride};
+  product.cap = cap;
+  pool.run(ceil_div(weights.outputs, kPanel), [&](int panel, int) { kernels.multiply(product, panel); });
+}
+
 void Linear::chosen(RowSpan in, int count, const float* gain, const Matrix& weights, std::span<const int> panels,
                     RowSpan out) {
   if (count == 0) return;

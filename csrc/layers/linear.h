@@ -47,6 +47,8 @@ class Linear {
   // out (epilogue)= scale * weights * the first `count` rows of `in`, normalised first if there is a gain.
   void operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out,
                   float scale = 1);
+  // Stores logits, under a soft cap unless that is 0.
+  void capped(RowSpan in, int count, const float* gain, const Matrix& weights, float cap, RowSpan out);
   // Stores the products of these panels only, one after another.
   void chosen(RowSpan in, int count, const float* gain, const Matrix& weights, std::span<const int> panels,
               RowSpan out);

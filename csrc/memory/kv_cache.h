@@ -6,34 +6,36 @@
 #include <span>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "memory/kv_pages.h"
 #include "memory/recurrent_state.h"
 #include "runtime/thread_pool.h"
 
 namespace forerun {
 
 struct CacheShape {
-  int layers, heads, head_dim;
+  PageShape pages[2];  // [sliding]
   bool half;
   StateShape recurrent = {};
 
+  bool attends() const { return pages[0].layers || pages[1].layers; }
   bool operator==(const CacheShape&) const = default;
 };
 
 class KvCache {
  public:
   explicit KvCache(const CacheShape& shape);
-  // A cache of the first `length` tokens of another. Full pages never change again, so the two share them.
-  // A recurrent state cannot be wound back, so with one that must be all the tokens.
+  // A cache of the first `length` tokens of another, which must be at least its `earliest`.
   KvCache(const KvCache& source, int length);
   KvCache(const KvCache&) = delete;
   KvCache& operator=(const KvCache&) = delete;
 
   const CacheShape& shape() const { return shape_; }
   int length() const { return length_; }
-  size_t bytes() const { return pages_.size() * page_bytes_; }
-  size_t token_bytes() const { return page_bytes_ / kPageSlots; }
-  HeadCache head(int layer, int head) const;
+  size_t bytes() const { return pages_[0].bytes() + pages_[1].bytes(); }
+  size_t token_bytes(bool sliding) const { return pages_[sliding].token_bytes(); }
+  // How far it can be wound back: a recurrent state not at all, and a window only a little.
+  int earliest() const { return recurrent.bytes() ? length_ : pages_[1].earliest(); }
+  HeadCache head(bool sliding, int layer, int head) const { return pages_[sliding].head(layer, head); }
 
   // Makes room for a tree's nodes behind the cached tokens, in place of any earlier tree.
   // The first `kept` are those of that tree.
@@ -54,9 +56,7 @@ class KvCache {
   KvCache(const CacheShape& shape, RecurrentState state);
 
   CacheShape shape_;
-  size_t key_bytes_, head_bytes_, page_bytes_;
-  std::vector<uint8_t*> pages_;
-  std::vector<std::shared_ptr<uint8_t>> owners_;  // [page]
+  KvPages pages_[2];  // [sliding]
   std::vector<int> parents_;
   int length_ = 0;
 };

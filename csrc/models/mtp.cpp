@@ -7,7 +7,7 @@ namespace forerun {
 Mtp::Mtp(DecoderStack body, MtpWeights weights) : body_(std::move(body)), weights_(std::move(weights)) {
   int width = body_.width();
   bool fits = weights_.embedding.inputs == width && weights_.head.inputs == width &&
-              weights_.join.inputs == 2 * width && weights_.join.outputs == width && cache_shape().layers > 0;
+              weights_.join.inputs == 2 * width && weights_.join.outputs == width && cache_shape().attends();
   for (auto* gains : {&weights_.embedding_norm, &weights_.state_norm, &weights_.final_norm}) {
     fits &= std::ssize(*gains) == width;
     *gains = padded_gains(*gains);

@@ -7,21 +7,22 @@
 namespace forerun {
 
 Transformer::Transformer(DecoderStack body, const Matrix& embedding, float embedding_scale,
-                         std::span<const float> final_norm, const Matrix& head)
+                         std::span<const float> final_norm, const Matrix& head, float logit_cap)
     : body_(std::move(body)),
       embedding_(embedding),
       head_(head),
       embedding_scale_(embedding_scale),
+      logit_cap_(logit_cap),
       final_norm_(padded_gains(final_norm)) {
   int hidden = body_.width();
-  require(cache_shape().layers > 0, "the model has no layers with attention");
+  require(cache_shape().attends(), "the model has no layers with attention");
   require(embedding.inputs == hidden && head.inputs == hidden && head.outputs <= embedding.outputs &&
               std::ssize(final_norm) == hidden,
           "the output head does not fit the embedding");
 }
 
 void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> logits,
-                          const std::function<void()>& poll) {
+                          const std::function<void()>& poll, DecoderStack::Finish finish) {
   body_.begin(trees, embedding_.outputs);
   require(logits.size() >= size_t(body_.n_outputs()) * logits_stride(), "the buffer for the logits is too small");
   std::vector<int> tokens = new_tokens(trees);
@@ -30,9 +31,9 @@ void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> 
     linear.kernels.unpack_row(embedding_, tokens[row], body_.hidden[row]);
     for (float& value : std::span(body_.hidden[row], body_.width())) value *= embedding_scale_;
   });
-  body_.run(trees, DecoderStack::Finish::all_nodes, poll);
-  linear(body_.outputs, body_.n_outputs(), final_norm_.data(), head_, Epilogue::store,
-         {logits.data(), size_t(logits_stride())});
+  body_.run(trees, finish, poll);
+  linear.capped(body_.outputs, body_.n_outputs(), final_norm_.data(), head_, logit_cap_,
+                {logits.data(), size_t(logits_stride())});
 }
 
 void Transformer::states(std::span<float> out) {

@@ -9,22 +9,23 @@ namespace forerun {
 class Transformer {
  public:
   Transformer(DecoderStack body, const Matrix& embedding, float embedding_scale, std::span<const float> final_norm,
-              const Matrix& head);
+              const Matrix& head, float logit_cap = 0);
 
   const CacheShape& cache_shape() const { return body_.cache_shape(); }
   // A draft model's head may hold only some of the tokens.
   int logits_stride() const { return round_up(head_.outputs, kPanel); }
 
-  // Writes a row of logits_stride() floats for each output node. `poll` is as for DecoderStack::run.
-  void forward(const std::vector<TreeInput>& trees, std::span<float> logits, const std::function<void()>& poll);
+  // Writes a row of logits_stride() floats for each output node. `poll` and `finish` are as for DecoderStack::run.
+  void forward(const std::vector<TreeInput>& trees, std::span<float> logits, const std::function<void()>& poll,
+               DecoderStack::Finish finish = DecoderStack::Finish::all_nodes);
   void commit(KvCache& cache, const std::vector<int>& path) { body_.commit(cache, path); }
-  // Copies the last layer's output for every node of the last pass, before the final norm.
+  // Copies the last layer's output for every node that the last pass finished, before the final norm.
   void states(std::span<float> out);
 
  private:
   DecoderStack body_;
   Matrix embedding_, head_;
-  float embedding_scale_;
+  float embedding_scale_, logit_cap_;
   std::vector<float> final_norm_;
 };
 

@@ -18,6 +18,11 @@ inline Floats splat_part(float value) { return vdupq_n_f32(value); }
 inline Floats load_part(const float* from) { return vld1q_f32(from); }
 inline Floats load_part(const Half* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))); }
 inline Floats load_part(const BFloat* from) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16)); }
+inline Floats load_part(const Power* from) {
+  uint32_t four;
+  __builtin_memcpy(&four, from, sizeof four);
+  return vreinterpretq_f32_u32(vshlq_n_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four)))), 23));
+}
 inline void store_part(float* to, Floats value) { vst1q_f32(to, value); }
 inline void store_part(Half* to, Floats value) { vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(value))); }
 inline void store_part(int32_t* to, Floats value) { vst1q_s32(to, vcvtnq_s32_f32(value)); }
@@ -46,8 +51,10 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
 }
 
 // The instruction takes signed bytes, so codes of 8 bits lose their zero as they are loaded.
+constexpr bool loads_levels(Format format) { return code_bits(format) == 8 || has_table(format); }
+
 inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum) {
-  return code_bits(format) == 8 ? 0 : -code_zero(format) * (first_sum + second_sum);
+  return loads_levels(format) ? 0 : -code_zero(format) * (first_sum + second_sum);
 }
 
 template <Format Kind, int Quad>
@@ -56,10 +63,15 @@ template <Format Kind, int Quad>
   if constexpr (code_bits(Kind) == 8) {
     return vreinterpretq_s8_u8(veorq_u8(line(Quad), vdupq_n_u8(0x80)));
   } else {
-    uint8x16_t codes = Quad < 4 ? vandq_u8(line(Quad % 4), vdupq_n_u8(0x0F)) : vshrq_n_u8(line(Quad % 4), 4);
-    if constexpr (code_bits(Kind) > 4)
-      codes = vbslq_u8(vdupq_n_u8(high_mask(Kind) << 4),
-                       vshlq_u8(line(high_plane(Kind, Quad)), vdupq_n_s8(4 - high_shift(Kind, Quad))), codes);
+    constexpr int kLow = low_bits(Kind), kShift = low_shift(Kind, Quad);
+    uint8x16_t codes = line(low_plane(Kind, Quad));
+    if constexpr (kShift > 0) codes = vshrq_n_u8(codes, kShift);
+    if constexpr (kShift + kLow < 8) codes = vandq_u8(codes, vdupq_n_u8(low_mask(Kind)));
+    if constexpr (high_bits(Kind) > 0)
+      codes = vbslq_u8(vdupq_n_u8(high_mask(Kind) << kLow),
+                       vshlq_u8(line(high_plane(Kind, Quad)), vdupq_n_s8(kLow - high_shift(Kind, Quad))), codes);
+    if constexpr (has_table(Kind))
+      codes = vqtbl1q_u8(vsubq_u8(vld1q_u8(code_table(Kind)), vdupq_n_u8(code_zero(Kind))), codes);
     return vreinterpretq_s8_u8(codes);
   }
 }
@@ -93,27 +105,35 @@ template <Format Kind, int First, int End, int Rows, class Input>
   dot_from<Kind, First, End>(block, inputs, index, values, sums);
 }
 
-inline Ints add_scaled(Ints total, Ints sums, Ints factors) { return vmlaq_s32(total, sums, factors); }
+template <Format Kind>
+inline Ints add_block(Ints total, Ints sums, Ints factors) {
+  return vmlaq_s32(total, sums, factors);
+}
 
 template <Format Kind>
 [[gnu::always_inline]] inline void expand_factors(const IntegerBlock& block, Ints (&factors)[kFactors][kParts]) {
   for (int part = 0; part < kParts; ++part) {
     auto stored = [&](int line) { return vld1q_u8(block.factors + line * kCacheLine + part * sizeof(Ints)); };
     auto line = [&](int line) {
-      if (has_halves(Kind)) return stored(line);
+      if (!has_minimum(Kind)) return stored(line);
+      if (has_halves(Kind))
+        return line < 4 ? vandq_u8(stored(line), vdupq_n_u8(0x0F)) : vshrq_n_u8(stored(line - 4), 4);
       if (line < 3) return vandq_u8(stored(line), vdupq_n_u8(0x3F));
       return vshrq_n_u8(vsriq_n_u8(stored(2), vsriq_n_u8(stored(1), stored(0), 2), 2), 2);
     };
-#pragma GCC unroll 16
-    for (int i = 0; i < kFactors; ++i)
+    constexpr int kCount = factor_count(Kind);
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i)
       factors[i][part] = vshrq_n_s32(vshlq_s32(vreinterpretq_s32_u8(line(i / 4)), vdupq_n_s32(24 - i % 4 * 8)), 24);
   }
 }
 
+template <Format Kind>
 inline Ints weighted_sums(const Ints (&factors)[kFactors][kParts], int part, const int16_t* sums) {
   Ints total = vdupq_n_s32(0);
-#pragma GCC unroll 8
-  for (int i = 0; i < kSpan; ++i) total = vmlaq_n_s32(total, factors[kSpan + i][part], sums[i]);
+  constexpr int kCount = scale_factors(Kind);
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount; ++i) total = vmlaq_n_s32(total, factors[kCount + i][part], sums[i]);
   return total;
 }
 

@@ -18,6 +18,7 @@ constexpr int kParts = kPanel;
 inline Floats splat_part(float value) { return value; }
 inline Floats load_part(const float* from) { return *from; }
 inline Floats load_part(const BFloat* from) { return std::bit_cast<float>(uint32_t{from->bits} << 16); }
+inline Floats load_part(const Power* from) { return std::bit_cast<float>(uint32_t{from->exponent} << 23); }
 
 inline Floats load_part(const Half* from) {
   uint32_t magnitude = (from->bits & 0x7FFFu) << 13;
@@ -71,17 +72,21 @@ inline void dot(const IntegerBlock& block, const Input* inputs, int index, Ints 
     }
 }
 
-inline Ints add_scaled(Ints total, Ints sums, Ints factors) { return total + sums * factors; }
+template <Format Kind>
+inline Ints add_block(Ints total, Ints sums, Ints factors) {
+  return total + sums * factors;
+}
 
 template <Format Kind>
 inline void expand_factors(const IntegerBlock& block, Ints (&factors)[kFactors][kParts]) {
-  for (int i = 0; i < kFactors; ++i)
+  for (int i = 0; i < factor_count(Kind); ++i)
     for (int output = 0; output < kPanel; ++output) factors[i][output] = factor(Kind, block, output, i);
 }
 
+template <Format Kind>
 inline Ints weighted_sums(const Ints (&factors)[kFactors][kParts], int part, const int16_t* sums) {
   Ints total = 0;
-  for (int i = 0; i < kSpan; ++i) total += factors[kSpan + i][part] * sums[i];
+  for (int i = 0; i < scale_factors(Kind); ++i) total += factors[scale_factors(Kind) + i][part] * sums[i];
   return total;
 }
 

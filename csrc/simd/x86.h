@@ -26,6 +26,9 @@ constexpr int kWidth = 16;
 constexpr int kTile = 12;
 inline Shorts load_shorts(const void* from) { return _mm256_loadu_si256(static_cast<const Shorts*>(from)); }
 inline void store_shorts(void* to, Shorts value) { _mm256_storeu_si256(static_cast<Shorts*>(to), value); }
+inline Ints load_bytes(const void* from) {
+  return _mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+}
 inline Floats from_bits(Ints bits) { return _mm512_castsi512_ps(bits); }
 inline bool any_greater(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }
 #else
@@ -38,6 +41,9 @@ constexpr int kWidth = 8;
 constexpr int kTile = 6;
 inline Shorts load_shorts(const void* from) { return _mm_loadu_si128(static_cast<const Shorts*>(from)); }
 inline void store_shorts(void* to, Shorts value) { _mm_storeu_si128(static_cast<Shorts*>(to), value); }
+inline Ints load_bytes(const void* from) {
+  return _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
+}
 inline Floats from_bits(Ints bits) { return _mm256_castsi256_ps(bits); }
 inline bool any_greater(Floats a, Floats b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0; }
 #endif
@@ -51,6 +57,7 @@ inline Floats load_part(const Half* from) { return MM(cvtph_ps)(load_shorts(from
 inline Floats load_part(const BFloat* from) {
   return from_bits(MM(slli_epi32)(MM(cvtepu16_epi32)(load_shorts(from)), 16));
 }
+inline Floats load_part(const Power* from) { return from_bits(MM(slli_epi32)(load_bytes(from), 23)); }
 inline void store_part(float* to, Floats value) { MM(storeu_ps)(to, value); }
 inline void store_part(Half* to, Floats value) { store_shorts(to, MM(cvtps_ph)(value, _MM_FROUND_TO_NEAREST_INT)); }
 inline void store_part(int32_t* to, Floats value) {
@@ -145,8 +152,14 @@ inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
 // Whether a tile has room for its rows' float sums beside their integer ones.
 constexpr bool kSumsFitRegisters = kWidth == 16 && kWideSums;
 
-// Nothing bounds the codes of q8_0, so for narrow sums they are taken a nibble at a time.
-constexpr bool by_nibbles(Format format) { return !kWideSums && format == Format::q8_0; }
+// Nothing bounds these codes of 8 bits, so for narrow sums they are taken a nibble at a time.
+constexpr bool by_nibbles(Format format) { return !kWideSums && (format == Format::q8_0 || has_wide_codes(format)); }
+
+// A block's sums times their factors, in the K formats.
+template <Format Kind>
+inline Ints add_block(Ints total, Ints sums, Ints factors) {
+  return has_wide_codes(Kind) ? MM(add_epi32)(total, MM(mullo_epi32)(sums, factors)) : add_scaled(total, sums, factors);
+}
 
 // From the sums of the inputs that meet bytes 0 and 1, and bytes 2 and 3, of the codes.
 inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum) {
@@ -160,16 +173,34 @@ inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum
   return MM_BITS (and)(moved, MM(set1_epi8)(mask));
 }
 
-template <Format Kind>
-[[gnu::always_inline]] inline Ints codes_of(const uint8_t* first, size_t plane, int quad) {
-  if (code_bits(Kind) == 8) return load_ints(first + quad * plane);
-  Ints nibbles = bits_of(load_ints(first + quad % 4 * plane), quad / 4 * 4, 0x0F);
-  if (code_bits(Kind) == 4) return nibbles;
-  Ints high = load_ints(first + high_plane(Kind, quad) * plane);
-  return MM_BITS(or)(nibbles, bits_of(high, high_shift(Kind, quad) - 4, high_mask(Kind) << 4));
+enum class Take { code, low_nibble, high_nibble };
+
+template <Format Kind, Take Bits>
+[[gnu::always_inline]] inline Ints looked_up(Ints places) {
+  struct Table {
+    uint8_t codes[sizeof(Ints)];
+  };
+  static constexpr Table kTable = [] {
+    Table table{};
+    for (int i = 0; uint8_t& entry : table.codes) {
+      int code = code_table(Kind)[i++ % 16];
+      entry = Bits == Take::code ? code : Bits == Take::low_nibble ? code & 0x0F : code >> 4;
+    }
+    return table;
+  }();
+  return MM(shuffle_epi8)(load_ints(kTable.codes), places);
 }
 
-enum class Take { code, low_nibble, high_nibble };
+template <Format Kind, Take Bits = Take::code>
+[[gnu::always_inline]] inline Ints codes_of(const uint8_t* first, size_t plane, int quad) {
+  Ints low = load_ints(first + low_plane(Kind, quad) * plane);
+  if (code_bits(Kind) == 8) return Bits == Take::code ? low : bits_of(low, Bits == Take::high_nibble ? 4 : 0, 0x0F);
+  low = bits_of(low, low_shift(Kind, quad), low_mask(Kind));
+  if constexpr (has_table(Kind)) return looked_up<Kind, Bits>(low);
+  if (!high_bits(Kind)) return low;
+  Ints high = load_ints(first + high_plane(Kind, quad) * plane);
+  return MM_BITS(or)(low, bits_of(high, high_shift(Kind, quad) - low_bits(Kind), high_mask(Kind) << low_bits(Kind)));
+}
 
 template <Format Kind, Take Bits, int First, int End, int Rows, class Input>
 [[gnu::always_inline]] inline void dot_of(const IntegerBlock& block, const Input* inputs, int index,
@@ -178,10 +209,8 @@ template <Format Kind, Take Bits, int First, int End, int Rows, class Input>
 #pragma GCC unroll 8
   for (int quad = First; quad < End; ++quad) {
     Ints codes[kParts];
-    for (int part = 0; part < kParts; ++part) {
-      Ints whole = codes_of<Kind>(block.codes + part * sizeof(Ints), block.plane, quad);
-      codes[part] = pinned(Bits == Take::code ? whole : bits_of(whole, Bits == Take::high_nibble ? 4 : 0, 0x0F));
-    }
+    for (int part = 0; part < kParts; ++part)
+      codes[part] = pinned(codes_of<Kind, Bits>(block.codes + part * sizeof(Ints), block.plane, quad));
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
       for (int part = 0; part < kParts; ++part) {
@@ -193,7 +222,7 @@ template <Format Kind, Take Bits, int First, int End, int Rows, class Input>
     }
     asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
   }
-  if constexpr (!kWideSums && !has_spans(Kind)) {
+  if constexpr (!kWideSums && (!has_spans(Kind) || has_wide_codes(Kind))) {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row)
       for (Ints& sum : sums[row]) sum = MM(madd_epi16)(sum, MM(set1_epi16)(Bits == Take::high_nibble ? 16 : 1));
@@ -201,7 +230,7 @@ template <Format Kind, Take Bits, int First, int End, int Rows, class Input>
 }
 
 // Each row's exact products with the block's levels, over the quads from First up to End of its index'th block.
-// In the K formats, only add_scaled can read them.
+// In the K formats, only add_block can read them.
 template <Format Kind, int First, int End, int Rows, class Input>
 [[gnu::always_inline]] inline void dot(const IntegerBlock& block, const Input* inputs, int index,
                                        Ints (&sums)[Rows][kParts]) {
@@ -217,7 +246,7 @@ template <Format Kind, int First, int End, int Rows, class Input>
   }
 }
 
-// Widens two of each lane's bytes to its two halves. A `high` of -1 gives 0.
+// Widens two of each lane's bytes to its two halves. A byte of -1 gives 0.
 template <bool Signed>
 [[gnu::always_inline]] inline Ints widened(Ints bytes, int low, int high) {
   auto half = [](int lane, int byte) {
@@ -230,31 +259,37 @@ template <bool Signed>
   return Signed ? MM(srai_epi16)(halves, 8) : halves;
 }
 
-// The scales' factors as add_scaled takes them, and then the minimums' as weighted_sums does: in pairs.
+// The scales' factors as add_block takes them, and then the minimums' as weighted_sums does: in pairs.
 template <Format Kind>
 [[gnu::always_inline]] inline void expand_factors(const IntegerBlock& block, Ints (&factors)[kFactors][kParts]) {
   for (int part = 0; part < kParts; ++part) {
     auto stored = [&](int line) { return load_ints(block.factors + line * kCacheLine + part * sizeof(Ints)); };
     auto line = [&](int line) {
-      if (has_halves(Kind)) return stored(line);
+      if (!has_minimum(Kind)) return stored(line);
+      if (has_halves(Kind)) return bits_of(stored(line % 4), line / 4 * 4, 0x0F);
       if (line < 3) return bits_of(stored(line), 0, 0x3F);
       return MM_BITS(or)(MM_BITS(or)(bits_of(stored(0), 6, 0x03), bits_of(stored(1), 4, 0x0C)),
                          bits_of(stored(2), 2, 0x30));
     };
-#pragma GCC unroll 16
-    for (int i = 0; i < kFactors; ++i) {
-      if (has_halves(Kind) || i < kSpan)
-        factors[i][part] = widened<has_halves(Kind)>(line(i / 4), i % 4, kWideSums ? -1 : i % 4);
+    constexpr int kCount = factor_count(Kind);
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) {
+      if (has_wide_codes(Kind))
+        factors[i][part] = MM(srai_epi32)(widened<true>(line(i / 4), -1, i % 4), 16);
+      else if (i < scale_factors(Kind))
+        factors[i][part] = widened<!has_minimum(Kind)>(line(i / 4), i % 4, kWideSums ? -1 : i % 4);
       else if (i % 2 == 0)
         factors[i][part] = widened<false>(line(i / 4), i % 4, i % 4 + 1);
     }
   }
 }
 
+template <Format Kind>
 inline Ints weighted_sums(const Ints (&factors)[kFactors][kParts], int part, const int16_t* sums) {
-  Ints total = MM(madd_epi16)(broadcast(sums), factors[kSpan][part]);
-#pragma GCC unroll 4
-  for (int i = 2; i < kSpan; i += 2) total = add_scaled(total, broadcast(sums + i), factors[kSpan + i][part]);
+  constexpr int kCount = scale_factors(Kind);
+  Ints total = MM(madd_epi16)(broadcast(sums), factors[kCount][part]);
+#pragma GCC unroll 8
+  for (int i = 2; i < kCount; i += 2) total = add_scaled(total, broadcast(sums + i), factors[kCount + i][part]);
   return total;
 }
 

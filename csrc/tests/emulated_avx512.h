@@ -24,6 +24,12 @@ static inline Out on_halves(In in, Operation operation) {
 #define _mm512_cvtps_epi32(in) on_halves<simde__m512i, __m256>(in, [](__m256 x) { return _mm256_cvtps_epi32(x); })
 #define _mm512_cvtepu16_epi32(in) \
   on_halves<simde__m512i, __m128i>(in, [](__m128i x) { return _mm256_cvtepu16_epi32(x); })
+#undef _mm512_cvtepu8_epi32
+#define _mm512_cvtepu8_epi32(in) \
+  on_halves<simde__m512i, int64_t>(in, [](int64_t x) { return _mm256_cvtepu8_epi32(_mm_set1_epi64x(x)); })
+#undef _mm512_srai_epi32
+#define _mm512_srai_epi32(in, bits) \
+  on_halves<simde__m512i, __m256i>(in, [](__m256i x) { return _mm256_srai_epi32(x, bits); })
 
 // And their aliases for these are wrong or missing.
 #undef _mm512_shuffle_f32x4

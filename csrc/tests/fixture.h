@@ -53,12 +53,15 @@ class Fixture {
     for (size_t i = 0; i < rows.size(); ++i) rows[i] = random_() & (i % 2 ? 0xBF : 0xFF);  // finite as float16
     for (int panel = 0; panel < ceil_div(outputs, kPanel); ++panel)
       if (!repack_panel(&rows[panel * kPanel * row_bytes], matrix, panel)) throw std::runtime_error("repack");
-    int exponent = 13 - code_bits(format_) - (has_spans(format_) ? 4 : 0);
+    int exponent = 13 - (has_wide_codes(format_) ? 8 : code_bits(format_)) - (has_spans(format_) ? 4 : 0);
     for (size_t index = 0; index < block_count(matrix); ++index) {
       IntegerBlock block = integer_block(matrix, index);
       for (int i = 0; i < scale_count(format_); ++i) block.scales[i].bits = exponent << 10 | (random_() & 0x83FF);
+      for (int i = 0; format_ == Format::mxfp4 && i < kPanel; ++i)
+        reinterpret_cast<Power*>(block.scales)[i].exponent = 119 + random_() % 3;
       for (int plane = 0; extreme && plane < code_bits(format_); ++plane)
-        for (int i = 0; i < kCacheLine; ++i) block.codes[plane * block.plane + i] = i / 4 % 2 ? 0xFF : 0;
+        for (int i = 0; i < kCacheLine; ++i)
+          block.codes[plane * block.plane + i] = i / 4 % 2 ? 0xFF : format_ == Format::mxfp4 ? 0x77 : 0;
     }
     return matrix;
   }
@@ -68,27 +71,23 @@ class Fixture {
     return pack(from_gguf_ ? Format::q8 : format_, values(outputs * inputs, 0.125f), outputs, inputs);
   }
 
-  // One layer as in Llama, one with all that other dense families add, and a recurrent one with experts.
-  StackWeights stack(int hidden) {
+  // One layer as in Llama, and one with what most other dense families add. With `all`, what the kernels of other
+  // layers need too: a recurrent one with experts, and one that shares its keys, with embeddings for each.
+  StackWeights stack(int hidden, bool all) {
     constexpr int kHeadDim = 24, kQueries = kHeads * kHeadDim, kKeys = kKvHeads * kHeadDim;
     int inner = round_up(88, unit_);
-    StackWeights weights{hidden,
-                         kHeads,
-                         kKvHeads,
-                         kHeadDim,
-                         2048,
-                         1e-5f,
-                         0.2f,
-                         format_ == Format::q8 ? Activation::silu : Activation::gelu_tanh,
-                         {values(kHeadDim / 2, 0.5f), 1},
-                         {values(kHeadDim / 3, 0.5f), 1.1f},
-                         {}};
+    Activation activation = format_ == Format::q8      ? Activation::silu
+                            : format_ == Format::mxfp4 ? Activation::clamped_swiglu
+                                                       : Activation::gelu_tanh;
+    AttentionShape full{kKvHeads, kHeadDim, 0, {values(kHeadDim / 2, 0.5f), 1}};
+    AttentionShape sliding{kKvHeads, kHeadDim, 21, {values(kHeadDim / 3, 0.5f), 1.1f}};
+    StackWeights weights{hidden, kHeads, 2048, 1e-5f, 0.2f, activation, {full, sliding}, {}};
     weights.layers.push_back({values(hidden, 1),
                               {matrix(kQueries + 2 * kKeys, hidden)},
                               {},
                               {},
                               {},
-                              0,
+                              false,
                               matrix(hidden, kQueries),
                               {},
                               values(hidden, 1),
@@ -100,35 +99,45 @@ class Fixture {
                               values(kQueries + 2 * kKeys, 1),
                               values(kHeadDim, 1),
                               values(kHeadDim, 1),
-                              21,
+                              true,
                               matrix(hidden, kQueries),
                               values(hidden, 1),
                               values(hidden, 1),
                               {matrix(inner, hidden), matrix(inner, hidden)},
                               matrix(hidden, inner),
                               values(hidden, 1)});
-    constexpr int kExperts = 3;
+    if (!all) return weights;
+    constexpr int kExperts = 3, kEmbedding = 20;
     Layer sparse = weights.layers[0];
     sparse.gate_up = {matrix(kExperts * 2 * round_up(inner, kPanel), hidden)};
     sparse.down = matrix(kExperts * round_up(hidden, kPanel), inner);
     sparse.router = {values(hidden, 1), pack(Format::f32, values(kExperts * hidden, 0.05f), kExperts, hidden), 2,
                      false};
     sparse.router->shared = {matrix(1, hidden), values(hidden, 1), weights.layers[0].gate_up, weights.layers[0].down};
+    sparse.router->gate_bias = values(kExperts * inner, 4), sparse.router->up_bias = values(kExperts * inner, 4);
     DeltaShape shape{1, 2, 16, 32, 4, false};
     sparse.delta = {shape, values(shape.taps * shape.channels(), 0.5f), {-0.1f, -2}, values(2, 1), values(32, 1)};
     sparse.qkv = {matrix(shape.values() + shape.input_width(), hidden)};
     sparse.out = matrix(hidden, shape.values());
-    weights.layers.push_back(sparse);
+    Layer sharing = weights.layers[0];
+    sharing.qkv = {matrix(kQueries, hidden)}, sharing.projects = Projects::queries, sharing.sinks = values(kHeads, 2);
+    weights.layers.insert(weights.layers.end(), {sparse, sharing});
+    int embeddings = kEmbedding * weights.layers.size();
+    weights.embeddings = {matrix(kVocabSize, embeddings), matrix(embeddings, hidden), values(kEmbedding, 1)};
+    for (Layer& layer : weights.layers)
+      layer.intake = {matrix(kEmbedding, hidden), matrix(hidden, kEmbedding), values(hidden, 0.2f)};
     return weights;
   }
 
   // Logits and rankings of a prompt that crosses a page, then of trees of every size up to two tiles.
   Floats run_model(int threads) {
     int hidden = round_up(72, unit_);
-    StackWeights weights = stack(hidden);
+    bool all = format_ == Format::q8 || format_ == Format::mxfp4 || format_ == Format::q4_k;
+    StackWeights weights = stack(hidden, all);
     Matrix embedding = matrix(kVocabSize, hidden), head = matrix(kVocabSize, hidden);
     ThreadPool pool(threads);
-    Transformer model({weights, is_integer(format_), kernels_, pool}, embedding, 3, values(hidden, 1), head);
+    Transformer model({weights, is_integer(format_), kernels_, pool}, embedding, 3, values(hidden, 1), head,
+                      all ? 5 : 0);
     KvCache cache(model.cache_shape());
     Floats seen;
     for (int step = 0; step <= 14; ++step) {
@@ -157,7 +166,7 @@ class Fixture {
     Matrix head = matrix(kVocabSize, kHidden);
     ThreadPool pool(threads);
     // Drawn first: compilers evaluate arguments in different orders.
-    StackWeights weights = stack(kHidden);
+    StackWeights weights = stack(kHidden, false);
     Transformer model({std::move(weights), true, kernels_, pool}, head, 3, values(kHidden, 1), head);
     KvCache cache(model.cache_shape());
     std::vector<int> chain(kPast + 1);

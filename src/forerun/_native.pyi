@@ -11,6 +11,8 @@ _Feeds = Sequence[tuple[KvCache, list[int], list[int], int, int]]
 _Merger = tuple[_Floats, PackedMatrix, PackedMatrix | None] | None
 
 PANEL: int
+REWIND: int
+_AttentionShape = tuple[int, int, int, Sequence[float], float]
 RANKS: int
 
 class Format(enum.Enum):
@@ -23,13 +25,24 @@ class Format(enum.Enum):
     q4_1 = 6
     q5_0 = 7
     q5_1 = 8
-    q4_k = 9
-    q5_k = 10
-    q6_k = 11
+    iq4_nl = 9
+    mxfp4 = 10
+    iq4_xs = 11
+    q2_k = 12
+    q3_k = 13
+    q4_k = 14
+    q5_k = 15
+    q6_k = 16
 
 class Activation(enum.Enum):
     silu = 0
     gelu_tanh = 1
+    clamped_swiglu = 2
+
+class Projects(enum.Enum):
+    queries = 0
+    keys = 1
+    values = 2
 
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
 def keep_freed_memory() -> None: ...
@@ -63,23 +76,23 @@ class KvCache:
     @property
     def state_bytes(self) -> int: ...
     @property
-    def token_bytes(self) -> int: ...
+    def earliest(self) -> int: ...
+    def token_bytes(self, sliding: bool) -> int: ...
 
 class Layers:
     def __init__(
         self,
         hidden: int,
         heads: int,
-        kv_heads: int,
-        head_dim: int,
         max_context: int,
         epsilon: float,
         attention_scale: float,
         residual_scale: float,
         gated_attention: bool,
         activation: Activation,
-        rotary: tuple[Sequence[float], float],
-        window_rotary: tuple[Sequence[float], float],
+        value_norm: bool,
+        full: _AttentionShape,
+        sliding: _AttentionShape,
         half_cache: bool,
     ) -> None: ...
     def add(
@@ -89,17 +102,40 @@ class Layers:
         qkv_bias: _Floats,
         query_norm: _Floats,
         key_norm: _Floats,
-        window: int,
+        projects: Projects,
+        sliding: bool,
+        sinks: _Floats,
+        out_bias: _Floats,
         out: PackedMatrix,
         out_norm: _Floats,
         mlp_norm: _Floats,
         gate_up: Sequence[PackedMatrix],
         down: PackedMatrix,
         down_norm: _Floats,
+        scale: float,
     ) -> None: ...
-    def add_router(self, norm: _Floats, matrix: PackedMatrix, used: int, normalised: bool) -> None: ...
+    def add_embeddings(self, table: PackedMatrix, projection: PackedMatrix, norm: _Floats) -> None: ...
+    def add_intake(self, gate: PackedMatrix, projection: PackedMatrix, norm: _Floats) -> None: ...
+    def add_router(
+        self,
+        norm: _Floats,
+        matrix: PackedMatrix,
+        used: int,
+        normalised: bool,
+        bias: _Floats,
+        scales: _Floats,
+        gate_bias: _Floats,
+        up_bias: _Floats,
+        down_bias: _Floats,
+        out_norm: _Floats,
+    ) -> None: ...
     def add_shared_expert(
-        self, logit: PackedMatrix, norm: _Floats, gate_up: Sequence[PackedMatrix], down: PackedMatrix
+        self,
+        logit: PackedMatrix | None,
+        norm: _Floats,
+        gate_up: Sequence[PackedMatrix],
+        down: PackedMatrix,
+        out_norm: _Floats,
     ) -> None: ...
     def add_delta_net(
         self,
@@ -124,11 +160,12 @@ class Model:
         embedding_scale: float,
         final_norm: _Floats,
         head: PackedMatrix,
+        logit_cap: float,
     ) -> None: ...
     @property
     def logits_stride(self) -> int: ...
     def open(self) -> KvCache: ...
-    def forward(self, batch: _Feeds, logits: _Floats) -> None: ...
+    def forward(self, batch: _Feeds, logits: _Floats, all_states: bool = True) -> None: ...
     def states(self, out: _Floats) -> None: ...
     def commit(self, cache: KvCache, path: list[int], /) -> None: ...
 

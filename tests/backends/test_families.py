@@ -12,7 +12,7 @@ from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import LLAMA3_ROPE, chain, edit_json, logits_of
 
 from forerun import _native
-from forerun.checkpoint.tensors import FLOATS, QUANTISED
+from forerun.checkpoint.tensors import FLOATS, QUANTISED, REPACKED
 from forerun.core.protocols import Feed
 from forerun.models.json_config import parse_config
 from forerun.models.registry import BY_MODEL_TYPE
@@ -23,6 +23,7 @@ LONGROPE = {
     "partial_rotary_factor": 0.5,
     "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [2.0, 4.0, 8.0]},
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}
 # As in the released models: five layers slide and the sixth does not, and scores are scaled by the heads' width.
 GEMMA = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 16}
 IN_EITHER_FILE = {
@@ -31,6 +32,7 @@ IN_EITHER_FILE = {
     "Mistral": ("mistral", {"sliding_window": None, "head_dim": 16}),
     "Qwen2": ("qwen2", {"use_sliding_window": False}),
     "Qwen3": ("qwen3", {}),
+    "Qwen3, YaRN": ("qwen3", {"rope_scaling": YARN}),
     "Gemma 3": ("gemma3_text", GEMMA),
     "Gemma 3, scaled": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "Granite": ("granite", {"tie_word_embeddings": True}),
@@ -79,7 +81,7 @@ def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", sorted(BY_MODEL_TYPE.keys() - {"gemma3", "qwen3_5", "qwen3_5_moe"})
+    "family", sorted(BY_MODEL_TYPE.keys() - {"gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"})
 )  # which nest others
 def test_what_a_config_leaves_out_is_as_in_transformers(family):
     sizes = {"vocab_size": 99, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 30}
@@ -102,7 +104,7 @@ def test_longrope_ends_where_its_factors_would_change(tmp_path):
         assert native(path).max_context == 160
 
 
-@pytest.mark.parametrize("kind", FLOATS + QUANTISED)
+@pytest.mark.parametrize("kind", FLOATS + REPACKED)
 def test_a_gguf_type_keeps_its_values(tmp_path, kind):
     model = tiny_model(**WIDE)
     backend = native(write_gguf(tmp_path / "model.gguf", model, kind))
@@ -112,6 +114,40 @@ def test_a_gguf_type_keeps_its_values(tmp_path, kind):
     has_minimum = gguf.GGMLQuantizationType[kind].name in ("Q4_1", "Q5_1")
     np.testing.assert_allclose(rows, model.lm_head.weight.detach(), rtol=0, atol=3e-8 * has_minimum)
     assert error(logits_of(backend, TOKENS), reference(model, TOKENS)) < (1e-5 if kind in FLOATS else 0.03)
+
+
+@pytest.mark.parametrize("kind", ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"])
+def test_a_type_without_kernels_is_widened_beside_those_with(tmp_path, kind):
+    model = tiny_model(**WIDE)
+    widened = ("attn_k", "attn_v", "ffn_up", "0.ffn_gate", "output")
+    backend = native(
+        write_gguf(tmp_path / "model.gguf", model, lambda name: kind if name.endswith(widened) else "Q8_0")
+    )
+    rows = np.empty((261, 256), np.float32)
+    backend.cpu.unpack(backend.weights.matrix("head"), list(range(261)), rows)
+    assert error(rows, model.lm_head.weight.detach().numpy()) < 0.01
+    expected, all_rounded = reference(model, TOKENS), logits_of(native(saved(model, tmp_path / "model"), "q8"), TOKENS)
+    assert error(logits_of(backend, TOKENS), expected) < error(all_rounded, expected)
+
+
+def test_every_type_that_the_package_decodes_is_read():
+    assert {kind.name for kind in gguf.quants._type_traits} <= {*FLOATS, *QUANTISED}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"truncate": False, "beta_fast": 8, "beta_slow": 2},
+        {"attention_factor": 1.5},
+        {"mscale": 2, "mscale_all_dim": 1},
+    ],
+    ids=str,
+)
+def test_yarns_options(tmp_path, options):
+    model = tiny_model("qwen3", rope_scaling=YARN | options, max_position_embeddings=80)
+    backend = native(saved(model, tmp_path / "model"))
+    np.testing.assert_allclose(logits_of(backend, TOKENS), reference(model, TOKENS), atol=3e-4)
+    assert backend.max_context == 320
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text"])

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from support.families import HYBRIDS, error, native, reference, saved, tiny_model
 from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import chain, edit_json, logits_of
+from support.trees import assert_trees_equal_chains, committed, random_tree
 
 from forerun import LLM, _native
 from forerun.core.protocols import Feed
@@ -27,21 +28,6 @@ VARIANTS = {
     "a value head for each key, and two taps": (DENSE, {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
     "attention first": (DENSE, {"layer_types": ["full_attention", *["linear_attention"] * 3]}),
 }
-
-
-def committed(backend, tokens):
-    cache = backend.open()
-    backend.forward([chain(cache, tokens)])
-    backend.commit(cache, list(range(len(tokens))))
-    return cache
-
-
-def random_tree(rng, size):
-    """Its tokens, its parents, and the path to each node."""
-    parents, paths = [-1, *(rng.randrange(max(0, node - 4), node) for node in range(1, size))], [[0]]
-    for node in range(1, size):
-        paths.append([*paths[parents[node]], node])
-    return rng.choices(range(261), k=size), parents, paths
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -106,20 +92,7 @@ def test_the_bits_are_the_same_on_any_kernels_threads_and_chunks(quantised, monk
 
 
 def test_batched_trees_on_forks_have_their_chains_bits(quantised):
-    backend, rng = native(quantised), random.Random(1)
-    prefix = committed(backend, TOKENS[:60])
-    caches, texts = [prefix, *(backend.fork(prefix, 60) for _ in range(2))], [TOKENS[:60] for _ in range(3)]
-    for _ in range(6):
-        trees = [random_tree(rng, rng.choice([1, 3, 24])) for _ in caches]
-        feeds = [Feed(cache, *tree[:2], len(tree[0])) for cache, tree in zip(caches, trees, strict=True)]
-        logits = list(np.array(backend.forward(feeds)))
-        for cache, text, (tokens, _, paths) in zip(caches, texts, trees, strict=True):
-            rows = [logits.pop(0) for _ in tokens]
-            for path in rng.choices(paths, k=3):
-                alone = logits_of(backend, text + [tokens[node] for node in path])
-                np.testing.assert_array_equal(rows[path[-1]], alone[-1])
-            backend.commit(cache, path)
-            text += [tokens[node] for node in path]
+    assert_trees_equal_chains(native(quantised, threads=3), TOKENS[:60], native(quantised, threads=1))
 
 
 def test_a_tree_can_be_extended_and_a_pass_dropped(quantised):

@@ -26,7 +26,7 @@ def refusal(model):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "dynamic"),
         ({"rope_theta": "big"}, "rope_theta"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),

@@ -99,7 +99,7 @@ def test_quantised_weights_are_not_rounded_again(path):
         ({"general.architecture": "mamba"}, "'mamba' is not supported"),
         ({"general.type": "adapter"}, "general.type"),
         ({"llama.expert_count": 8}, "llama.expert_count is not supported"),
-        ({"llama.rope.scaling.type": "yarn"}, "yarn"),
+        ({"llama.rope.scaling.type": "dynamic"}, "dynamic"),
         ({"llama.attention.causal": False}, "causal"),
         ({"llama.attention.head_count_kv": [2, 4]}, "head_count_kv"),
         ({"llama.block_count": 2**31 - 1}, "block_count"),
@@ -121,7 +121,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(path, header, caus
 @pytest.mark.parametrize(
     ("name", "tensor", "cause"),
     [
-        ("blk.0.ffn_up.weight", (np.zeros((512, 84), np.uint8), gguf.GGMLQuantizationType.Q2_K), "stored as Q2_K"),
+        ("blk.0.ffn_up.weight", (np.zeros((512, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K), "stored as Q8_K"),
         ("blk.0.ffn_up.weight", (np.full((512, 144), 255, np.uint8), gguf.GGMLQuantizationType.Q4_K), "not finite"),
         ("blk.0.ffn_up.bias", (np.zeros(512, np.float32), None), "does not account for"),
     ],

@@ -13,7 +13,7 @@ SYSTEM = [1] * 100 + [END]
 
 
 class RecurrentBackend(FakeBackend):
-    state_bytes = 100 * FakeBackend.token_bytes
+    state_bytes, forgets = 100 * FakeBackend.token_bytes, True
 
     def fork(self, cache, length):
         assert length == len(cache.tokens)

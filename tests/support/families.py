@@ -41,17 +41,28 @@ HYBRIDS = {
     "qwen3_5_moe_text": _DELTA
     | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 40},
 }
+_GEMMA4 = {"num_hidden_layers": 5, "layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"]}
+_GEMMA4 |= {"global_head_dim": 32, "num_kv_shared_layers": 3, "final_logit_softcapping": 3.0}
+_GEMMA4 |= {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 261}
+_OTHERS = {"gemma4_text": _MIXED | _GEMMA4, "gpt_oss": _MIXED | _EXPERTS}
 
 
 def tiny_model(family="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SHAPE | (FAMILIES | HYBRIDS).get(family, {}) | changes)
+    config = transformers.AutoConfig.for_model(
+        family, **_SHAPE | (FAMILIES | HYBRIDS | _OTHERS).get(family, {}) | changes
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # so that the state remembers for tens of tokens, and not for one
             weight.data -= 5
-        if weight.dim() == 1:  # gains and biases, which start as ones and zeros
+        if weight.dim() == 1 or name.endswith("bias"):  # gains and biases, which start as ones and zeros
             weight.data += 0.2 * torch.randn_like(weight)
+        if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's bounds are met
+            weight.data *= 20
+    for name, scalar in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scalar += 0.2 * torch.randn_like(scalar)
     return model
 
 

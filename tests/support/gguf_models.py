@@ -5,10 +5,12 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from support.families import tiny_model
 from support.gguf_delta import delta_header, delta_tensor
+from support.gguf_families import gemma4_header, own_tensors
 from support.models import TEMPLATE, byte_tokenizer
 
 _ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
 _ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
+_ARCHITECTURES |= {"gemma4_text": "gemma4", "gpt_oss": "gpt-oss"}
 _NORMS_ABOUT_ZERO = "gemma3", "qwen35", "qwen35moe"
 _INTERLEAVED = "llama", "granite", "granitemoe"
 _OPTIONAL_KEYS = {
@@ -24,6 +26,8 @@ _OPTIONAL_KEYS = {
 }
 # The package cannot round to these. Where a block's float16 scales lie, and the size that gives weights near 0.05.
 _K_SCALES = {Type.Q4_K: {0: 2e-4, 2: 1.5e-3}, Type.Q5_K: {0: 1e-4, 2: 1.5e-3}, Type.Q6_K: {208: 4e-5}}
+_K_SCALES |= {Type.Q2_K: {80: 5e-3, 82: 7e-3}, Type.Q3_K: {108: 1e-3}, Type.IQ4_NL: {0: 8e-4}, Type.IQ4_XS: {0: 4e-5}}
+_K_SCALES |= {Type[name]: {0: 3e-4} for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")}
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}  # K types need rows of 256
 
 
@@ -67,6 +71,11 @@ def _rope(model):
     settings, tensors = {"freq_base": float(rope["rope_theta"]), "dimension_count": width}, {}
     if rope["rope_type"] == "linear":
         settings |= {"scaling.type": "linear", "scaling.factor": rope["factor"]}
+    if rope["rope_type"] == "yarn":
+        settings |= {"scaling.type": "yarn", "scaling.factor": rope["factor"]}
+        settings["scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if rope["rope_type"] == "proportional":
+        tensors["rope_freqs"] = np.where(rotary.full_attention_inv_freq, 1, 1e30)
     if rope["rope_type"] == "llama3":
         tensors["rope_freqs"] = rope["rope_theta"] ** -(np.arange(0, width, 2) / width) / rotary.inv_freq.numpy()
     if rope["rope_type"] == "longrope":
@@ -77,19 +86,22 @@ def _rope(model):
 
 
 def _header(model, architecture, rope):
-    config = model.config
+    config, gemma4 = model.config, architecture == "gemma4"
+    windowed = architecture in ("gemma3", "gemma4", "gpt-oss", "phi3")
     own = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
         "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": getattr(config, "head_dim", None),
+        "attention.head_count_kv": gemma4 or config.num_key_value_heads,
+        "attention.key_length": gemma4 or getattr(config, "head_dim", None),
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "attention.sliding_window": config.sliding_window if architecture in ("gemma3", "phi3") else None,
+        "attention.sliding_window": config.sliding_window if windowed else None,
         **{key: getattr(config, name, None) for key, name in _OPTIONAL_KEYS.items()},
         **{f"rope.{key}": value for key, value in rope.items()},
     }
+    if gemma4:
+        own |= gemma4_header(model)
     if architecture.startswith("qwen35"):
         own = {key: value for key, value in own.items() if architecture.endswith("moe") or "expert" not in key}
         own |= delta_header(config) | {"expert_count": getattr(config, "num_experts", None)}
@@ -104,16 +116,25 @@ def _weights(model, architecture):
     """Each by its name in GGUF, as a view of the model's own values."""
     [number] = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
-    for name, weight in model.named_parameters():
+    scalars = [(name, scalar) for name, scalar in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in *model.named_parameters(), *scalars:
         values = weight.detach().numpy()
-        if ".linear_attn." in name:
+        if own := list(own_tensors(architecture, name, values)):
+            yield from own
+        elif ".linear_attn." in name:
             yield delta_tensor(name, values, model.config)
         elif ".experts." in name:
             parts = ["gate", "up"] if "gate_up" in name else ["down"]
             for part, stack in zip(parts, np.split(values, len(parts), axis=1), strict=True):
                 yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", stack
         else:
-            yield names.get_name(name.replace("router.", "router.layer."), try_suffixes=(".weight", ".bias")), values
+            yield (
+                names.get_name(
+                    name.replace("block_sparse_moe.router.", "block_sparse_moe.router.layer."),
+                    try_suffixes=(".weight", ".bias"),
+                ),
+                values,
+            )
 
 
 def write_gguf(path, model=None, types="F32", header=None, edit=None, **splitting):
@@ -124,9 +145,9 @@ def write_gguf(path, model=None, types="F32", header=None, edit=None, **splittin
     rope, factors = _rope(model)
     tensors = {f"{name}.weight": (np.asarray(values, np.float32), Type.F32) for name, values in factors.items()}
     for name, values in _weights(model, architecture):
-        if values.ndim == 1 or "ffn_gate_inp" in name or "conv1d" in name:
+        if values.ndim == 1 or name.endswith("bias") or "ffn_gate_inp" in name or "conv1d" in name:
             offset = architecture in _NORMS_ABOUT_ZERO and name.endswith("norm.weight") and "ssm" not in name
-            tensors[name] = values.squeeze() + offset, Type.F32
+            tensors[name] = np.atleast_1d(values.squeeze()) + offset, Type.F32
             continue
         kind = Type[types if isinstance(types, str) else types(name.removesuffix(".weight"))]
         stored = stored_as(values.copy(), kind, random)

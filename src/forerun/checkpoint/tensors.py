@@ -14,8 +14,17 @@ from forerun.checkpoint.source_file import SourceFile
 from forerun.errors import ModelError
 
 FLOATS = ("F32", "F16", "BF16")
-QUANTISED = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")  # of GGUF's types
-NUMBERS: dict[str, DTypeLike] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "I32": np.int32}
+# GGUF's types: those that the kernels read, and those that are first decoded.
+REPACKED = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+WIDENED = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4")
+QUANTISED = REPACKED + WIDENED
+NUMBERS: dict[str, DTypeLike] = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": np.uint16,
+    "I32": np.int32,
+    "U8": np.uint8,
+}
 
 
 @dataclass(frozen=True)
@@ -84,19 +93,21 @@ class Tensors:
         return tensor.read(0, tensor.shape[0])
 
     def stored_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
-        """As float32, or as bytes if they are quantised."""
+        """As bytes if they are of a type that is repacked, or else as float32."""
         tensor = self.by_name[name]
-        rows = tensor.read(start, stop)
-        return rows if tensor.dtype in QUANTISED else np.asarray(rows, np.float32)
+        return tensor.read(start, stop) if tensor.dtype in REPACKED else self._decoded(tensor, start, stop)
 
     def floats(self, name: str) -> NDArray[np.float32]:
-        tensor = self.by_name[name]
-        rows = self.stored_rows(name, 0, tensor.shape[0])
-        if tensor.dtype not in QUANTISED:
-            return rows
-        import gguf  # slow to import
+        return self._decoded(tensor := self.by_name[name], 0, tensor.shape[0])
 
-        return gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.dtype])
+    def _decoded(self, tensor: Tensor, start: int, stop: int) -> NDArray[np.float32]:
+        rows = tensor.read(start, stop)
+        if tensor.dtype in QUANTISED:
+            import gguf  # slow to import
+
+            with np.errstate(all="ignore"):  # its reader reports what is not finite
+                rows = gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.dtype])
+        return np.ascontiguousarray(rows, np.float32)
 
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
         self.dtype(name, (size,))

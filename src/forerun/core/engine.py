@@ -87,7 +87,8 @@ class Engine:
         picks = end == len(request.tokens)
         n_logits = count if self.drafter and self.drafter.reads_prompts else int(picks)
         tokens = request.tokens[slot.prefilled : end]
-        return _Work(slot, Feed.chain(slot.cache, tokens, n_logits, request.sampler if picks else None), None)
+        feed = Feed.chain(slot.cache, tokens, n_logits, request.sampler if picks else None)
+        return _Work(slot, feed._replace(with_states=bool(self.drafter and self.drafter.reads_states)), None)
 
     def _run(self, works: Sequence[_Work], *, observes: bool) -> tuple[float, float]:
         """The seconds of the pass, and of the drafter's learning from it. Both are 0 if the pass failed."""

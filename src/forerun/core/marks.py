@@ -1,4 +1,4 @@
-"""Where to keep a copy of a recurrent state. It cannot be wound back, so a later prompt can resume only from there."""
+"""Where to keep a fork of a cache that cannot be wound back, so that a later prompt can resume from there."""
 
 from forerun.core.prefixes import LEAST_TOKENS
 from forerun.core.request import Request

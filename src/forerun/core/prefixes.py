@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from forerun.core.protocols import Backend
+
 LEAST_TOKENS = 8  # fewer are computed as fast as they are copied
 PAGE_TOKENS = 64  # a cache takes whole pages
 _MOST_PREFIXES = 256  # each new request is compared with all
@@ -16,9 +18,9 @@ def pages_for(tokens: int) -> int:
     return tokens // PAGE_TOKENS + 1
 
 
-def state_pages(state_bytes: int, token_bytes: int) -> int:
-    """What a recurrent state counts for, where memory is counted in pages."""
-    return -(-state_bytes // (token_bytes * PAGE_TOKENS))
+def other_pages(backend: Backend[Any], length: int) -> int:
+    """What a cache's recurrent state and sliding windows count for, where memory is counted in pages."""
+    return -(-backend.other_bytes(length) // (backend.token_bytes * PAGE_TOKENS))
 
 
 def shared_length(first: ArrayLike, second: ArrayLike) -> int:
@@ -34,16 +36,17 @@ class Prefix:
     cache: Any
     pages: list[int]
     snapshot: Any  # of the drafter's state
+    earliest: int = 0  # the fewest of its tokens that can be reused
 
 
 class PrefixCache:
     """Holds `capacity` tokens, or the latest prefix if that is longer. One tenant never sees another's.
 
-    A `recurrent` model's prefixes serve only whole. Of those it holds the latest two: an answer, and its prompt.
+    Of a model that `forgets`, it holds the latest two: an answer, and its prompt.
     """
 
-    def __init__(self, capacity: float, recurrent: bool = False) -> None:
-        self.capacity, self._recurrent = capacity, recurrent
+    def __init__(self, capacity: float, forgets: bool = False) -> None:
+        self.capacity, self._forgets = capacity, forgets
         self._prefixes: list[Prefix] = []  # the least recently used first
 
     def parting(self, tenant: Hashable, prompt: Sequence[int]) -> int:
@@ -60,8 +63,7 @@ class PrefixCache:
         tokens = np.array(prompt, np.int32)
         own = [prefix for prefix in (*others, *reversed(self._prefixes)) if prefix.tenant == tenant]
         matches = [(prefix, shared_length(prefix.tokens, tokens) - 1) for prefix in own]
-        if self._recurrent:
-            matches = [(prefix, length) for prefix, length in matches if length + 1 == len(prefix.tokens)]
+        matches = [(prefix, length) for prefix, length in matches if length >= prefix.earliest]
         best, length = max(matches, key=lambda match: match[1], default=(None, 0))
         if length < LEAST_TOKENS:
             return None, 0
@@ -76,7 +78,7 @@ class PrefixCache:
             self._prefixes.append(new)
 
     def _replaces(self, new: Prefix, old: Prefix) -> bool:
-        if old.tenant != new.tenant or (self._recurrent and len(old.tokens) != len(new.tokens)):
+        if old.tenant != new.tenant or new.earliest > old.earliest:
             return False
         return shared_length(old.tokens, new.tokens) == len(old.tokens)
 
@@ -86,9 +88,7 @@ class PrefixCache:
         for kept, prefix in enumerate(reversed(self._prefixes)):
             more = set(prefix.pages) - running_pages - pages
             tokens = (len(pages) + len(more)) * PAGE_TOKENS
-            if (kept > self._recurrent and tokens > self.capacity) or (
-                tokens > free_tokens and (kept or running_pages)
-            ):
+            if (kept > self._forgets and tokens > self.capacity) or (tokens > free_tokens and (kept or running_pages)):
                 del self._prefixes[: len(self._prefixes) - kept]
                 break
             pages |= more

@@ -27,6 +27,7 @@ class Feed(NamedTuple, Generic[CacheT]):
     n_logits: int  # how many of the last nodes need logits
     sampler: Sampler | None = None  # that will pick from those logits
     computed: int = 0  # how many of the first nodes were in this cache's last pass. A back end need not run them again
+    with_states: bool = True  # if any feed's is off, `states` is not asked for, so only scored nodes need be finished
 
     @classmethod
     def chain(cls, cache: CacheT, tokens: list[int], n_logits: int, sampler: Sampler | None = None) -> "Feed[CacheT]":
@@ -64,8 +65,9 @@ class Backend(Protocol[CacheT]):
     name: str
     vocab_size: int
     max_context: int
-    token_bytes: int  # of a cache
+    token_bytes: int  # of a cache, for as long as it keeps every token
     state_bytes: int = 0  # of a cache's recurrent state, whatever its length
+    forgets: bool = False  # whether a cache may lose what a fork of its first tokens would need
     prefill_rows: int = PREFILL_ROWS  # prompt tokens in one pass
     pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
     shares_pages: bool = True  # whether a fork shares its source's full pages, or copies them
@@ -91,8 +93,16 @@ class Backend(Protocol[CacheT]):
     def open(self) -> CacheT:
         """An empty cache. Its memory is freed with the last reference to it."""
 
+    def other_bytes(self, length: int) -> int:
+        """Of a cache, beside its `token_bytes`: its recurrent state, and its sliding windows."""
+        return self.state_bytes
+
+    def earliest_fork(self, cache: CacheT, length: int) -> int:
+        """The fewest of its `length` tokens that a fork can have."""
+        return length if self.state_bytes else 0
+
     def fork(self, cache: CacheT, length: int) -> CacheT:
-        """A cache of the first `length` tokens of another, which is left as it is. With a recurrent state, of all."""
+        """A cache of the first `length` tokens of another, which is left as it is."""
 
     def forward(self, feeds: Sequence[Feed[CacheT]]) -> Logits:
         """Logits for each feed's last `n_logits` nodes, feed after feed, valid until the next pass.
@@ -138,6 +148,8 @@ class Mtp(Protocol[CacheT]):
     def open(self) -> CacheT: ...
 
     def fork(self, cache: CacheT, length: int) -> CacheT: ...
+
+    def earliest_fork(self, cache: CacheT) -> int: ...
 
     def commit(self, cache: CacheT, path: list[int]) -> None: ...
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from forerun.core.marks import marks_of
 from forerun.core.pacing import PrefillPacer
-from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache, pages_for, state_pages
+from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache, other_pages, pages_for
 from forerun.core.protocols import Backend, Drafter
 from forerun.core.request import Request
 
@@ -35,8 +35,8 @@ class Slot:
     prefilled: int = 0
     started: bool = False
     pages: list[int] = field(default_factory=list)  # caches that share a page have the same number for it
-    state_pages: list[int] = field(default_factory=list)  # that its recurrent state counts for
-    marks: list[int] = field(default_factory=list)  # the lengths ahead at which that state is to be kept
+    other_pages: list[int] = field(default_factory=list)  # that its recurrent state and its windows count for
+    marks: list[int] = field(default_factory=list)  # the lengths ahead at which its cache is to be kept
 
     @property
     def decoding(self) -> bool:
@@ -53,8 +53,7 @@ class Scheduler:
         self.running_tokens = self.kept_tokens = 0  # in whole pages, each counted once
         self._backend, self._drafter = backend, drafter
         self._queues: dict[Hashable, deque[Request]] = {}  # by tenant, the longest unserved first
-        self._state_pages = state_pages(backend.state_bytes, backend.token_bytes)
-        self._prefixes = PrefixCache(limits.prefix_tokens, recurrent=bool(self._state_pages))
+        self._prefixes = PrefixCache(limits.prefix_tokens, backend.forgets)
         self._page_numbers = count()
         self._changed = False  # whether anything has happened that could admit or preempt a request
 
@@ -131,16 +130,16 @@ class Scheduler:
         self._changed |= slot.decoding  # waiting requests may now share its pages
         if slot.marks and slot.marks[0] == slot.prefilled:
             del slot.marks[0]
-            self._keep_state(slot)
+            self._keep_mark(slot)
 
     def _start(self, slot: Slot) -> None:
         request, slot.started = slot.request, True
         self._resume(slot, *self._find(request, request.tokens[: slot.known]))
-        if self._state_pages and self._prefixes.capacity:
+        if self._backend.forgets and self._prefixes.capacity:
             parting = self._prefixes.parting(request.tenant, request.tokens[: slot.known])
             slot.marks = marks_of(request, slot.prefilled, parting)
 
-    def _keep_state(self, slot: Slot) -> None:
+    def _keep_mark(self, slot: Slot) -> None:
         prefix, length = self._as_prefix(slot), slot.prefilled
         shared = self._shared_pages(prefix, length)
         own = islice(self._page_numbers, len(prefix.pages) - len(shared))
@@ -156,15 +155,15 @@ class Scheduler:
         known = max(request.prompt_length, len(request.tokens) - 1)
         prefix, length = self._find(request, request.tokens)
         shared = self._shared_pages(prefix, length)
-        own = pages_for(len(request.tokens) + min(request.room, _HEADROOM)) - len(shared) + self._state_pages
+        grown = len(request.tokens) + min(request.room, _HEADROOM)
+        own = pages_for(grown) - len(shared) + other_pages(self._backend, grown)
         if self.slots and (len(self._running_pages().union(shared)) + own) * PAGE_TOKENS > self.limits.cache_tokens:
             return False
         queue = self._queues.pop(tenant)
         queue.popleft()
         if queue:
             self._queues[tenant] = queue
-        state = list(islice(self._page_numbers, self._state_pages))
-        self.slots.append(slot := Slot(request, self._backend.open(), known, state_pages=state))
+        self.slots.append(slot := Slot(request, self._backend.open(), known))
         self._resume(slot, prefix, length)
         return True
 
@@ -191,12 +190,14 @@ class Scheduler:
         slot.request.release(slot.cache)
 
     def _grow(self, slot: Slot) -> None:
-        if (missing := pages_for(len(slot.request.tokens)) - len(slot.pages)) > 0:
-            slot.pages += islice(self._page_numbers, missing)
-            self._changed = True
+        length = len(slot.request.tokens)
+        for pages, needed in (slot.pages, pages_for(length)), (slot.other_pages, other_pages(self._backend, length)):
+            if needed > len(pages):
+                pages += islice(self._page_numbers, needed - len(pages))
+                self._changed = True
 
     def _running_pages(self) -> set[int]:
-        return {page for slot in self.slots for page in (*slot.pages, *slot.state_pages)}
+        return {page for slot in self.slots for page in (*slot.pages, *slot.other_pages)}
 
     def _account(self) -> None:
         running = self._running_pages()
@@ -206,10 +207,13 @@ class Scheduler:
     def _as_prefix(self, slot: Slot) -> Prefix:
         request = slot.request
         length = len(request.tokens) - 1 if slot.decoding else slot.prefilled
-        tokens = np.array(request.tokens[: length + bool(self._state_pages)], np.int32)
+        tokens = np.array(request.tokens[: length + bool(self._backend.state_bytes)], np.int32)
         self._grow(slot)
         snapshot = self._drafter and self._drafter.snapshot(request)
-        return Prefix(request.tenant, tokens, slot.cache, slot.pages[: pages_for(length)] + slot.state_pages, snapshot)
+        pages = slot.pages[: pages_for(length)] + slot.other_pages[: other_pages(self._backend, length)]
+        return Prefix(
+            request.tenant, tokens, slot.cache, pages, snapshot, self._backend.earliest_fork(slot.cache, length)
+        )
 
     def _find(self, request: Request, tokens: list[int]) -> tuple[Prefix | None, int]:
         """The cache, kept or in use, that shares the most with the request."""

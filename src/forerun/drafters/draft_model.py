@@ -90,7 +90,7 @@ class DraftModel:
         self._readings[request] = reading = _Reading(backend.open())
         read = text[:-1] if len(text) <= self._window else text[:_OPENING] + text[_OPENING - self._window : -1]
         if read:
-            backend.forward([Feed.chain(reading.cache, self._known(read), 0)])
+            backend.forward([Feed.chain(reading.cache, self._known(read), 0)._replace(with_states=False)])
             reading.commit(backend, list(range(len(read))))
         reading.start(text, len(text) - 1)
         return reading

@@ -1,5 +1,6 @@
 """A model's own multi-token prediction (MTP) layer as one more source of the `auto` drafter."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,7 +52,9 @@ class MtpNetwork:
 
     def resume(self, request: Request, earlier: _Reading, length: int) -> None:
         self._settle(earlier)
-        self.readings[request] = _Reading(earlier.trail.cut(length, self._layer.fork))
+        layer, trail = self._layer, earlier.trail
+        whole = bisect_left(trail.positions, length) >= layer.earliest_fork(trail.cache)
+        self.readings[request] = _Reading(trail.cut(length, layer.fork) if whole else Trail(layer.open(), end=length))
 
     def rank(self, queries: Sequence[Query]) -> TopK:
         shortlist = np.flatnonzero(self._last_seen > self._clock - _RECENT_TOKENS).astype(np.int32)

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from forerun.errors import ModelError, UnsupportedError
 from forerun.models.family import PLAIN, Family
+from forerun.models.rotary import Rotary
 
 MAX_EXPERTS, MAX_USED_EXPERTS = 2**16, 16
 MAX_TAPS = 16
@@ -14,23 +12,6 @@ DELTA = "linear_attn"  # in the names of a recurrent layer's tensors
 _HEAD_UNIT = 16  # the kernels' vectors
 _MTP_WINDOW = 2048
 _NOVELTY = 0.75  # fits runs of 2 to 16 tokens through Granite 3.1 1B-A400M to within 6%
-
-
-@dataclass(frozen=True)
-class Rotary:
-    frequencies: tuple[float, ...]  # one for each pair of a head's values that RoPE rotates
-    gain: float = 1
-
-    @classmethod
-    def of(cls, theta: float, width: int) -> "Rotary":
-        return cls(tuple((theta ** -(np.arange(0, width, 2) / width)).tolist()))
-
-    def slowed(self, factors: ArrayLike, gain: float = 1) -> "Rotary":
-        with np.errstate(all="ignore"):
-            frequencies = np.divide(self.frequencies, factors)
-        if not np.all((frequencies > 0) & (frequencies < 1e30)):
-            raise ModelError("the factors of the rotary embedding must be positive numbers")
-        return Rotary(tuple(frequencies.tolist()), self.gain * gain)
 
 
 @dataclass(frozen=True)
@@ -108,6 +89,13 @@ class ModelConfig:
     embedding_scale: float = 1
     residual_scale: float = 1  # of what the attention and the MLP add
     logit_scale: float = 1
+    logit_cap: float = 0  # a soft one; 0 for none
+    window_kv_heads: int = 0  # of the layers with a window, where they differ
+    window_head_dim: int = 0
+    shared_layers: int = 0  # the last ones, which read the keys and values of the last earlier layer of their kind
+    keys_as_values: bool = False  # in the layers without a window
+    widths: tuple[int, ...] = ()  # of each layer's MLP, where they differ
+    layer_embedding: int = 0  # the width of the embedding that a token has for each layer
     experts: Experts | None = None
     delta: DeltaNet | None = None
     mtp_layers: int = 0  # that follow the others in a GGUF file. They only draft
@@ -115,21 +103,34 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.delta and len(self.delta.layers) == self.layers:
             raise UnsupportedError("a model needs at least one layer with attention")
-        if self.heads % self.kv_heads or self.head_dim % 2:
-            raise ModelError(
-                f"the {self.kv_heads} key heads must divide the {self.heads} attention heads, "
-                f"and their width of {self.head_dim} must be even"
-            )
+        for kv_heads, head_dim in self.heads_of(sliding=False), self.heads_of(sliding=True):
+            if self.heads % kv_heads or head_dim % 2:
+                raise ModelError(
+                    f"the {kv_heads} key heads must divide the {self.heads} attention heads, "
+                    f"and their width of {head_dim} must be even"
+                )
+        if set(self.windows) != set(self.windows[: self.layers - self.shared_layers]):
+            raise ModelError("a layer shares the keys of an earlier one of its kind, and there is none")
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
-    @property
-    def qkv_rows(self) -> dict[str, int]:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        gates = {"self_attn.gate_proj": queries} if self.family.gated_attention else {}
-        return gates | {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    def heads_of(self, *, sliding: bool) -> tuple[int, int]:
+        """How many KV heads the layers of a kind have, and how wide all their heads are."""
+        own = (self.window_kv_heads, self.window_head_dim) if sliding else (0, 0)
+        return own[0] or self.kv_heads, own[1] or self.head_dim
+
+    def projections(self, layer: int) -> str:
+        """Which of "qkv" it computes."""
+        if layer >= self.layers - self.shared_layers:
+            return "q"
+        return "qk" if self.keys_as_values and not self.windows[layer] else "qkv"
+
+    def qkv_rows(self, layer: int) -> dict[str, int]:
+        kv_heads, head_dim = self.heads_of(sliding=bool(self.windows[layer]))
+        parts = [*["gate"] * self.family.gated_attention, *self.projections(layer)]
+        return {f"self_attn.{part}_proj": (kv_heads if part in "kv" else self.heads) * head_dim for part in parts}
 
     def mtp(self) -> "ModelConfig":
         """The model's MTP layer. Its window is our own: it bounds the layer's cache, and only drafts can suffer."""
@@ -148,6 +149,12 @@ class ModelConfig:
             rotary=rotary,
             window_rotary=rotary,
             residual_scale=1,
+            window_kv_heads=0,
+            window_head_dim=0,
+            shared_layers=0,
+            keys_as_values=False,
+            widths=(),
+            layer_embedding=0,
             experts=None,
             delta=None,
         )

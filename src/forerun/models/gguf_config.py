@@ -1,14 +1,16 @@
 """A model's shape, from the header of its GGUF file."""
 
 import reprlib
+from dataclasses import replace
 from itertools import compress
 
 from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
-from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig, Rotary
+from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig
 from forerun.models.family import Family
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
+from forerun.models.rotary import Rotary, yarn_factors, yarn_gain
 
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 # Any other setting of the architecture changes the arithmetic, unless it is zero.
@@ -17,6 +19,7 @@ _KNOWN = {
     *(f"attention.{key}" for key in ("head_count", "head_count_kv", "key_length", "value_length")),
     *(f"rope.{key}" for key in ("dimension_count", "freq_base", "scale_linear")),
     *(f"rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "original_context_length", "finetuned")),
+    *(f"rope.scaling.yarn_{key}" for key in ("attn_factor", "beta_fast", "beta_slow", "truncate")),
     "attention.layer_norm_rms_epsilon",
 }
 _OF_EXPERTS = {"expert_count", "expert_used_count", "expert_feed_forward_length"}
@@ -34,9 +37,10 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
         raise ModelError(f"{header.where}the architecture {reprlib.repr(name)} is not supported; {known} are")
     if header.get("general.type", "model") != "model":
         header.refuse("general.type", "'model'")
-    family, settings = BY_GGUF_ARCHITECTURE[name], header.under(f"{name}.")
-    if settings.get("rope.scaling.type", "none") not in ("none", "linear", "longrope"):
-        settings.refuse("rope.scaling.type", "none, linear or longrope")
+    family = BY_GGUF_ARCHITECTURE[name]
+    settings = family.gguf_settings(header.under(f"{name}."))
+    if settings.get("rope.scaling.type", "none") not in ("none", "linear", "yarn", "longrope"):
+        settings.refuse("rope.scaling.type", "none, linear, yarn or longrope")
     for key in "attention.causal", *family.gguf_switches:
         if not settings.get(key, True):
             settings.refuse(key, "true")
@@ -54,16 +58,19 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
     layers = blocks - settings.size("nextn_predict_layers", 0, blocks - 1, least=0)
     width = "expert_shared_feed_forward_length" if family.shared_expert else "feed_forward_length"
     rotary, max_context = _rotary(settings, tensors, family, head_dim)
-    window_rotary = rotary
+    window_rotary, window_head_dim = rotary, settings.size("attention.key_length_swa", head_dim, MAX_HEAD_DIM)
+    for key in "attention.value_length_swa", "rope.dimension_count_swa":
+        settings.size(key, window_head_dim, most=window_head_dim, least=window_head_dim)
     if family.window_theta:
-        window_rotary = Rotary.of(settings.positive("rope.freq_base_swa", family.window_theta), head_dim)
+        window_rotary = Rotary.of(settings.positive("rope.freq_base_swa", family.window_theta), window_head_dim)
     embedding = tensors.by_name.get("token_embd.weight")
     if not embedding:
         raise ModelError("the weights lack the tensor token_embd.weight")
     vocab_size = Metadata({"vocab_size": embedding.shape[0]}, settings.where).size("vocab_size")
-    if len(header.items("tokenizer.ggml.tokens", str)) > vocab_size:
+    if len(header.items("tokenizer.ggml.tokens", str)) > vocab_size + bool(family.gguf_unread):  # an image's token
         header.refuse("tokenizer.ggml.tokens", f"at most {vocab_size}, as the embedding has no more rows")
-    return ModelConfig(
+    sparse = family.has_experts and (settings.get("expert_count") or not family.mlp_beside_experts)
+    parsed = ModelConfig(
         family=family,
         vocab_size=vocab_size,
         max_context=max_context,
@@ -81,10 +88,13 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
         embedding_scale=_factor(settings, "embedding_scale", hidden**0.5 if family.scaled_embedding else 1),
         residual_scale=_factor(settings, "residual_scale", 1),
         logit_scale=1 / _factor(settings, "logit_scale", 1),
-        experts=_experts(settings, layers) if family.has_experts else None,
+        logit_cap=_factor(settings, "final_logit_softcapping", 0),
+        window_head_dim=window_head_dim,
+        experts=_experts(settings, layers) if sparse else None,
         delta=_delta_net(settings, layers, blocks) if family.delta_net else None,
         mtp_layers=blocks - layers,
     )
+    return replace(parsed, **family.gguf_fields(settings, tensors.by_name))
 
 
 def _factor(settings: Metadata, key: str, default: float) -> float:
@@ -134,10 +144,19 @@ def _rotary(settings: Metadata, tensors: Tensors, family: Family, head_dim: int)
         settings.refuse("rope.dimension_count", "even")
     factor = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
     scaled = settings.get(factor) and settings.get("rope.scaling.type") != "none"
-    rotary = Rotary.of(settings.positive("rope.freq_base", 10000), width).slowed(
-        settings.positive(factor) if scaled else 1, settings.positive("rope.scaling.attn_factor", 1)
+    theta, stretch = settings.positive("rope.freq_base", 10000), settings.positive(factor) if scaled else 1
+    gain, max_context = (
+        settings.positive("rope.scaling.attn_factor", 1),
+        settings.size("context_length", most=MAX_CONTEXT),
     )
-    max_context = settings.size("context_length", most=MAX_CONTEXT)
+    rotary = Rotary.of(theta, width).slowed(stretch, gain)
+    if settings.get("rope.scaling.type") == "yarn":
+        yarn = settings.under("rope.scaling.yarn_")
+        original = settings.size("rope.scaling.original_context_length", max_context, MAX_CONTEXT)
+        bounds = yarn.positive("beta_fast", 32), yarn.positive("beta_slow", 1)
+        factors = yarn_factors(theta, width, stretch, original, bounds, bool(yarn.get("truncate", True)))
+        rotary = Rotary.of(theta, width).slowed(factors, gain * yarn.positive("attn_factor", yarn_gain(stretch)))
+        max_context = min(max(max_context, int(stretch * original)), MAX_CONTEXT)
     if "rope_freqs.weight" in tensors.by_name:  # the rope_type llama3, as factors
         return rotary.slowed(tensors.vector("rope_freqs.weight", width // 2)), max_context
     if "rope_factors_short.weight" in tensors.by_name:  # LongRoPE, within its original context

@@ -9,16 +9,17 @@ import numpy as np
 
 from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.errors import UnsupportedError
-from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig, Rotary
+from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig
 from forerun.models.family import Family
 from forerun.models.registry import BY_MODEL_TYPE
+from forerun.models.rotary import Rotary, yarn_factors, yarn_gain
 
+_CAP = "final_logit_softcapping"
 # Options that change the arithmetic, and the one value of each that is implemented.
 _FIXED_OPTIONS = {
     "attention_bias": False,
     "mlp_bias": False,
     "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
     "use_bidirectional_attention": False,
     "is_causal": True,
     "quantization_config": None,
@@ -35,17 +36,19 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
     text = family.text_config(Metadata(config, "config.json: "))
     older = {"num_local_experts": count} if (count := text.get("num_experts")) is not None else {}
     settings = Metadata({**family.defaults, **text.values, **older}, "config.json: ")
-    for option, implemented in _FIXED_OPTIONS.items():
+    fixed: dict[str, Any] = {**_FIXED_OPTIONS, **family.fixed_options} | ({} if family.capped_logits else {_CAP: None})
+    for option, implemented in fixed.items():
         _require(settings, option, implemented)
-    _require(settings, family.activation_key, family.activation)
+    if family.activation_key:
+        _require(settings, family.activation_key, family.activation)
 
     hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     head_dim = settings.size("head_dim", hidden // heads, MAX_HEAD_DIM)
     rope, window_rope = _ropes(settings, family)
     rotary, max_context = _rotary(rope, family, head_dim, settings.size("max_position_embeddings", most=MAX_CONTEXT))
-    window_rotary = rotary
+    window_rotary, window_head_dim = rotary, settings.size("sliding_head_dim", head_dim, MAX_HEAD_DIM)
     if window_rope:
-        window_rotary, max_context = _rotary(window_rope, family, head_dim, max_context)
+        window_rotary, max_context = _rotary(window_rope, family, window_head_dim, max_context)
     windows = _windows(settings, family)
     parsed = ModelConfig(
         family=family,
@@ -63,18 +66,12 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
         rotary=rotary,
         window_rotary=window_rotary,
         embedding_scale=hidden**0.5 if family.scaled_embedding else 1,
+        logit_cap=settings.positive(_CAP) if settings.get(_CAP) else 0,
+        window_head_dim=window_head_dim,
         experts=_experts(settings, family, len(windows)),
         delta=_delta_net(settings, len(windows)) if family.delta_net else None,
     )
-    if not family.multipliers:
-        return parsed
-    return replace(
-        parsed,
-        attention_scale=settings.positive("attention_multiplier", 1),
-        embedding_scale=settings.positive("embedding_multiplier", 1),
-        residual_scale=settings.positive("residual_multiplier", 1),
-        logit_scale=1 / settings.positive("logits_scaling", 1),
-    )
+    return replace(parsed, **family.json_fields(settings))
 
 
 def _experts(settings: Metadata, family: Family, layers: int) -> Experts | None:
@@ -149,13 +146,18 @@ def _ropes(settings: Metadata, family: Family) -> tuple[Metadata, Metadata | Non
 
 def _rotary(rope: Metadata, family: Family, head_dim: int, max_context: int) -> tuple[Rotary, int]:
     """Also the longest context in which it holds."""
+    kind, theta = rope.get("rope_type", rope.get("type", "default")), rope.positive("rope_theta", 10000)
+    if kind == "proportional":  # the slowest pairs stand still
+        turning = int(rope.positive("partial_rotary_factor", 1) * head_dim // 2)
+        frequencies = Rotary.of(theta, head_dim).slowed(rope.positive("factor", 1)).frequencies
+        return Rotary(tuple(pace * (pair < turning) for pair, pace in enumerate(frequencies))), max_context
     if not family.partial_rotary:
         _require(rope, "partial_rotary_factor", 1)
     width = int(head_dim * rope.positive("partial_rotary_factor", 1))
     if not 0 < width <= head_dim or (width < head_dim and width % 2):
         rope.refuse("partial_rotary_factor", "a share of a head that is an even number of values")
-    rotary = Rotary.of(rope.positive("rope_theta", 10000), width)
-    match rope.get("rope_type", rope.get("type", "default")):
+    rotary = Rotary.of(theta, width)
+    match kind:
         case "default":
             return rotary, max_context
         case "linear":
@@ -164,6 +166,16 @@ def _rotary(rope: Metadata, family: Family, head_dim: int, max_context: int) -> 
             turns = np.multiply(rotary.frequencies, rope.positive("original_max_position_embeddings") / (2 * math.pi))
             kept = np.interp(turns, [rope.positive("low_freq_factor"), rope.positive("high_freq_factor")], [0, 1])
             return rotary.slowed(1 / (kept + (1 - kept) / rope.positive("factor"))), max_context
+        case "yarn":
+            original = rope.size("original_max_position_embeddings", max_context, MAX_CONTEXT)
+            stretch = rope.positive("factor", max_context / original)
+            gain = yarn_gain(stretch)
+            if rope.get("mscale") and rope.get("mscale_all_dim"):
+                gain = yarn_gain(stretch, rope.positive("mscale")) / yarn_gain(stretch, rope.positive("mscale_all_dim"))
+            bounds = rope.positive("beta_fast", 32), rope.positive("beta_slow", 1)
+            slowing = yarn_factors(theta, width, stretch, original, bounds, bool(rope.get("truncate", True)))
+            reach = min(max(max_context, int(stretch * original)), MAX_CONTEXT)
+            return rotary.slowed(slowing, rope.positive("attention_factor", gain)), reach
         case "longrope" | "su":
             # Past its original context it changes the factors of every position, those in the cache too.
             original = rope.size("original_max_position_embeddings", most=MAX_CONTEXT, least=2)

@@ -15,6 +15,8 @@ from forerun.models.config import DELTA, ModelConfig
 OUT_NORM, DOWN_NORM = "self_attn.out_layernorm", "post_feedforward_layernorm"
 ROUTER, EXPERTS = "mlp.gate", "mlp.experts"  # an expert's number follows the second
 SHARED_EXPERT, SHARED_LOGIT = "mlp.shared_expert", "mlp.shared_expert_gate"
+LAYER_EMBEDDING, LAYER_PROJECTION = "model.embed_tokens_per_layer", "model.per_layer_model_projection"
+LAYER_PROJECTION_NORM = "model.per_layer_projection_norm"
 MTP = "nextn"  # in the names of what an MTP layer has beside a decoder layer's tensors
 _MTP_FROM_SAFETENSORS = {
     "fc": "eh_proj",
@@ -66,7 +68,7 @@ def from_safetensors(tensors: Tensors, config: ModelConfig) -> Tensors:
         elif offset and part.endswith("norm") and not part.startswith(DELTA):
             tensor = views.mapped(tensor, lambda gains: gains + offset)
         by_name[_name(layer, config.family.safetensors_names.get(part, part), ending)] = tensor
-    return Tensors(tensors.files, _rearranged(by_name, config))
+    return Tensors(tensors.files, _rearranged(config.family.safetensors_rearranged(by_name), config))
 
 
 def from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
@@ -75,7 +77,7 @@ def from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
     drafting = set(map(str, range(config.layers, config.layers + config.mtp_layers)))
     for name, tensor in tensors.by_name.items():
         layer, part, ending = _parsed(name)
-        if name not in _GGUF_ROTARY and layer not in drafting:
+        if name not in _GGUF_ROTARY and layer not in drafting and not name.startswith(config.family.gguf_unread):
             part = _DELTA_FROM_GGUF.get(part, part) if layer in recurrent else part
             by_name[_name(layer, names.get(part, part), ending)] = tensor
     by_name = _rearranged(by_name, config)
@@ -116,6 +118,10 @@ def _rearranged(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Te
     for name, tensor in list(by_name.items()):
         if name.endswith(f"{DELTA}.conv1d.weight"):
             by_name[name] = views.by_columns(tensor)
+        elif EXPERTS in name and name.endswith(".bias") and tensor.dtype in FLOATS:
+            by_name[name] = views.flat(tensor)
+        elif _is_unread_key(name, config):
+            del by_name[name]
         elif name.endswith(f"{SHARED_LOGIT}.weight") and len(tensor.shape) == 1 and tensor.dtype in FLOATS:
             by_name[name] = views.as_row(tensor)
         elif config.family.gated_attention and name.endswith("self_attn.q_proj.weight"):
@@ -123,6 +129,17 @@ def _rearranged(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Te
             for first, part in enumerate(("q_proj", "gate_proj")):  # each head's queries, and then its gates
                 by_name[name.replace("q_proj", part)] = views.alternate_heads(tensor, config.head_dim, first)
     return by_name
+
+
+def _layer_of(name: str, config: ModelConfig) -> int | None:
+    layer = _parsed(name)[0]
+    return int(layer) if 0 < len(layer) < 5 and int(layer) < config.layers else None
+
+
+def _is_unread_key(name: str, config: ModelConfig) -> bool:
+    """Some files keep the weights of the keys and values in layers that borrow theirs."""
+    layer = _layer_of(name, config) if ".self_attn.k_" in name or ".self_attn.v_" in name else None
+    return layer is not None and config.projections(layer) == "q"
 
 
 def _unstacked(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
@@ -144,15 +161,15 @@ def _unstacked(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Ten
 
 def _unfused(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
     """Splits fused tensors. One of the wrong height stays whole, so its pieces are reported as missing."""
-    projections = {"self_attn.qkv_proj": config.qkv_rows}
-    if config.family.gated_attention:
-        gates, *others = config.qkv_rows.items()
-        projections["self_attn.qkv_proj"] = dict(others) | {"self_attn.q_proj": 2 * gates[1]}
+    projections: dict[str, dict[str, int]] = {}
     if config.delta:
         for parts in ("qkv", "z"), ("b", "a"):
             names = [f"{DELTA}.in_proj_{part}" for part in parts]
             projections[f"{DELTA}.in_proj_{'_'.join(parts)}"] = {name: config.delta.rows[name] for name in names}
     for name, tensor in list(by_name.items()):
+        if "self_attn.qkv_proj" in name and (layer := _layer_of(name, config)) is not None:
+            projections["self_attn.qkv_proj"] = rows_of = config.qkv_rows(layer)
+            rows_of["self_attn.q_proj"] += rows_of.pop("self_attn.gate_proj", 0)
         width = config.experts.width if config.experts and EXPERTS in name else config.intermediate
         for fused, pieces in *projections.items(), ("gate_up_proj", dict.fromkeys(("gate_proj", "up_proj"), width)):
             if fused in name and name in by_name and tensor.shape[:1] == (sum(pieces.values()),):

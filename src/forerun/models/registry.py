@@ -13,6 +13,8 @@ MODULES = (
     "qwen3_5",
     "qwen3_5_moe",
     "gemma3",
+    "gemma4",
+    "gpt_oss",
     "phi3",
     "granite",
     "granite_moe",

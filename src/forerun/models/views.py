@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.checkpoint.tensors import Tensor
+from forerun.errors import ModelError
 
 
 def rows_from(tensor: Tensor, first: int, rows: int) -> Tensor:
@@ -58,3 +59,52 @@ def deinterleaved(tensor: Tensor, head_dim: int) -> Tensor:
         return halves.reshape(heads.shape)[start - first : stop - first]
 
     return replace(tensor, read=read)
+
+
+def flat(tensor: Tensor, step: int = 1, first: int = 0) -> Tensor:
+    """A vector of every step'th value, row after row."""
+    rows = math.prod(tensor.shape[:-1] or tensor.shape)
+    return replace(
+        tensor,
+        shape=(math.prod(tensor.shape) // step,),
+        read=lambda start, stop: tensor.read(0, rows).ravel()[first::step][start:stop],
+    )
+
+
+def every_nth_row(stack: Tensor, step: int, first: int) -> Tensor:
+    count, rows, columns = stack.shape
+    return replace(
+        stack,
+        shape=(count, rows // step, columns) if rows % step == 0 else (),
+        read=lambda start, stop: np.ascontiguousarray(stack.read(step * start, step * stop)[first::step]),
+    )
+
+
+def transposed(stack: Tensor) -> Tensor:
+    """Each matrix of a stack. A read must stay within one of them."""
+    if len(stack.shape) != 3:
+        raise ModelError(f"the tensor {stack.name} has the shape {stack.shape}, but should be a stack of matrices")
+    count, columns, rows = stack.shape
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        matrix, first = divmod(start, rows)
+        return stack.read(matrix * columns, (matrix + 1) * columns)[:, first : first + stop - start].T
+
+    return replace(stack, shape=(count, rows, columns), read=read)
+
+
+def mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """In GGUF's form: each block follows its scale, and a byte's two codes lie half a block apart, not side by side."""
+    if len(scales.shape) != 3 or blocks.shape != (*scales.shape, 16) or {blocks.dtype, scales.dtype} != {"U8"}:
+        raise ModelError(f"the tensors {blocks.name} and {scales.name} are not the codes and scales of MXFP4 matrices")
+    count, rows, in_row = scales.shape
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        codes = blocks.read(start * in_row, stop * in_row)
+        joined = np.empty((len(codes), 17), np.uint8)
+        joined[:, 0] = scales.read(start, stop).ravel()
+        joined[:, 1::2] = codes[:, :8] & 0x0F | codes[:, 8:] << 4
+        joined[:, 2::2] = codes[:, :8] >> 4 | codes[:, 8:] & 0xF0
+        return joined.reshape(stop - start, -1)
+
+    return Tensor(blocks.name, "MXFP4", (count, rows, 32 * in_row), read)

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from forerun.config import HEAD_ARCHITECTURES, EngineConfig
 from forerun.core.budget import AdaptiveBudget, FixedBudget
 from forerun.core.costs import PassCosts
 from forerun.core.engine import Engine
-from forerun.core.prefixes import PAGE_TOKENS, state_pages
+from forerun.core.prefixes import PAGE_TOKENS, other_pages
 from forerun.core.protocols import Backend, Drafter, Heads, Mtp
 from forerun.core.scheduler import Limits
 from forerun.drafters.auto import AutoDrafter
@@ -67,7 +68,11 @@ class Builder:
         """
         config = self.config
         cache_tokens = int(1e9 * (config.cache_gb or default_cache_gb())) // backend.token_bytes
-        held = max(0, cache_tokens - PAGE_TOKENS * state_pages(backend.state_bytes, backend.token_bytes))
+        held = bisect_right(
+            range(1, cache_tokens + 1),
+            cache_tokens,
+            key=lambda length: length + PAGE_TOKENS * other_pages(backend, length),
+        )
         if config.cache_gb and held < 2 * PAGE_TOKENS:
             raise InputError(f"--cache-gb holds only {held} tokens of this model; it needs {2 * PAGE_TOKENS}")
         # The default bounds a batch, and leaves a request that runs alone the model's whole context.

@@ -51,8 +51,9 @@ def train(plan: Plan, started: float) -> tuple[Accuracy, dict[str, Any]] | None:
         on_cpu = needs_native(plan.load)
         device, main = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu"), accelerator.is_main_process
         model = Model(replace(plan.load, threads=threads, progress=main, device=device))
-    if plan.copy_layer and (model.checkpoint.config.experts or model.checkpoint.config.delta):
-        raise InputError("--copy-layer needs a model of plain layers, with no experts and no recurrent ones")
+    config = model.checkpoint.config if plan.copy_layer else None
+    if config and (config.experts or config.delta or config.shared_layers or config.keys_as_values):
+        raise InputError("--copy-layer needs a model of plain layers, with no experts, recurrence or shared keys")
     examples = read_examples(plan.prompts, model, plan.raw)
     with ExitStack() as stack:
         if accelerator.is_main_process:

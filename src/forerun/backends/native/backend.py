@@ -12,6 +12,7 @@ from forerun.backends.native.mtp import NativeMtp
 from forerun.backends.native.parts import rows_of
 from forerun.backends.native.plan import plan_parts
 from forerun.backends.native.weights import PackedWeights
+from forerun.core.prefixes import PAGE_TOKENS, pages_for
 from forerun.core.protocols import Backend, Feed, Logits, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import InputError, ModelError
@@ -59,11 +60,16 @@ class NativeBackend(Backend[_native.KvCache]):
             embedding_scale=config.embedding_scale,
             final_norm=weights.gains("head") * np.float32(config.logit_scale),
             head=head,
+            logit_cap=config.logit_cap,
         )
         if config.experts:
             self.prefill_rows = _EXPERTS_PREFILL_ROWS
         empty = self.open()
-        self.token_bytes, self.state_bytes = empty.token_bytes, empty.state_bytes
+        full, sliding = empty.token_bytes(sliding=False), empty.token_bytes(sliding=True)
+        # Memory is counted in tokens, so a model whose layers all slide is charged for its whole context.
+        self.token_bytes, self._window_token_bytes = (full, sliding) if full else (sliding, 0)
+        self._window_tokens = max(config.windows) + _native.REWIND + PAGE_TOKENS
+        self.state_bytes, self.forgets = empty.state_bytes, bool(empty.state_bytes or sliding)
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
         self._states_shape = 0, config.hidden
 
@@ -101,6 +107,12 @@ class NativeBackend(Backend[_native.KvCache]):
     def open(self) -> _native.KvCache:
         return self._model.open()
 
+    def other_bytes(self, length: int) -> int:
+        return self.state_bytes + self._window_token_bytes * PAGE_TOKENS * pages_for(min(length, self._window_tokens))
+
+    def earliest_fork(self, cache: _native.KvCache, length: int) -> int:
+        return cache.earliest
+
     def fork(self, cache: _native.KvCache, length: int) -> _native.KvCache:
         return self.cpu.fork(cache, length)
 
@@ -110,7 +122,9 @@ class NativeBackend(Backend[_native.KvCache]):
             # Room to spare costs nothing until it is written, and spares the page faults of growing again.
             self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
         with self.weights.reading():
-            self._model.forward([(*feed[:4], feed.computed) for feed in feeds], self._logits)
+            self._model.forward(
+                [(*feed[:4], feed.computed) for feed in feeds], self._logits, all(feed.with_states for feed in feeds)
+            )
         self._states_shape = sum(len(feed.tokens) - feed.computed for feed in feeds), self._states_shape[1]
         return self._logits[:rows, : self.vocab_size if self._shortlist is None else len(self._shortlist)]
 

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.native.parts import PackedParts, Part, Vector, rows_of
+from forerun.backends.native.packed import PackedParts
+from forerun.backends.native.parts import Part, Vector, rows_of
 from forerun.backends.native.plan import plan_layers, plan_part, tensors_in
 from forerun.backends.native.weights import PackedWeights
 from forerun.core.protocols import Feed, TopK

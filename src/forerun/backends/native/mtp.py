@@ -44,6 +44,9 @@ class NativeMtp:
     def fork(self, cache: _native.KvCache, length: int) -> _native.KvCache:
         return self._cpu.fork(cache, length)
 
+    def earliest_fork(self, cache: _native.KvCache) -> int:
+        return cache.earliest
+
     def commit(self, cache: _native.KvCache, path: list[int]) -> None:
         self._core.commit(cache, path)
 

@@ -1,6 +1,6 @@
-"""The parts of a native model: how each is packed from its tensors, and handed to the core."""
+"""The parts of a native model: how each is packed from its tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun._native import PANEL, Activation, Format
-from forerun.checkpoint.tensors import FLOATS, Tensors
+from forerun._native import PANEL, Format
+from forerun.checkpoint.tensors import REPACKED, Tensors
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
-from forerun.models.config import DeltaNet, Experts, ModelConfig
 
 EACH = "*"  # in a source's name, for an expert's number
 _SLAB_WEIGHTS = 1 << 21  # read at a time, which bounds the memory
 _SLAB_ROWS = 1024
-_ACTIVATIONS = {"silu": Activation.silu, "gelu_pytorch_tanh": Activation.gelu_tanh}
 
 
 def _relative(sizes: NDArray[np.floating]) -> Floats:
@@ -46,7 +44,7 @@ class Part:
     sources: dict[str, int]  # tensor name -> rows
     inputs: int
     format: Format
-    stored: str  # the sources' type, or the first one's if they are floats
+    stored: str  # the sources' type, or the first one's if they are decoded
     norm: str | None = None
     in_turn: bool = False  # the sources alternate by panels, instead of being stacked
     balanced: bool = False
@@ -94,7 +92,7 @@ class Part:
         return packed
 
     def _pack_slab(self, cpu: _native.Cpu, slab: NDArray[Any], first: int, matrix: NDArray[np.uint8]) -> bool:
-        if self.stored in FLOATS:
+        if self.stored not in REPACKED:
             return cpu.pack(slab, first, self.outputs, self.format, matrix)
         return cpu.repack(slab, first, self.outputs, self.inputs, self.format, matrix)
 
@@ -145,97 +143,3 @@ def rows_of(
         if not cpu.pack(slab, first, len(rows), kind, packed):
             raise ModelError("the model's LM head holds a weight that is far too large")
     return _native.PackedMatrix(packed, kind, len(rows), width)
-
-
-class PackedParts:
-    """Parts, each with the bytes that its `pack` gave."""
-
-    def __init__(self, parts: Mapping[str, Part | Vector], packed: Mapping[str, NDArray[np.uint8]]) -> None:
-        self._parts, self._packed = parts, packed
-        matrices = [part for part in parts.values() if isinstance(part, Part)]
-        self.types = sorted({part.stored for part in matrices})
-        self.quantised = any(part.format.value >= Format.q8.value for part in matrices)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._parts
-
-    def part(self, name: str) -> Part:
-        part = self._parts[name]
-        assert isinstance(part, Part)
-        return part
-
-    def gains(self, name: str) -> Floats:
-        return self._packed[name][self.part(name).matrix_bytes :].view(np.float32)
-
-    def matrix(self, name: str) -> _native.PackedMatrix:
-        part = self.part(name)
-        return _native.PackedMatrix(self._packed[name][: part.matrix_bytes], part.format, part.outputs, part.inputs)
-
-    def _pieces(self, name: str) -> list[_native.PackedMatrix]:
-        return [self.matrix(piece) for piece in (name, f"{name}.1", f"{name}.2", f"{name}.3") if piece in self._parts]
-
-    def vector(self, name: str) -> Floats:
-        return self._packed.get(name, np.empty(0, np.uint8)).view(np.float32)
-
-    def _add_experts(self, layers: _native.Layers, layer: int, experts: Experts) -> None:
-        layers.add_router(
-            self.gains(f"{layer}.router"), self.matrix(f"{layer}.router"), experts.used, experts.normalised
-        )
-        if f"{layer}.shared_logit" in self._parts:
-            layers.add_shared_expert(
-                logit=self.matrix(f"{layer}.shared_logit"),
-                norm=self.gains(f"{layer}.shared_gate_up"),
-                gate_up=self._pieces(f"{layer}.shared_gate_up"),
-                down=self.matrix(f"{layer}.shared_down"),
-            )
-
-    def _add_delta_net(self, layers: _native.Layers, layer: int, delta: DeltaNet) -> None:
-        layers.add_delta_net(
-            key_heads=delta.key_heads,
-            value_heads=delta.value_heads,
-            key_dim=delta.key_dim,
-            value_dim=delta.value_dim,
-            taps=delta.taps,
-            tiled=delta.tiled,
-            convolution=self.vector(f"{layer}.convolution"),
-            rates=self.vector(f"{layer}.rates"),
-            step_bias=self.vector(f"{layer}.step_bias"),
-            norm=self.vector(f"{layer}.head_norm"),
-        )
-
-    def layers(self, config: ModelConfig) -> _native.Layers:
-        layers = _native.Layers(
-            hidden=config.hidden,
-            heads=config.heads,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            max_context=config.max_context,
-            epsilon=config.epsilon,
-            attention_scale=config.attention_scale,
-            residual_scale=config.residual_scale,
-            gated_attention=config.family.gated_attention,
-            activation=_ACTIVATIONS[config.family.activation],
-            rotary=(config.rotary.frequencies, config.rotary.gain),
-            window_rotary=(config.window_rotary.frequencies, config.window_rotary.gain),
-            half_cache=self.quantised,
-        )
-        for layer, window in enumerate(config.windows):
-            layers.add(
-                attention_norm=self.gains(f"{layer}.qkv"),
-                qkv=self._pieces(f"{layer}.qkv"),
-                qkv_bias=self.vector(f"{layer}.qkv_bias"),
-                query_norm=self.vector(f"{layer}.query_norm"),
-                key_norm=self.vector(f"{layer}.key_norm"),
-                window=window,
-                out=self.matrix(f"{layer}.out"),
-                out_norm=self.vector(f"{layer}.out_norm"),
-                mlp_norm=self.gains(f"{layer}.gate_up"),
-                gate_up=self._pieces(f"{layer}.gate_up"),
-                down=self.matrix(f"{layer}.down"),
-                down_norm=self.vector(f"{layer}.down_norm"),
-            )
-            if config.experts and layer in config.experts.layers:
-                self._add_experts(layers, layer, config.experts)
-            if config.delta and layer in config.delta.layers:
-                self._add_delta_net(layers, layer, config.delta)
-        return layers

@@ -6,13 +6,15 @@ from itertools import groupby
 
 from forerun._native import Format
 from forerun.backends.native.parts import EACH, Part, Vector
-from forerun.checkpoint.tensors import FLOATS, Tensors
+from forerun.checkpoint.tensors import FLOATS, WIDENED, Tensors
 from forerun.errors import InputError, ModelError
+from forerun.models import naming
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.config import DELTA, DeltaNet, Experts, ModelConfig
 from forerun.models.naming import DOWN_NORM, EXPERTS, MTP, OUT_NORM, ROUTER, SHARED_EXPERT, SHARED_LOGIT
 
 _MIXER_NORM, _MLP_NORM = "input_layernorm", "post_attention_layernorm"
+_OTHER_FORMATS = {"Q4_0": "q4", **dict.fromkeys(WIDENED, "q8")}
 
 Parts = dict[str, Part | Vector]
 
@@ -22,11 +24,13 @@ def plan_part(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str
     stored = tensors.dtype(f"{name}.weight", (outputs, inputs))
     if quant != "none" and stored not in FLOATS:
         raise InputError(f"the weights are already quantised ({stored}) and are not rounded again; give no quant")
-    kind = quant if quant != "none" else "q4" if stored == "Q4_0" else stored.lower()
+    kind = quant if quant != "none" else _OTHER_FORMATS.get(stored, stored.lower())
     return Part({f"{name}.weight": outputs}, inputs, Format[kind], stored, norm and f"{norm}.weight")
 
 
 def _plan_experts(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str, experts: int) -> Part:
+    if tensors.dtype(f"{name}.weight".replace(EACH, "0"), (outputs, inputs)) == "MXFP4":
+        quant = "none"  # the model is released so, beside floats
     each = [plan_part(tensors, name.replace(EACH, str(expert)), outputs, inputs, quant) for expert in range(experts)]
     if len({part.format for part in each}) > 1:
         raise ModelError(f"the experts of one layer must be stored in one type, and those of {name} are not")
@@ -56,7 +60,7 @@ class _LayerPlan:
             first,
             norm=norm and f"{self.within}{norm}.weight",
             in_turn=name.endswith("gate_up") and not others,
-            balanced=self.quant != "none" and bool(norm),
+            balanced=self.quant != "none" and bool(norm) and first.stored in FLOATS,
         )
         return {name: first, **{f"{name}.{number}": other for number, other in enumerate(others, 1)}}
 
@@ -68,17 +72,21 @@ class _LayerPlan:
     def vectors(self, **sources: tuple[str, int]) -> Parts:
         return {name: Vector({self.within + tensor: size}) for name, (tensor, size) in sources.items()}
 
-    def attention(self) -> Parts:
-        config = self.config
-        parts = self.matrix("qkv", config.qkv_rows, config.hidden, _MIXER_NORM)
-        parts |= self.matrix("out", {"self_attn.o_proj": config.hidden}, config.heads * config.head_dim)
-        if config.family.qkv_bias:
-            parts["qkv_bias"] = Vector({f"{self.within}{name}.bias": rows for name, rows in config.qkv_rows.items()})
-        if config.family.qk_norm:
-            parts |= self.vectors(
-                query_norm=("self_attn.q_norm.weight", config.head_dim),
-                key_norm=("self_attn.k_norm.weight", config.head_dim),
-            )
+    def attention(self, number: int) -> Parts:
+        config, family, rows = self.config, self.config.family, self.config.qkv_rows(number)
+        _, head_dim = config.heads_of(sliding=bool(config.windows[number]))
+        parts = self.matrix("qkv", rows, config.hidden, _MIXER_NORM)
+        parts |= self.matrix("out", {"self_attn.o_proj": config.hidden}, config.heads * head_dim)
+        if family.qkv_bias:
+            parts["qkv_bias"] = Vector({f"{self.within}{name}.bias": count for name, count in rows.items()})
+        if family.all_biases:
+            parts |= self.vectors(out_bias=("self_attn.o_proj.bias", config.hidden))
+        if family.sinks:
+            parts |= self.vectors(sinks=("self_attn.sinks.weight", config.heads))
+        if family.qk_norm:
+            parts |= self.vectors(query_norm=("self_attn.q_norm.weight", head_dim))
+        if family.qk_norm and "k" in config.projections(number):
+            parts |= self.vectors(key_norm=("self_attn.k_norm.weight", head_dim))
         return parts
 
     def delta_net(self, delta: DeltaNet) -> Parts:
@@ -91,23 +99,49 @@ class _LayerPlan:
             head_norm=(f"{DELTA}.norm.weight", delta.value_dim),
         )
 
-    def mlp(self, tensor: str, width: int, prefix: str = "") -> Parts:
+    def mlp(self, tensor: str, width: int, prefix: str = "", norm: str = _MLP_NORM) -> Parts:
         hidden, gate_up = self.config.hidden, {f"{tensor}.gate_proj": width, f"{tensor}.up_proj": width}
-        parts = self.matrix(f"{prefix}gate_up", gate_up, hidden, _MLP_NORM)
+        parts = self.matrix(f"{prefix}gate_up", gate_up, hidden, norm)
         return parts | self.matrix(f"{prefix}down", {f"{tensor}.down_proj": hidden}, width)
 
-    def experts(self, experts: Experts) -> Parts:
+    def experts(self, experts: Experts, mlp_width: int) -> Parts:
+        family, hidden, count = self.config.family, self.config.hidden, experts.count
         exact = replace(self, quant="none")  # a router is never rounded: that would change which experts run
-        parts = exact.matrix("router", {ROUTER: experts.count}, self.config.hidden, _MLP_NORM)
-        if self.config.family.shared_expert:
-            parts |= exact.matrix("shared_logit", {SHARED_LOGIT: 1}, self.config.hidden)
-            parts |= self.mlp(SHARED_EXPERT, self.config.intermediate, "shared_")
-        return parts | self.mlp(f"{EXPERTS}.{EACH}", experts.width)
+        norms = ("router.scale", "pre_feedforward_layernorm_2") if family.mlp_beside_experts else (_MLP_NORM, _MLP_NORM)
+        parts = exact.matrix("router", {ROUTER: count}, hidden, norms[0])
+        if family.shared_expert:
+            parts |= exact.matrix("shared_logit", {SHARED_LOGIT: 1}, hidden)
+            parts |= self.mlp(SHARED_EXPERT, mlp_width, "shared_")
+        if family.mlp_beside_experts:
+            parts |= self.mlp("mlp", mlp_width, "shared_") | self.vectors(
+                shared_norm=("post_feedforward_layernorm_1.weight", hidden),
+                experts_norm=("post_feedforward_layernorm_2.weight", hidden),
+                expert_scales=("router.per_expert_scale.weight", count),
+            )
+        if family.all_biases:
+            parts |= self.vectors(
+                router_bias=(f"{ROUTER}.bias", count),
+                gate_bias=(f"{EXPERTS}.gate_proj.bias", count * experts.width),
+                up_bias=(f"{EXPERTS}.up_proj.bias", count * experts.width),
+                down_bias=(f"{EXPERTS}.down_proj.bias", count * hidden),
+            )
+        return parts | self.mlp(f"{EXPERTS}.{EACH}", experts.width, norm=norms[1])
+
+    def intake(self) -> Parts:
+        hidden, width = self.config.hidden, self.config.layer_embedding
+        parts = self.matrix("intake_gate", {"per_layer_input_gate": width}, hidden)
+        parts |= self.matrix("intake", {"per_layer_projection": hidden}, width)
+        return parts | self.vectors(intake_norm=("post_per_layer_input_norm.weight", hidden))
 
     def layer(self, number: int) -> Parts:
         config, delta, experts = self.config, self.config.delta, self.config.experts
-        parts = self.delta_net(delta) if delta and number in delta.layers else self.attention()
-        parts |= self.experts(experts) if experts and number in experts.layers else self.mlp("mlp", config.intermediate)
+        width = config.widths[number] if config.widths else config.intermediate
+        parts = self.delta_net(delta) if delta and number in delta.layers else self.attention(number)
+        parts |= self.experts(experts, width) if experts and number in experts.layers else self.mlp("mlp", width)
+        if config.layer_embedding:
+            parts |= self.intake()
+        if config.family.layer_scales and f"{self.within}layer_scalar.weight" in self.tensors.by_name:
+            parts |= self.vectors(scale=("layer_scalar.weight", 1))
         if config.family.output_norms:
             parts |= self.vectors(
                 out_norm=(f"{OUT_NORM}.weight", config.hidden), down_norm=(f"{DOWN_NORM}.weight", config.hidden)
@@ -149,11 +183,15 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> Parts:
     """The model's parts, in the order that a pass reads them."""
     config, tensors = checkpoint.config, checkpoint.tensors
 
-    def outer(name: str, norm: str | None = None) -> Part:
+    def outer(name: str, norm: str | None = None, shape: tuple[int, int] = (config.vocab_size, config.hidden)) -> Part:
         # The embedding and the head stay at 8 bits: their errors go straight into the logits.
-        return plan_part(tensors, name, config.vocab_size, config.hidden, "q8" if quant == "q4" else quant, norm)
+        return plan_part(tensors, name, *shape, "q8" if quant == "q4" else quant, norm)
 
     parts: Parts = {} if config.tied_head else {"embedding": outer("model.embed_tokens")}
+    if width := config.layers * config.layer_embedding:
+        parts["layer_embedding"] = outer(naming.LAYER_EMBEDDING, shape=(config.vocab_size, width))
+        parts["layer_projection"] = outer(naming.LAYER_PROJECTION, shape=(width, config.hidden))
+        parts["layer_projection_norm"] = Vector({f"{naming.LAYER_PROJECTION_NORM}.weight": config.layer_embedding})
     parts |= plan_layers(config, tensors, "model.layers", quant)
     parts["head"] = outer(checkpoint.head_name, "model.norm")
     # Safetensors also hold what is no part of the text model, such as a vision tower.

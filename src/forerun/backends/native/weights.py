@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native, storage
-from forerun.backends.native.parts import PackedParts, Part
+from forerun.backends.native.packed import PackedParts
+from forerun.backends.native.parts import Part
 from forerun.backends.native.plan import Parts
 from forerun.backends.native.weights_file import MappedWeights, with_huge_pages, write_weights
 from forerun.checkpoint.tensors import Tensors
@@ -43,11 +44,11 @@ class PackedWeights(PackedParts):
         )
 
     def bytes_read(self, share: float) -> float:
-        """By a pass that reads this share of the experts. An embedding that is not also the head is left out."""
+        """By a pass that reads this share of the experts. Embeddings that are not also the head are left out."""
         return sum(
             part.size * (share if isinstance(part, Part) and part.experts else 1)
             for name, part in self._parts.items()
-            if name != "embedding"
+            if not name.endswith("embedding")
         )
 
     def _find(self) -> MappedWeights | None:
