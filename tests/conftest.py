@@ -18,7 +18,10 @@ CPP_CHECKS = {"checks_of_kernels": kernel_checks.POSSIBLE, "checks_with_sanitize
 
 # Left out of `pytest -m "not slow"`: compilers, clusters, training, PyTorch, real models, and other processes.
 SLOW = (
-    *(f"backends/test_{name}" for name in ("accuracy", "contract", "other_cpus", "sanitizers", "torch", "tuned_check")),
+    *(
+        f"backends/test_{name}"
+        for name in ("accuracy", "chain", "contract", "other_cpus", "sanitizers", "torch", "tuned_check")
+    ),
     *(f"server/test_{name}" for name in ("cluster", "guards", "models", "stress")),
     *(f"released/test_{name}" for name in ("commands", "server")),
     "backends/test_weights_file",

@@ -16,6 +16,7 @@ BACKENDS = ("auto", "native", "torch")
 QUANTS = ("none", "q8", "q4")
 HEAD_ARCHITECTURES = ("clover", "clover2", "medusa")
 DRAFTERS = ("auto", "recycling", "lookup", *HEAD_ARCHITECTURES, "none")
+ADVISED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # by some models' files
 MAX_TREE_NODES = 256
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1024
@@ -62,9 +63,13 @@ class LoadConfig(Config):
     """Which model runs, and where."""
 
     model: str | Path = option(DEFAULT_MODEL, str, "a name on the hub, a folder, a GGUF file, or owner/name/file.gguf")
+    revision: str | None = option(None, str, "of a model on the hub: a branch, a tag or a commit (default: main)")
     backend: str = option("auto", str, "auto takes a GPU if there is one, else native", choices=BACKENDS)
     device: str | None = option(None, str, "cpu, or one of PyTorch's, such as cuda or cuda:1")
     quant: str | None = option(None, str, "of the native back end (default: q8; none for GGUF)", choices=QUANTS)
+    converted: str = option(
+        "auto", str, "where converted weights are kept; auto stores up to 8 GB", choices=("auto", "disk", "memory")
+    )
     threads: int | None = option(None, int, "default: one for each usable core", 1, 1024)
     parse_special: bool = option(False, bool, "read special tokens that are written in a message as those tokens")
     progress: bool = True
@@ -80,6 +85,7 @@ class EngineConfig(LoadConfig):
     mtp: bool = option(True, bool, "do not draft with the model's own MTP layer")
     tree_nodes: int | None = option(None, int, "fix the tree's size, root included", 1, MAX_TREE_NODES)
     learn: bool = option(True, bool, "store nothing of this text")
+    sampling: str = option("fixed", str, "model takes the defaults that its files advise", choices=("fixed", "model"))
     max_batch: int = option(32, int, "answers at once", 1, 256)
     cache_gb: float | None = option(
         None, float, "for the KV cache (default: a quarter of the memory, at most 4)", 0, 100_000, above_low=True
@@ -150,6 +156,9 @@ class EngineOptions(TypedDict, total=False):
     heads: str | Path | None
     draft_model: str | Path | None
     mtp: bool
+    revision: str | None
+    converted: str
+    sampling: str
     backend: str
     device: str | None
     learn: bool

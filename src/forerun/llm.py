@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from forerun.chat.events import Finished, Output, Token
 from forerun.chat.request import GenerationRequest, Message, as_prompt
-from forerun.config import DEFAULT_MODEL, EngineConfig, EngineOptions, GenerationConfig, GenerationOptions
+from forerun.config import ADVISED, DEFAULT_MODEL, EngineConfig, EngineOptions, GenerationConfig, GenerationOptions
 from forerun.errors import InputError
 from forerun.runtime.build import Builder
 from forerun.runtime.job import Job, JobMaker
@@ -62,7 +62,7 @@ class LLM:
             model=model, quant=quant, drafter=drafter, tree_nodes=tree_nodes, threads=threads, **options
         )
         builder = Builder(config)
-        self._model = loaded = Model(config)
+        self._model = loaded = Model(config, config.sampling)
         self._runner = builder.build(loaded.backend, loaded.table_name, threaded=True, prefix_gb=_PREFIX_GB)
         weakref.finalize(self, self._runner.close).atexit = False  # at exit, the runner sees to itself
         self._runner.preload()
@@ -73,7 +73,7 @@ class LLM:
         self,
         prompt: Prompt,
         max_tokens: int | None = 128,
-        temperature: float = 0,
+        temperature: float | None = None,
         seed: int | None = None,
         stop: Stop = None,
         *,
@@ -87,7 +87,7 @@ class LLM:
         self,
         prompts: Sequence[Prompt],
         max_tokens: int | None = 128,
-        temperature: float = 0,
+        temperature: float | None = None,
         seed: int | None = None,
         stop: Stop = None,
         *,
@@ -100,8 +100,8 @@ class LLM:
         predictions = [None] * len(prompts) if prediction is None else prediction
         if isinstance(predictions, str) or len(predictions) != len(prompts):
             raise InputError("generate_batch takes a list with one prediction, or None, for each prompt")
-        config = GenerationConfig(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop, **options)
-        with closing(self._runner.events(self._jobs(prompts, predictions, config), tokens=False)) as events:
+        given = dict(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop, **options)
+        with closing(self._runner.events(self._jobs(prompts, predictions, given), tokens=False)) as events:
             outputs = {event.choice: event.output for event in events if isinstance(event, Finished)}
         return [outputs[choice] for choice in range(len(prompts))]
 
@@ -109,7 +109,7 @@ class LLM:
         self,
         prompt: Prompt,
         max_tokens: int | None = 128,
-        temperature: float = 0,
+        temperature: float | None = None,
         seed: int | None = None,
         stop: Stop = None,
         *,
@@ -117,8 +117,8 @@ class LLM:
         **options: Unpack[GenerationOptions],
     ) -> Stream:
         """As `generate`, but yields the text as it comes."""
-        config = GenerationConfig(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop, **options)
-        return Stream(self._events(self._jobs([prompt], [prediction], config)))
+        given = dict(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop, **options)
+        return Stream(self._events(self._jobs([prompt], [prediction], given)))
 
     def close(self) -> None:
         """Stores now what the drafter has learned."""
@@ -133,13 +133,16 @@ class LLM:
     def _events(self, jobs: list[Job]) -> Generator[Token | Finished, None, None]:
         yield from self._runner.events(jobs)  # as a method, so that a stream keeps its model alive
 
-    def _jobs(
-        self, prompts: Sequence[Prompt], predictions: Sequence[str | None], config: GenerationConfig
-    ) -> list[Job]:
+    def _jobs(self, prompts: Sequence[Prompt], predictions: Sequence[str | None], given: dict[str, Any]) -> list[Job]:
+        if given["temperature"] is None:
+            del given["temperature"]
+        config, unset = GenerationConfig(**given), set(ADVISED) - given.keys()
         for prediction in predictions:
             if not isinstance(prediction, str | None):
                 raise InputError(f"prediction must be a string, not {type(prediction).__name__}")
         if any(predictions) and self._config.drafter != "auto":
             warnings.warn("prediction has no effect: only the drafter 'auto' reads it", stacklevel=3)
-        request = GenerationRequest(prompts=list(map(as_prompt, prompts)), config=config, predictions=list(predictions))
+        request = GenerationRequest(
+            prompts=list(map(as_prompt, prompts)), config=config, unset=unset, predictions=list(predictions)
+        )
         return self._maker.jobs(request)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,15 @@ _unwritable_homes: set[Path] = set()
 
 def home() -> Path:
     return Path(os.path.expanduser(os.environ.get("FORERUN_HOME") or platformdirs.user_cache_path("forerun")))
+
+
+def free_bytes(path: Path) -> int:
+    """On the disk that a path lies on, or would."""
+    return shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if os.path.exists(place))).free
+
+
+def gb(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"
 
 
 @contextmanager

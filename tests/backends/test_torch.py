@@ -157,7 +157,7 @@ def test_a_model_that_ignores_positions_fails_the_check():
     model.model.register_forward_pre_hook(
         lambda _, given, named: (given, named | {"position_ids": None}), with_kwargs=True
     )
-    with pytest.raises(UnsupportedError, match="logits for a tree differ"):
+    with pytest.raises(UnsupportedError, match="logits in a trial differ"):
         paths.backend_for(model)
 
 

@@ -1,16 +1,23 @@
 """Downloads, against a mock of a mirror."""
 
+import os
 import socket
 
+import gguf
+import numpy as np
 import pytest
 from support.disks import full_disk
-from support.gguf_models import write_gguf
+from support.families import tiny_model
+from support.gguf_models import WIDE, write_gguf
 from support.heads import random_student, save_student
 from support.hub_mirror import mirror
-from support.models import forerun, write_model
+from support.models import LLAMA3_ROPE, forerun, write_model
 
+from forerun import ModelError
 from forerun.heads.design import Design
 from forerun.models.checkpoint import Checkpoint
+
+_URL = "/{repo_id}/resolve/{revision}/{filename}"
 
 
 @pytest.fixture
@@ -38,8 +45,8 @@ def requested(tmp_path, use_endpoint):
         yield paths
 
 
-def ask(model):
-    return forerun("run", "hi", "--model", model, "--max-tokens", 8)
+def ask(model, *flags):
+    return forerun("run", "hi", "--model", model, "--max-tokens", 8, *flags)
 
 
 def test_a_sharded_model_downloads_once(requested, tiny):
@@ -115,3 +122,43 @@ def test_no_network_gets_one_line(use_endpoint):
         status, _, errors = ask("owner/tiny")
     assert (status, errors.count("\n")) == (1, 1)
     assert "no network" in errors
+
+
+def test_a_file_is_refused_from_its_header_and_a_good_one_comes_once(tmp_path, use_endpoint):
+    model, sent = tiny_model(**WIDE, num_hidden_layers=8, rope_scaling=dict(LLAMA3_ROPE)), []
+    odd = {"blk.7.ffn_up.weight": (np.zeros((512, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K)}
+    write_gguf(tmp_path / "odd.gguf", model, edit=lambda tensors: tensors.update(odd))
+    good = write_gguf(tmp_path / "good.gguf", model)
+    with mirror(lambda path, headers: tmp_path / path.rpartition("/")[2], sent) as port:
+        use_endpoint(port)
+        assert "stored as Q8_K" in ask("owner/tiny/odd.gguf")[2]
+        assert sum(sent) < good.stat().st_size / 4
+        assert ask("owner/tiny/good.gguf")[:2] == ask(good)[:2]
+        assert sent.count(good.stat().st_size) == 1
+
+
+@pytest.mark.parametrize("moves_after", [1, 2, 7])
+def test_all_files_come_from_one_revision_and_it_can_be_chosen(tmp_path, use_endpoint, moves_after):
+    old, new = write_model(tmp_path / ("a" * 40), shards=2), write_model(tmp_path / ("b" * 40), hidden_size=96)
+    asked = []
+
+    def respond(path, headers):
+        revision, name = path.split("/")[-2:]
+        asked.extend([name] * ("/resolve/" in path))
+        folder = {"main": old if len(asked) <= moves_after else new, "v1": old}.get(revision, tmp_path / revision)
+        return folder / name
+
+    with mirror(respond) as port:
+        use_endpoint(port)
+        assert ask("owner/tiny")[:2] == ask(old)[:2] != ask(new)[:2]
+        for revision, folder in (new.name, new), ("v1", old):
+            assert ask("owner/tiny", "--revision", revision)[:2] == ask(folder)[:2]
+
+
+def test_a_download_that_the_disk_cannot_hold_is_not_begun(requested, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", os.environ["HF_ENDPOINT"] + _URL)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", os.environ["HF_HOME"])
+    monkeypatch.setattr("forerun.storage.free_bytes", lambda path: 0)
+    with pytest.raises(ModelError, match=r"owner/tiny needs .* GB in .*, which has 0\.0 GB free"):
+        Checkpoint("owner/tiny")
+    assert len(requested) == 1

@@ -17,7 +17,7 @@ NAMES = {*registry.MODULES, *registry.BY_MODEL_TYPE, *registry.BY_GGUF_ARCHITECT
 NAMES |= {re.sub(r"\d.*", "", name) for name in NAMES}  # as in startswith("qwen")
 NAME = re.compile(rf"(forerun\.models\.)?({'|'.join(NAMES)})(For\w+|Config|\.[\w.]*)?", re.IGNORECASE)
 # GGUF names kinds of tokenizer after the models that brought them.
-FORMAT_VALUES = {"text/gguf_vocabulary.py": ["llama", "qwen2", "qwen35"]}
+FORMAT_VALUES = {"text/gguf_vocabulary.py": ["gemma4", "llama"], "text/pre_tokenizers.py": ["qwen2", "qwen35"]}
 
 
 def families_named_in(source):

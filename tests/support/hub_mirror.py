@@ -2,28 +2,39 @@
 
 import hashlib
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def mirror(respond):
-    """Yields its port. `respond` takes a request's path and headers, and gives a file or the status of a failure."""
+def mirror(respond, sent=None):
+    """Yields its port. `respond` takes a request's path and headers, and gives a file or the status of a failure.
+
+    A file's folder may be named for its commit. With a list as `sent`, it serves ranges, and notes each body's size.
+    """
 
     class Mirror(BaseHTTPRequestHandler):
         def do_HEAD(self):
             found = respond(self.path, self.headers)
-            data = b"" if isinstance(found, int) else found.read_bytes()
-            self.send_response(200 if data else found)
-            if data:
-                self.send_header("X-Repo-Commit", "a" * 40)
+            data = b"" if isinstance(found, int) or not found.exists() else found.read_bytes()
+            ranged = data and sent is not None and self.headers["Range"]
+            self.send_response(206 if ranged else 200 if data else found if isinstance(found, int) else 404)
+            if not isinstance(found, int):
+                self.send_header("X-Repo-Commit", found.parent.name if len(found.parent.name) == 40 else "a" * 40)
                 self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            if ranged:
+                first, last = map(int, ranged.removeprefix("bytes=").split("-"))
+                data = data[first : last + 1]
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
             return data
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            data = self.do_HEAD()
+            if sent is not None:
+                sent.append(len(data))
+            with suppress(ConnectionError):  # a client that wanted a range hangs up on the whole
+                self.wfile.write(data)
 
         def log_message(self, *arguments):
             pass

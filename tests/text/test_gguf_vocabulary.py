@@ -9,6 +9,7 @@ import sentencepiece
 from gguf import TokenType
 from support.models import REAL_MODEL
 
+from forerun import ModelError
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.metadata import Metadata
 from forerun.prompts import built_in, read_prompts
@@ -49,6 +50,9 @@ def test_byte_level_bpe_equals_the_real_tokenizer():
         ("llama-bpe", ["I", "'LL", " payNow", " ", "123", "45", "!\n"]),
         ("qwen2", ["I", "'LL", " payNow", " ", *"12345", "!\n"]),
         ("tekken", ["I", "'LL", " pay", "Now", " ", *"12345", "!\n"]),
+        ("default", ["I", "'", "LL", " payNow", " ", "123", "45", "!", "\n"]),
+        ("deepseek-coder", ["I", "'", "LL", " payNow", " ", *"12345", "!", "\n"]),
+        ("deepseek-llm", ["I", "'", "LL", " payNow", " ", "12345", "!", "\n"]),
         ("gpt-4o", ["I'LL", " pay", "Now", " ", "123", "45", "!\n"]),
     ],
 )
@@ -98,3 +102,30 @@ def test_a_family_decides_which_tags_swallow_the_space_after_them(architecture, 
         add_space_prefix=False,
     )
     assert made.core.encode("<s> a<|end|> ").ids == ids
+
+
+def test_gemma_4_merges_as_its_list_says_and_always_starts_a_text():
+    tokens = ["<bos>", "<turn|>", "▁", "a", "b", "ab", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    kinds = [TokenType.CONTROL] * 2 + [TokenType.NORMAL] * 5 + [TokenType.BYTE] * 256
+    lists = {"tokens": tokens, "token_type": kinds, "merges": ["▁ a", "a b"]}
+    made = vocabulary(model="gemma4", bos_token_id=0, add_bos_token=False, **lists)
+    assert made.core.encode("ab ab!").ids == [0, 5, 6, 4, 7 + ord("!")]
+    assert made.end_ids == {1}
+
+
+def test_the_end_of_a_thought_does_not_end_gpt_osss_answer():
+    assert vocabulary(model="gpt2", pre="gpt-4o", tokens=["<|end|>", "<|return|>", "<|call|>"], merges=[]).end_ids == {
+        1,
+        2,
+    }
+
+
+def test_a_file_that_does_not_say_how_it_cuts_words_gets_a_warning():
+    with pytest.warns(UserWarning, match="pre is missing"):
+        vocabulary(model="gpt2", tokens=["a"], merges=[])
+
+
+def test_a_merge_that_is_longer_than_any_token_is_named(capfd):
+    with pytest.raises(ModelError, match="'éé éé', which is no token"):
+        vocabulary(model="gpt2", pre="gpt-2", tokens=["éé", "abcde"], merges=["éé éé"])
+    assert not capfd.readouterr().err

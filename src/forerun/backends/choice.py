@@ -52,14 +52,26 @@ def check_backend(config: LoadConfig) -> None:
 def load_backend(config: LoadConfig, checkpoint: Checkpoint) -> Backend[Any]:
     if _needs_torch(config):
         return _load_torch(config, checkpoint, config.device)
-    if not needs_native(config) and config.device is None and _has_gpu():
+    if (
+        not needs_native(config)
+        and config.device is None
+        and _has_gpu()
+        and not checkpoint.settings.get("quantization_config")
+    ):
         try:
             return _load_torch(config, checkpoint, "cuda")
         except MemoryError as error:
             warnings.warn(f"{error}, so it runs on the CPU", stacklevel=4)
     try:
         quant = config.quant or ("none" if is_gguf(config.model) else "q8")
-        return NativeBackend(checkpoint, quant, instruction_set(), thread_count(config.threads), config.progress)
+        return NativeBackend(
+            checkpoint,
+            quant,
+            instruction_set(),
+            thread_count(config.threads),
+            config.progress,
+            converted=config.converted,
+        )
     except UnsupportedError as error:
         if needs_native(config) or not _has_torch():
             raise ModelError(f"{error}; the torch back end (the extra 'torch', with no quant) may run it") from None
@@ -71,6 +83,8 @@ def _load_torch(config: LoadConfig, checkpoint: Checkpoint, device: str | None) 
 
     from forerun.backends.pytorch import loading
 
+    if config.converted != "auto":
+        warnings.warn("converted has no effect on the torch back end, which converts nothing", stacklevel=5)
     if config.threads is not None:
         torch.set_num_threads(config.threads)
     return loading.load_backend(checkpoint, loading.device_named(device))

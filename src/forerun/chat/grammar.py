@@ -63,9 +63,10 @@ class Vocabulary:
         self.size, self.ends = size, sorted(token for token in end_ids if 0 <= token < size)
         self.slow_lane = threading.Lock()  # slow grammars take turns, and leave the other cores to the model
         self._names = {number: token.encode() for token, number in tokenizer.special.ids.items()}
-        aliased = tokenizer.aliased
         try:
-            self._core = LLTokenizer(aliased.to_str(), max(size, aliased.get_vocab_size()), self.ends or None)
+            self._core = LLTokenizer(
+                tokenizer.aliased_json(), max(size, tokenizer.core.get_vocab_size()), self.ends or None
+            )
         except ValueError as error:
             raise InputError(f"schemas, tools and logprobs are not supported with this tokenizer: {error}") from None
 

@@ -37,11 +37,30 @@ class RenderedRequest:
     calls_tools: bool
 
 
+def end_of_turn(template: ChatTemplate, special: SpecialTokens) -> set[int]:
+    """The special token with which the template ends an answer, if any. Some models' configs do not name it."""
+    answer = str(secrets.randbits(96))
+    with suppress(ForerunError):
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
+        rest = template.render(messages, finished=True).partition(answer)[2].lstrip()
+        if found := re.match(pattern_of(special.control), rest):
+            return {special.ids[found[0]]}
+    return set()
+
+
 class Renderer:
     """Only the template makes special tokens. In a message, a tool or a variable they are text."""
 
-    def __init__(self, template: ChatTemplate, special: SpecialTokens, end_ids: set[int], parse_special: bool) -> None:
-        self._template, self._special = template, special
+    def __init__(
+        self,
+        template: ChatTemplate,
+        special: SpecialTokens,
+        end_ids: set[int],
+        parse_special: bool,
+        advice: Mapping[str, Any] = {},
+    ) -> None:
+        """`advice` gives the sampling options that a request leaves unset."""
+        self._template, self._special, self._advice = template, special, advice
         tags = special.ids.keys() - special.control
         self.tags = {tag: special.ids[tag] for tag in sorted(tags) if special.ids[tag] not in end_ids}
         # Some tokenizers do not mark the tags between turns as special, so the template is asked which they are.
@@ -57,7 +76,8 @@ class Renderer:
             raise InputError("ignore_eos does not go with a schema or tools, whose answers must end")
         prompts = [self.prompt(prompt) for prompt in request.prompts]
         predictions = request.predictions or [None] * len(prompts)
-        return RenderedRequest(prompts, predictions, request.config, request.n, grammar, bool(request.tools))
+        config = replace(request.config, **{name: self._advice[name] for name in request.unset if name in self._advice})
+        return RenderedRequest(prompts, predictions, config, request.n, grammar, bool(request.tools))
 
     def grammar(self, request: GenerationRequest, tags: Mapping[str, int]) -> str | None:
         if use := request.tools:

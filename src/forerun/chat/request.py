@@ -1,6 +1,6 @@
 """What a caller asks for, whether it is Python, the terminal or an HTTP protocol."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,6 +51,7 @@ class GenerationRequest:
 
     prompts: Sequence[Prompt]
     config: GenerationConfig
+    unset: Collection[str] = ()  # the fields of the config that hold only a default
     n: int = 1
     schema: Schema | None = None
     predictions: Sequence[str | None] = ()  # one for each prompt, or none

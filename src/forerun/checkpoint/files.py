@@ -4,14 +4,14 @@ import hashlib
 import json
 import os
 import re
-import warnings
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun import storage
-from forerun.errors import ModelError
+from forerun.checkpoint.hub import Repository
+from forerun.checkpoint.source_file import SourceFile
+from forerun.errors import InputError, ModelError
 
 if TYPE_CHECKING:
     from forerun.checkpoint.gguf_file import GgufFile
@@ -36,25 +36,23 @@ def is_gguf(model: str | Path) -> bool:
 
 
 class ModelFiles:
-    """Finds files by name, as a mirror of the hub may not list a repository.
-
-    What the hub answered is noted, absences too, so that later starts need no network.
-    """
-
-    def __init__(self, model: str | Path, kind: str = "model", config: str = "config.json") -> None:
+    def __init__(
+        self, model: str | Path, kind: str = "model", config: str = "config.json", revision: str | None = None
+    ) -> None:
         self.name, self._kind, self._config = str(model), kind, config
         path = Path(os.path.expanduser(model))
         self._folder = path if self.name and os.path.isdir(path) else None
         self._repository, self._gguf_name = self.name, ""
         self.label = label_of(model)
         self.public_name = path.resolve().name if self._folder else self.name  # says nothing of this machine
-        self._trouble = ""  # why the hub cannot be asked
-        self._answered = False
+        self._hub: Repository | None = None
         if os.path.isfile(path):
             if kind != "model":
                 raise ModelError(f"{self.name} is a file; give the folder that holds {config} and the safetensors")
             self._folder, self._gguf_name, self.public_name = path.parent, path.name, path.name
         if self._folder:
+            if revision is not None:
+                raise InputError(f"a revision is for a model on the hub, and {self.name} lies on this machine")
             return
         if isinstance(model, str) and (match := _FILE_ON_HUB.fullmatch(model)):
             self._repository, self._gguf_name = match.groups()
@@ -62,11 +60,7 @@ class ModelFiles:
             raise ModelError(f"there is no file {self.name}; one on the hub is named as owner/name/file.gguf")
         elif isinstance(model, Path) or not _REPOSITORY.fullmatch(self.name):
             raise ModelError(f"{self.name!r} is neither a folder nor a name on the hub, of the form owner/name")
-        self._notes_path = storage.home() / "models" / f"{self.label}.json"
-        try:
-            self._notes: dict[str, str | None] = dict(json.loads(self._notes_path.read_bytes())["files"])
-        except (OSError, ValueError, KeyError, TypeError):
-            self._notes = {}
+        self._hub = Repository(self._repository, revision, storage.home() / "models" / f"{self.label}.json")
 
     @cached_property
     def gguf(self) -> "GgufFile | None":
@@ -75,15 +69,21 @@ class ModelFiles:
             return None
         from forerun.checkpoint.gguf_file import GgufFile  # slow to import
 
-        return GgufFile(self._gguf_name, self.require)
+        return GgufFile(self._gguf_name, self.open)
 
     def find(self, name: str) -> Path | None:
-        if self._folder:
-            return self._folder / name if (self._folder / name).is_file() else None
-        noted = self._notes.get(name)
-        if name in self._notes and (noted is None or os.path.isfile(noted)):
-            return Path(noted) if noted else None
-        return self._download(name)
+        if self._hub:
+            return self._hub.find(name)
+        return self._folder / name if self._folder and (self._folder / name).is_file() else None
+
+    def has(self, name: str) -> bool:
+        return (self._hub.locate(name) if self._hub else self.find(name)) is not None
+
+    def open(self, name: str) -> SourceFile:
+        """A file of weights. On the hub, it is not downloaded yet."""
+        if file := self._hub.open(name) if self._hub else SourceFile(self.require(name)):
+            return file
+        raise self.missing(name)
 
     def require(self, name: str) -> Path:
         if path := self.find(name):
@@ -91,8 +91,8 @@ class ModelFiles:
         raise self.missing(name)
 
     def missing(self, name: str) -> ModelError:
-        if self._trouble:
-            return ModelError(f"cannot download {name} of {self._repository}: {self._trouble}")
+        if self._hub and self._hub.trouble:
+            return self._hub.out_of_reach(name)
         if self._gguf_name:
             return ModelError(f"{self._folder or f'the hub repository {self._repository}'} has no {name}")
         if name != self._config:
@@ -116,46 +116,5 @@ class ModelFiles:
 
     def remember(self) -> None:
         """Notes the hub's answers. Called once the model has loaded, so that no failure is remembered."""
-        if self._folder:
-            return
-        content = json.dumps({"version": 1, "files": self._notes}).encode()
-        with suppress(OSError):
-            if self._notes_path.read_bytes() == content:
-                return
-        try:
-            with storage.if_writable(), storage.locked(self._notes_path), storage.replacing(self._notes_path) as file:
-                file.write(content)
-        except OSError as error:
-            warnings.warn(f"the next start will ask the hub again: {error}", stacklevel=2)
-
-    def _download(self, name: str) -> Path | None:
-        import huggingface_hub as hub  # slow to import
-        from huggingface_hub import constants, errors
-
-        if not self._trouble:
-            try:
-                # Fails at once without a network, where the download would retry for half a minute.
-                hub.get_hf_file_metadata(hub.hf_hub_url(self._repository, name))
-            except errors.HFValidationError as error:
-                raise ModelError(f"{self.name!r} is not a valid model name: {error}") from None
-            except errors.HfHubHTTPError as error:
-                status = error.response.status_code
-                if status == 404:
-                    self._notes[name] = None
-                    return None
-                advice = "; the model is unknown, or restricted and needs HF_TOKEN" if status in (401, 403) else ""
-                self._trouble = f"the hub answered {status}{advice}"
-            except Exception as error:  # the HTTP client's own errors, which differ between the hub's releases
-                self._trouble = f"no network, or the hub is out of reach ({error})"
-        if self._trouble:  # a model that another program has downloaded still runs
-            cached = hub.try_to_load_from_cache(self._repository, name)
-            if cached is None and self._answered:  # the hub has only just failed, so the file may well exist
-                raise self.missing(name)
-            return Path(cached) if isinstance(cached, str) else None
-        self._answered = True
-        try:
-            path = self._notes[name] = str(hub.hf_hub_download(self._repository, name))
-        except Exception as error:
-            place = f"{constants.HF_HUB_CACHE} (see HF_HOME)"
-            raise ModelError(f"the download of {name} of {self._repository} to {place} failed: {error}") from None
-        return Path(path)
+        if self._hub:
+            self._hub.remember()

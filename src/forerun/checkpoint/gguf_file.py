@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 
 from forerun.checkpoint.gguf_header import GgufHeader
 from forerun.checkpoint.metadata import Metadata
@@ -25,12 +24,12 @@ def _read_header(file: SourceFile) -> GgufHeader:
 
 
 class GgufFile:
-    def __init__(self, name: str, fetch: Callable[[str], Path]) -> None:
+    def __init__(self, name: str, fetch: Callable[[str], SourceFile]) -> None:
         """Any part of a split file stands for all. `fetch` finds a file by its name."""
         names = [name]
         if (match := _PART.fullmatch(name)) and 0 < int(match[2]) <= MAX_PARTS:
             names = [f"{match[1]}-{part:05}-of-{match[2]}{match[3]}" for part in range(1, int(match[2]) + 1)]
-        files = [SourceFile(fetch(name)) for name in names]
+        files = list(map(fetch, names))
         by_name: dict[str, Tensor] = {}
         for number, file in enumerate(files):
             header = _read_header(file)

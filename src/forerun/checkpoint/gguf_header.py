@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
+from forerun import _native
 from forerun.checkpoint.source_file import SourceFile
 from forerun.checkpoint.tensors import Tensor
 
@@ -71,15 +72,12 @@ class GgufHeader:
         return list(np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist())
 
     def _strings(self, count: int) -> list[str]:
-        """`_take`, inlined: a vocabulary and its merges are up to a million strings."""
-        data, end, strings = self._data, self._at, []
-        for _ in range(count):
-            if (start := end + _LENGTH.size) > len(data):
-                data = self._load(start)
-            if (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
-                data = self._load(end)
-            strings.append(data[start:end].decode())
-        self._at = end
+        strings: list[str] = []
+        while len(strings) < count:
+            start = self._at + _LENGTH.size
+            data = self._load(start + _LENGTH.unpack_from(self._load(start), self._at)[0])  # one more, at least
+            more, self._at = _native.read_strings(data, self._at, count - len(strings))
+            strings += more
         return strings
 
     def _tensors(self, count: int) -> dict[str, Tensor]:

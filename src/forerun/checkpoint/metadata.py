@@ -45,7 +45,7 @@ class Metadata:
 
     def items(self, key: str, kind: Any, count: int | None = None) -> list[Any]:
         values = self.get(key)
-        if not isinstance(values, list) or not all(isinstance(value, kind) for value in values):
+        if not isinstance(values, list) or not all(issubclass(one, kind) for one in set(map(type, values))):
             self.refuse(key, "a list of strings" if kind is str else "a list of numbers")
         if count not in (None, len(values)):
             self.refuse(key, f"a list of {count}")

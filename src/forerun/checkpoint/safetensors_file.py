@@ -15,9 +15,9 @@ _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-def weight_files(files: ModelFiles) -> list[Path]:
-    if whole := files.find(_WHOLE):
-        return [whole]
+def weight_files(files: ModelFiles) -> list[SourceFile]:
+    if files.has(_WHOLE):
+        return [files.open(_WHOLE)]
     if not files.find(_INDEX):
         raise files.missing(f"{_WHOLE} or {_INDEX}")
     places = files.read_json(_INDEX).get("weight_map")
@@ -25,7 +25,7 @@ def weight_files(files: ModelFiles) -> list[Path]:
         isinstance(name, str) and Path(name).name == name for name in places.values()
     ):
         raise ModelError(f"the weight_map in {_INDEX} must name files that lie beside it")
-    return [files.require(name) for name in sorted(set(places.values()))]
+    return [files.open(name) for name in sorted(set(places.values()))]
 
 
 def _read_header(file: SourceFile) -> dict[str, Tensor]:
@@ -48,8 +48,7 @@ def _read_header(file: SourceFile) -> dict[str, Tensor]:
     return tensors
 
 
-def read_safetensors(paths: list[Path]) -> Tensors:
-    files = list(map(SourceFile, paths))
+def read_safetensors(files: list[SourceFile]) -> Tensors:
     by_name: dict[str, Tensor] = {}
     for file in files:
         try:

@@ -17,6 +17,10 @@ class SourceFile:
         self.path, self.size = path, stat.st_size
         self.version = stat.st_size, stat.st_mtime_ns
 
+    def whole(self) -> "SourceFile":
+        """The file on this machine."""
+        return self
+
     def read(self, offset: int, count: int) -> NDArray[np.uint8]:
         data = np.empty(count, np.uint8)
         try:

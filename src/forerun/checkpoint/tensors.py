@@ -58,12 +58,12 @@ class Tensors:
 
     @property
     def paths(self) -> list[Path]:
-        return [file.path for file in self.files]
+        return [file.whole().path for file in self.files]
 
     @property
     def revision(self) -> str:
         """A digest that changes when the files do."""
-        return hashlib.sha256(repr([file.version for file in self.files]).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr([file.whole().version for file in self.files]).encode()).hexdigest()[:16]
 
     def dtype(self, name: str, shape: tuple[int, ...]) -> str:
         """The tensor's type, once it is known to exist in this shape and a type that is read."""

@@ -5,11 +5,12 @@ import contextlib
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from forerun.chat.events import Output
 from forerun.cli.options import Commands, add_command, add_flags, add_prompt_flags, add_sampling_flags
 from forerun.cli.terminal import note, visible
-from forerun.config import EngineConfig, GenerationConfig
+from forerun.config import ADVISED, EngineConfig, GenerationConfig
 from forerun.core.tree import Source
 from forerun.errors import InputError
 from forerun.llm import LLM, Stream
@@ -26,14 +27,14 @@ def add_commands(commands: Commands) -> None:
     for parser in run_parser, chat_parser:
         add_flags(parser, EngineConfig, but=["max_batch"])
         add_prompt_flags(parser, max_tokens=1024)
-        add_sampling_flags(parser)
+        add_sampling_flags(parser, may_be_unset=ADVISED)
         parser.add_argument("--system", metavar="TEXT", help="the system message")
         parser.add_argument("--explain", action="store_true", help="colour each token by where it came from")
 
 
 def run(options: argparse.Namespace) -> None:
     """Answer one prompt."""
-    arguments, messages = vars(GenerationConfig.among(vars(options))), _opening(options)
+    arguments, messages = _generation_options(options), _opening(options)
     text = _standard_input() if options.prompt in (None, "-") else options.prompt
     if not (text if options.raw else text.strip()):
         raise InputError("the prompt is empty")
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
 
 def chat(options: argparse.Namespace) -> None:
     """Hold a conversation. /clear starts a new one; /exit or Ctrl-D ends it."""
-    arguments, messages = vars(GenerationConfig.among(vars(options))), _opening(options)
+    arguments, messages = _generation_options(options), _opening(options)
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -66,6 +67,11 @@ def chat(options: argparse.Namespace) -> None:
                     note(f"forerun: {error}; /clear starts a new conversation")
                     continue
                 messages = [*asked, {"role": "assistant", "content": _show(stream, options.explain).text}]
+
+
+def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
+    values = vars(GenerationConfig.among(vars(options)))
+    return {name: value for name, value in values.items() if name in options or name not in ADVISED}
 
 
 def _load(options: argparse.Namespace) -> LLM:

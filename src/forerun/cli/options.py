@@ -34,7 +34,14 @@ def add_store_command(commands: Commands, name: str, command: Callable[[argparse
     parser.add_argument("--model", help="default: every model")
 
 
-def add_flags(parser: Parser, config: type[Config], *, only: Collection[str] = (), but: Collection[str] = ()) -> None:
+def add_flags(
+    parser: Parser,
+    config: type[Config],
+    *,
+    only: Collection[str] = (),
+    but: Collection[str] = (),
+    may_be_unset: Collection[str] = (),
+) -> None:
     """A flag for each field that has a help text. `config.among(vars(options))` reads them back."""
     for field in fields(config):
         option, flag = field.metadata.get("option"), field.name.replace("_", "-")
@@ -47,10 +54,10 @@ def add_flags(parser: Parser, config: type[Config], *, only: Collection[str] = (
             parser.add_argument(
                 f"--{flag}",
                 type=str.lower if option.choices or field.name == "device" else option.kind,
-                default=field.default,
+                default=argparse.SUPPRESS if field.name in may_be_unset else field.default,
                 choices=option.choices,
                 metavar=None if option.kind is str else "N",
-                help=option.help + ("" if field.default is None else " (default: %(default)s)"),
+                help=option.help + ("" if field.default is None else f" (default: {field.default})"),
             )
 
 
@@ -59,6 +66,6 @@ def add_prompt_flags(parser: Parser, max_tokens: int | str) -> None:
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
 
 
-def add_sampling_flags(parser: Parser) -> None:
-    add_flags(parser, SamplingParams)
+def add_sampling_flags(parser: Parser, may_be_unset: Collection[str] = ()) -> None:
+    add_flags(parser, SamplingParams, may_be_unset=may_be_unset)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")

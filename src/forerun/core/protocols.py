@@ -69,6 +69,8 @@ class Backend(Protocol[CacheT]):
     state_bytes: int = 0  # of a cache's recurrent state, whatever its length
     forgets: bool = False  # whether a cache may lose what a fork of its first tokens would need
     prefill_rows: int = PREFILL_ROWS  # prompt tokens in one pass
+    verifies: bool = True  # whether a commit may drop nodes, as drafting needs
+    branches: bool = True  # whether a node may have several children
     pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
     shares_pages: bool = True  # whether a fork shares its source's full pages, or copies them
     samples_on_device: bool = False  # whether `forward` makes the picks of stateless samplers

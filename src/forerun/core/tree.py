@@ -47,6 +47,14 @@ class Tree:
     def best(self, nodes: int) -> "Tree":
         return Tree(self.tokens[:nodes], self.parents[:nodes], self.reach[:nodes], self.sources[:nodes])
 
+    def likeliest_chain(self) -> "Tree":
+        chain, last = Tree.root(self.tokens[0]), 0
+        for node in range(1, len(self)):
+            if self.parents[node] == last:
+                chain.add(self.tokens[node], len(chain) - 1, self.reach[node], Source(self.sources[node]))
+                last = node
+        return chain
+
     def within(self, levels: int) -> "Tree":
         """The nodes of the first `levels` levels, of which the root's is one."""
         if len(self) <= levels:

@@ -38,7 +38,7 @@ class TrainedHeads:
         except InputError as error:
             raise ModelError(f"{CONFIG} of {source} is damaged: {error}") from None
         self._model_name, self._fingerprint = model.get("name"), model.get("fingerprint")
-        self.tensors = read_safetensors([self._files.require(WEIGHTS)])
+        self.tensors = read_safetensors([self._files.open(WEIGHTS).whole()])
 
     def vocabulary_for(self, model: str, fingerprint: str, config: ModelConfig) -> NDArray[np.int32]:
         """The tokens that the heads draft among, most frequent first. Refuses another model than theirs."""

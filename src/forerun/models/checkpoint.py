@@ -1,9 +1,10 @@
 """A model's config, tensors and end tokens, from either kind of file."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,20 @@ from numpy.typing import NDArray
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
 from forerun.checkpoint.tensors import Tensors
+from forerun.config import ADVISED
 from forerun.models import naming
 from forerun.models.config import ModelConfig
 from forerun.models.gguf_config import gguf_config
 from forerun.models.json_config import parse_config
+
+# The sampling options that a model may advise, and their names in GGUF.
+_ADVICE = dict(zip(ADVISED, ("temp", "top_k", "top_p", "min_p", "penalty_repeat"), strict=True))
+
+
+def _advice(values: Mapping[str, Any]) -> dict[str, Any]:
+    """GGUF's floats have 32 bits, hence the rounding."""
+    given = {name: values[name] for name in ADVISED if values.get(name) is not None}
+    return {name: round(value, 6) if isinstance(value, float) else value for name, value in given.items()}
 
 
 def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float32]]) -> str:
@@ -30,17 +41,20 @@ def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float
 
 
 class Checkpoint:
-    """Safetensors are fetched last, so that a model is refused, if at all, before gigabytes are downloaded."""
+    """Weights are fetched last, so that a model is refused, if at all, before gigabytes are downloaded."""
 
-    def __init__(self, model: str | Path) -> None:
-        self.files = ModelFiles(model)
+    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+        self.files = ModelFiles(model, revision=revision)
         self.end_ids: set[int] = set()  # beside the tokenizer's
         if file := self.files.gguf:
             self.config = gguf_config(file.settings, file.tensors)
             self.tensors = naming.from_gguf(file.tensors, self.config)
+            self.advice = _advice({name: file.settings.get(f"general.sampling.{key}") for name, key in _ADVICE.items()})
             return
         self.settings = self.files.read_json("config.json")
-        for settings in self.settings, self.files.read_json("generation_config.json", required=False):
+        generation = self.files.read_json("generation_config.json", required=False)
+        self.advice = {} if generation.get("do_sample") is False else _advice(generation)
+        for settings in self.settings, generation:
             ids = settings.get("eos_token_id")
             self.end_ids.update(token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
 

@@ -1,11 +1,11 @@
 """The one place where an engine is put together."""
 
-import os
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
+from forerun.backends.native.cpu import memory_bytes
 from forerun.config import HEAD_ARCHITECTURES, EngineConfig
 from forerun.core.budget import AdaptiveBudget, FixedBudget
 from forerun.core.costs import PassCosts
@@ -31,7 +31,7 @@ from forerun.runtime.threaded import ThreadedRunner
 
 
 def default_cache_gb() -> float:
-    return min(4.0, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 4e9)
+    return min(4.0, memory_bytes() / 4e9)
 
 
 class Builder:
@@ -67,6 +67,8 @@ class Builder:
         to learn, and so is never skipped. It is told whether there is room for a table.
         """
         config = self.config
+        if new_drafter and not backend.verifies:
+            raise InputError("nothing can be learned for drafting: this model's cache cannot drop a rejected token")
         cache_tokens = int(1e9 * (config.cache_gb or default_cache_gb())) // backend.token_bytes
         held = bisect_right(
             range(1, cache_tokens + 1),
@@ -92,7 +94,10 @@ class Builder:
             store = TableStore(drafter.core, table, tenant)
             return Loaded(drafter, store if config.learn else None)
 
-        drafters = TenantDrafters(load) if new_drafter or config.drafter != "none" else None
+        if not backend.verifies and (config.drafter not in ("auto", "none") or config.draft_model or config.tree_nodes):
+            warnings.warn("nothing is drafted: this model's cache cannot drop a rejected token", stacklevel=3)
+        drafts = backend.verifies and (new_drafter or config.drafter != "none")
+        drafters = TenantDrafters(load, chains=not backend.branches) if drafts else None
         fixed = FixedBudget(config.tree_nodes) if drafters and config.tree_nodes else None
         guess = PassCosts(weights_read=backend.weights_read)
         cost_store = CostStore(table.model_label, backend.summary, guess) if table.model_label and not fixed else None

@@ -31,6 +31,8 @@ class DraftCheckpoint:
             raise ModelError(f"the draft model {name} is a GGUF file, which only the native back end runs")
         tokens = np.union1d(np.arange(min(_SHORTLIST, self._size)), self._added).astype(np.int32)
         draft = target.load_draft_model(self._checkpoint, tokens[tokens < target.vocab_size], progress)
+        if not draft.branches:
+            raise ModelError(f"the draft model {name} cannot run a tree")
         if draft.max_context < LEAST_CONTEXT:
             raise ModelError(f"the draft model {name} has a context of {draft.max_context}, and needs {LEAST_CONTEXT}")
         self._checkpoint.files.remember()

@@ -62,8 +62,9 @@ class JobMaker:
 
     def jobs(self, request: GenerationRequest | RenderedRequest, tenant: Hashable = None) -> list[Job]:
         """They are one cohort."""
-        model, config, vocab_size = self._model, request.config, self._model.backend.vocab_size
+        model, vocab_size = self._model, self._model.backend.vocab_size
         request = model.renderer.render(request) if isinstance(request, GenerationRequest) else request
+        config = request.config
         check_integer("a stop token id", max(config.stop_token_ids or (), default=0), 0, vocab_size - 1)
         special, stops, on_device = model.tokenizer.special, tuple(config.stop_strings), model.backend.samples_on_device
         stop_ids = {*(() if config.ignore_eos else model.end_ids), *(config.stop_token_ids or ())}

@@ -1,15 +1,17 @@
 """A model that is ready to run: its weights on a back end, its tokenizer and its chat template."""
 
 import sys
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from forerun.backends.choice import check_backend, load_backend
-from forerun.chat.render import ChatText, RenderedPrompt, Renderer
+from forerun.chat.render import ChatText, RenderedPrompt, Renderer, end_of_turn
 from forerun.chat.request import Prompt
 from forerun.chat.template import ChatTemplate
-from forerun.config import LoadConfig
+from forerun.config import LoadConfig, SamplingParams
 from forerun.drafters.table_store import TableName
+from forerun.errors import InputError, ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.text.tokenizer import Tokenizer
 
@@ -17,20 +19,34 @@ if TYPE_CHECKING:
     from forerun.chat.grammar import Vocabulary
 
 
+def _checked(advice: dict[str, Any]) -> dict[str, Any]:
+    try:
+        SamplingParams(**advice)
+    except InputError as error:
+        raise ModelError(f"the model's advice on sampling cannot be followed: {error}") from None
+    return advice
+
+
 class Model:
-    def __init__(self, config: LoadConfig) -> None:
+    def __init__(self, config: LoadConfig, sampling: str | None = None) -> None:
+        """`sampling` is the option of that name, where the user could have set it."""
         check_backend(config)
-        self.checkpoint = checkpoint = Checkpoint(config.model)
+        self.checkpoint = checkpoint = Checkpoint(config.model, config.revision)
+        advice = _checked(checkpoint.advice) if sampling == "model" else {}
         self.name, self.public_name = checkpoint.files.name, checkpoint.files.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.files)
         self.table_name = TableName(checkpoint.files.label, tokenizer.digest)
         self.backend = load_backend(config, checkpoint)
-        self.end_ids = checkpoint.end_ids | tokenizer.end_ids
         template = ChatTemplate(tokenizer.chat_template, tokenizer.named_tokens)
-        self.renderer = Renderer(template, tokenizer.special, self.end_ids, config.parse_special)
+        self.end_ids = checkpoint.end_ids | tokenizer.end_ids | end_of_turn(template, tokenizer.special)
+        self.renderer = Renderer(template, tokenizer.special, self.end_ids, config.parse_special, advice)
         checkpoint.files.remember()
         if config.progress:
             print(f"{self.backend.name} back end: {self.backend.summary}", file=sys.stderr, flush=True)
+        if config.progress and sampling == "fixed" and checkpoint.advice:
+            with suppress(ModelError):
+                listed = ", ".join(f"{name} {value}" for name, value in _checked(checkpoint.advice).items())
+                print(f"the model advises {listed}; --sampling model takes that", file=sys.stderr, flush=True)
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":

@@ -31,12 +31,12 @@ class TenantDrafters(Drafter):
     without a table until its requests have ended. Tables are read and written on a thread of their own.
     """
 
-    def __init__(self, load: Callable[[Any, bool], Loaded]) -> None:
-        """`load` takes a tenant, and whether there is room for its table."""
+    def __init__(self, load: Callable[[Any, bool], Loaded], *, chains: bool = False) -> None:
+        """`load` takes a tenant, and whether there is room for its table. With `chains`, no tree branches."""
         example = load(None, False).drafter
         self.top_k, self.refines, self.weighs_its_time = example.top_k, example.refines, example.weighs_its_time
         self.reads_prompts, self.reads_states = example.reads_prompts, example.reads_states
-        self._load = load
+        self._load, self._chains = load, chains
         self._tenants: dict[Hashable, Future[Loaded]] = {}  # the least recently used first
         self._without_table: set[Hashable] = set()
         self._requests = Counter[Hashable]()
@@ -137,5 +137,6 @@ class TenantDrafters(Drafter):
         for drafter, own in by_drafter.items():
             for request, tree in zip(own, draft(drafter, own), strict=True):
                 constraint = request.sampler.constraint
-                trees[request] = constraint.steer(tree, nodes) if constraint else tree
+                steered = constraint.steer(tree, nodes) if constraint else tree
+                trees[request] = steered.likeliest_chain() if self._chains else steered
         return [trees.get(request) or Tree.root(request.tokens[-1]) for request in requests]

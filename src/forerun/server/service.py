@@ -40,9 +40,10 @@ class Service:
         _native.return_large_blocks()
         self._config = config = replace(config, cache_gb=config.cache_gb or default_cache_gb())
         builder = Builder(config)
-        self._model = model = Model(config)
+        self._model = model = Model(config, config.sampling)
         with suppress(InputError):  # a request that needs it gets the error
             _ = model.vocabulary  # building it later would stall every stream
+        _ = model.tokenizer.aliased  # likewise
         self._runner = runner = builder.build(model.backend, model.table_name, threaded=True, prefix_gb=math.inf)
         scheduler = runner.engine.scheduler
         logging.getLogger("forerun").info(

@@ -48,7 +48,7 @@ def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
         return special.alias(token) if token in special.ids else token
 
     settings = json.loads(tokenizer_json)
-    model = settings["model"]
+    model, ids = settings["model"], special.ids
     for token in settings["added_tokens"]:
         token["content"] = renamed(token["content"])
     # The model's own vocabulary may hold them too, and its merges may build them.
@@ -59,7 +59,7 @@ def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
     if model.get("unk_token"):
         model["unk_token"] = renamed(model["unk_token"])
     if "merges" in model:
-        model["merges"] = [pair for pair in model["merges"] if special.ids.keys().isdisjoint((*pair, "".join(pair)))]
+        model["merges"] = [(a, b) for a, b in model["merges"] if a not in ids and b not in ids and a + b not in ids]
     return json.dumps(settings)
 
 

@@ -1,7 +1,10 @@
 """A model's tokenizer, and what its files say about chat."""
 
+import gc
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +16,19 @@ from forerun.errors import InputError, ModelError
 from forerun.text.special import SpecialTokens, with_aliases
 
 MAX_CHARACTERS = 4_000_000  # in one text; tokenizing more would take long only to overflow the context
+_FILL_IN_ENDS = ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")  # Qwen-Coder's, after the middle that it filled in
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Half a million new pairs would make Python search them for cycles many times over."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Tokenizer:
@@ -21,13 +37,15 @@ class Tokenizer:
             self._read_gguf(files.gguf.settings)
         else:
             self._read_json(files)
+        self.end_ids |= {token for token in map(self.core.token_to_id, _FILL_IN_ENDS) if token is not None}
 
     def _read_gguf(self, header: Metadata) -> None:
         from forerun.text.gguf_vocabulary import GgufVocabulary  # slow to import
 
-        vocabulary = GgufVocabulary(header)
+        with _no_collections():
+            vocabulary = GgufVocabulary(header)
         self.core, self.end_ids = vocabulary.core, vocabulary.end_ids
-        self.chat_template: str | None = header.text("tokenizer.chat_template", "")
+        self.chat_template: str | None = header.text("tokenizer.chat_template", vocabulary.family.gguf_template)
         self.named_tokens = vocabulary.special
 
     def _read_json(self, files: ModelFiles) -> None:
@@ -59,8 +77,12 @@ class Tokenizer:
 
     @cached_property
     def aliased(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.aliased_json())
+
+    def aliased_json(self) -> str:
         """The same tokenizer, except that only its alias makes a special token."""
-        return tokenizers.Tokenizer.from_str(with_aliases(self.core.to_str(), self.special))
+        with _no_collections():
+            return with_aliases(self.core.to_str(), self.special)
 
     def encode(self, text: str, *, add_special_tokens: bool = False, aliased: bool = False) -> list[int]:
         if len(text) > MAX_CHARACTERS:

@@ -35,20 +35,21 @@ class NativeBackend(Backend[_native.KvCache]):
         threads: int,
         progress: bool = False,
         *,
+        converted: str = "auto",
         cpu: _native.Cpu | None = None,
         shortlist: NDArray[np.int32] | None = None,
     ) -> None:
         """A draft model is given the `cpu` of the model that it drafts for, and has logits for its `shortlist` only."""
         config = checkpoint.config
         self.vocab_size, self.max_context = config.vocab_size, config.max_context
-        self.isa, self.threads = isa, threads
+        self.isa, self.threads, self._converted = isa, threads, converted
         self._checkpoint, self.quant, self._shortlist = checkpoint, quant, shortlist
         try:
             self.cpu = cpu or _native.Cpu(isa, threads)
         except RuntimeError as error:
             raise InputError(f"cannot start {threads} threads: {error}") from None
         label, parts = f"{checkpoint.files.label}-{quant}", plan_parts(checkpoint, quant)
-        self.weights = weights = PackedWeights(label, parts, checkpoint.tensors, self.cpu, progress)
+        self.weights = weights = PackedWeights(label, parts, checkpoint.tensors, self.cpu, progress, converted)
         head = weights.matrix("head")
         if shortlist is not None:
             with weights.reading():
@@ -88,7 +89,7 @@ class NativeBackend(Backend[_native.KvCache]):
     def load_mtp(self, progress: bool) -> NativeMtp | None:
         try:
             if self._checkpoint.mtp_tensors.by_name:
-                return NativeMtp(self._checkpoint, self.quant, self.cpu, self.weights, progress)
+                return NativeMtp(self._checkpoint, self.quant, self.cpu, self.weights, progress, self._converted)
         except ModelError as error:  # the model itself can do without
             warnings.warn(f"the model's MTP layer does not draft: {error}", stacklevel=2)
         return None
@@ -102,7 +103,16 @@ class NativeBackend(Backend[_native.KvCache]):
     def load_draft_model(self, checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool) -> "NativeBackend":
         quant = "none" if checkpoint.files.gguf else _DRAFT_QUANT
         shortlist = shortlist[shortlist < checkpoint.config.vocab_size]
-        return NativeBackend(checkpoint, quant, self.isa, self.threads, progress, cpu=self.cpu, shortlist=shortlist)
+        return NativeBackend(
+            checkpoint,
+            quant,
+            self.isa,
+            self.threads,
+            progress,
+            converted=self._converted,
+            cpu=self.cpu,
+            shortlist=shortlist,
+        )
 
     def open(self) -> _native.KvCache:
         return self._model.open()

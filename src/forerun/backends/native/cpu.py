@@ -1,8 +1,9 @@
-"""Which kernels to run, and on how many threads."""
+"""Which kernels to run, on how many threads, and in how much memory."""
 
 import math
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from forerun import _native
@@ -50,19 +51,27 @@ def _about(cpu: int, name: str, root: Path) -> str:
     return _read(root / f"sys/devices/system/cpu/cpu{cpu}" / name)
 
 
-def _quota(root: Path) -> float:
-    """The tightest CPU limit of this process's control group and those above it, in version 2 or 1."""
-    limit = math.inf
+def memory_bytes(root: Path = Path("/")) -> int:
+    limits = (_read(folder / name) for folder in _groups(root) for name in ("memory.max", "memory.limit_in_bytes"))
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdigit, limits))])
+
+
+def _groups(root: Path) -> Iterator[Path]:
+    """This process's control groups and those above them, in version 2 or 1."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
-        for level in group, *group.parents:
-            folder = root / "sys/fs/cgroup" / controllers / level
-            words = _read(folder / "cpu.max").split() or [
-                _read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")
-            ]
-            if all(word.isdigit() for word in words):
-                limit = min(limit, int(words[0]) / int(words[1]))
+        yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+
+
+def _quota(root: Path) -> float:
+    limit = math.inf
+    for folder in _groups(root):
+        words = _read(folder / "cpu.max").split() or [
+            _read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")
+        ]
+        if all(word.isdigit() for word in words):
+            limit = min(limit, int(words[0]) / int(words[1]))
     return limit
 
 

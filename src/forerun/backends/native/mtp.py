@@ -18,13 +18,15 @@ class NativeMtp:
     shortlist_unit = PANEL  # whole panels of the model's own head, so no copy of it is made
 
     def __init__(
-        self, checkpoint: Checkpoint, quant: str, cpu: _native.Cpu, model: PackedWeights, progress: bool
+        self, checkpoint: Checkpoint, quant: str, cpu: _native.Cpu, model: PackedWeights, progress: bool, converted: str
     ) -> None:
         self._config = config = checkpoint.config.mtp()
         self.vocab_size, self._cpu, self._model = config.vocab_size, cpu, model
         tensors = checkpoint.mtp_tensors
         name = f"{checkpoint.files.label}-{quant}-mtp"
-        self._weights = weights = PackedWeights(name, plan_mtp(config, tensors, quant), tensors, cpu, progress)
+        self._weights = weights = PackedWeights(
+            name, plan_mtp(config, tensors, quant), tensors, cpu, progress, converted
+        )
         with model.reading(), weights.reading():
             self._model_norm = model.gains("head").copy()
             self._core = _native.Mtp(

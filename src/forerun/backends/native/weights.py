@@ -13,6 +13,7 @@ from forerun import _native, storage
 from forerun.backends.native.packed import PackedParts
 from forerun.backends.native.parts import Part
 from forerun.backends.native.plan import Parts
+from forerun.backends.native.room import check_memory, goes_on_disk
 from forerun.backends.native.weights_file import MappedWeights, with_huge_pages, write_weights
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
@@ -26,16 +27,22 @@ def stored_weights(label: str = "*") -> list[Path]:
 
 
 class PackedWeights(PackedParts):
-    def __init__(self, label: str, parts: Parts, tensors: Tensors, cpu: _native.Cpu, progress: bool) -> None:
+    def __init__(
+        self, label: str, parts: Parts, tensors: Tensors, cpu: _native.Cpu, progress: bool, place: str
+    ) -> None:
+        """`place` is the option `converted`."""
         self._parts, self._tensors = parts, tensors
         offsets: dict[str, int] = {}
         self._size = _ALIGNMENT
         for name, part in self._parts.items():
             offsets[name] = self._size
             self._size += part.size + -part.size % _ALIGNMENT
+        check_memory(int(self.bytes_read(1)), self._size, place)  # before the download, which `revision` starts
         self._header = _MAGIC + hashlib.sha256(repr((self._tensors.revision, self._parts)).encode()).digest()
         self.path = storage.home() / "weights" / f"{label}.bin"
-        mapped = self._find() or self._store(cpu, progress)
+        mapped = None if place == "memory" else self._find()
+        if not mapped and goes_on_disk(self.path, self._size, place):
+            mapped = self._store(cpu, progress)
         self.bytes = mapped.bytes if mapped else self._in_memory(cpu, progress)
         # Whatever computes with the weights does so within this.
         self.reading: Callable[[], AbstractContextManager[None]] = mapped.reading if mapped else nullcontext

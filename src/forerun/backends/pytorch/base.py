@@ -36,12 +36,13 @@ def _context_of(config: Any) -> int:
 
 def _cached_numbers(config: Any) -> int:
     """For each token. A config that does not say is taken at its dearest."""
-    hidden = getattr(config, "hidden_size", 4096)
-    heads = getattr(config, "num_attention_heads", 1)
-    width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or hidden // heads
-    )
-    return int(2 * width * getattr(config, "num_hidden_layers", 32))
+    numbers = 0
+    for index in range(getattr(config, "num_hidden_layers", 32)):
+        layer = config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+        heads = getattr(layer, "num_attention_heads", 1)
+        head_dim = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 4096) // heads
+        numbers += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_dim
+    return int(numbers)
 
 
 class TorchBackend(Backend[TorchCacheT]):

@@ -1,12 +1,13 @@
 """From a checkpoint to a model of transformers. Only safetensors are read, and none of the folder's code is run."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
 
 from forerun.backends.pytorch.base import TorchBackend
-from forerun.backends.pytorch.paths import backend_for
+from forerun.backends.pytorch.paths import backend_for, chain_backend_for
 from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
 from forerun.errors import InputError, ModelError, UnsupportedError
 from forerun.models.checkpoint import Checkpoint
@@ -24,13 +25,19 @@ def device_named(name: str | None) -> torch.device:
     return device
 
 
-def _without_unsafe(settings: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in settings.items() if not any(word in key for word in _UNSAFE)}
-    return {key: _without_unsafe(value) if isinstance(value, dict) else value for key, value in kept.items()}
+def _safe(value: Any) -> Any:
+    """Also with the numbers that JSON lacks, which transformers writes as objects."""
+    if isinstance(value, list):
+        return list(map(_safe, value))
+    if not isinstance(value, dict):
+        return value
+    if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: _safe(item) for key, item in value.items() if not any(word in key for word in _UNSAFE)}
 
 
 def load_backend(checkpoint: Checkpoint, device: torch.device) -> TorchBackend[Any]:
-    settings, name = _without_unsafe(checkpoint.settings), checkpoint.files.name
+    settings, name = _safe(checkpoint.settings), checkpoint.files.name
     if settings.get("quantization_config"):
         raise ModelError("config.json: the option quantization_config is not supported")
     kind = settings.pop("model_type", None)
@@ -51,7 +58,9 @@ def load_backend(checkpoint: Checkpoint, device: torch.device) -> TorchBackend[A
     if report["missing_keys"]:
         raise ModelError(f"the weights lack the tensor {min(report['missing_keys'])}")
     try:
-        return backend_for(model.to(device))
+        with suppress(UnsupportedError):
+            return backend_for(model.to(device))
+        return chain_backend_for(model)
     except UnsupportedError as error:
         raise ModelError(f"{name} is not supported: {error}") from None
     except torch.OutOfMemoryError:

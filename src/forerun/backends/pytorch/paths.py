@@ -4,12 +4,14 @@ import gc
 import warnings
 from contextlib import nullcontext
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 
 from forerun.backends.pytorch.base import TorchBackend
+from forerun.backends.pytorch.chain import ChainBackend
 from forerun.backends.pytorch.general import GeneralBackend
 from forerun.core.protocols import Feed
 from forerun.core.sampling import Floats
@@ -66,7 +68,7 @@ def disagreement(backend: TorchBackend[Any], prompt_length: int = 3) -> float:
 
 def _require_close(distance: float, dtype: torch.dtype, reference: str) -> None:
     if not distance <= _TOLERANCES.get(dtype, 0):  # so that NaN fails
-        raise UnsupportedError(f"its logits for a tree differ from {reference}, by {distance:.2g} of their spread")
+        raise UnsupportedError(f"its logits in a trial differ from {reference}, by {distance:.2g} of their spread")
 
 
 def _general(model: Any) -> GeneralBackend:
@@ -121,3 +123,28 @@ def backend_for(model: Any) -> TorchBackend[Any]:
         f"the tuned GPU path failed its check, so Forerun falls back to the general one ({failure})", stacklevel=2
     )
     return _general(model)
+
+
+@torch.no_grad()
+def chain_backend_for(model: Any) -> ChainBackend:
+    """With as much as the model's own cache proves to allow."""
+    tokens = np.random.default_rng(0).integers(model.config.get_text_config(decoder=True).vocab_size, size=14).tolist()
+    text, rejected, cause = tokens[:12], tokens[12:], ""
+    for rewinds, continues in product((True, False), repeat=2):
+        try:
+            backend = ChainBackend(model, rewinds=rewinds, continues=continues)
+            cache, logits = backend.open(), []
+            for start, end, drafts in (0, 4, 0), (4, 7, 0), (7, 9, 2), (9, 10, 1), (10, 11, 0), (11, 12, 0):
+                cache, chain = backend.fork(cache, start), text[start:end] + rejected[: drafts * rewinds]
+                logits.append(np.array(backend.forward([Feed.chain(cache, chain, 1 + drafts * rewinds)]))[0])
+                backend.commit(cache, list(range(end - start)))
+            plain = model(input_ids=torch.tensor([text], device=model.device), return_dict=True).logits
+            expected = plain[0, [3, 6, 8, 9, 10, 11]].float().cpu().numpy()
+            _require_close(_distance(np.array(logits), expected), backend.dtype, "those for plain text")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model's own code can raise anything
+            cause = f"{type(error).__name__}: {error}"
+        else:
+            return backend
+    raise UnsupportedError(f"it does not decode step by step with its own cache ({cause.splitlines()[0]})")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from forerun.chat import request as chat
-from forerun.config import MAX_LOGPROBS, GenerationConfig
+from forerun.config import ADVISED, MAX_LOGPROBS, GenerationConfig
 from forerun.server.call import Call, Parsed
 from forerun.server.errors import ApiError
 from forerun.server.protocols.openai_reply import ChatReply, CompletionReply, ReplyOptions
@@ -188,7 +188,12 @@ class _Body(_Options):
         )
         predictions = [self.prediction.content] * len(prompts) if self.prediction else []
         request = chat.GenerationRequest(
-            prompts=prompts, config=config, n=self.n, schema=self.response_format.definition, predictions=predictions
+            prompts=prompts,
+            config=config,
+            unset=set(ADVISED) - self.model_fields_set,
+            n=self.n,
+            schema=self.response_format.definition,
+            predictions=predictions,
         )
         options = ReplyOptions(n=self.n, logprobs=logprobs is not None, **vars(self.stream_options))
         return Parsed(request, self.stream, partial(reply, options), self.prompt_cache_key)

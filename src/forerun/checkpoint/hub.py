@@ -1,0 +1,173 @@
+"""One revision of a repository on the Hugging Face hub. Files are found by name, as a mirror may not list them."""
+
+import json
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import storage
+from forerun.checkpoint.source_file import SourceFile
+from forerun.errors import ModelError
+
+_PIECE = 4 << 20  # bytes that are asked for at least, when only a part of a file is read
+
+
+class Repository:
+    """What the hub answered is noted, absences too, so that later starts need no network."""
+
+    def __init__(self, name: str, revision: str | None, notes_path: Path) -> None:
+        self.name, self._revision, self._notes_path = name, revision, notes_path
+        self.trouble = ""  # why the hub cannot be asked
+        self._answered = self._moved = False
+        self._notes: dict[str, str | None] = {}
+        self._commit: str | None = None  # that the first file came from, and so must all others
+        self._sizes: dict[str, int] = {}  # of the files that are found, and not yet downloaded
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            stored = json.loads(notes_path.read_bytes())
+            if stored.get("revision") == revision:
+                self._notes = dict(stored["files"])
+                self._commit = next((self._commit_of(path) for path in self._notes.values() if path), None)
+
+    def find(self, name: str) -> Path | None:
+        found = self.locate(name)
+        return self.download(name) if isinstance(found, int) else found
+
+    def open(self, name: str) -> SourceFile | None:
+        found = self.locate(name)
+        if isinstance(found, int):
+            return HubFile(self, name, found)
+        return SourceFile(found) if found else None
+
+    def locate(self, name: str) -> Path | int | None:
+        """Where the file lies on this machine, or else its size, if it exists."""
+        noted = self._notes.get(name)
+        if name in self._notes and (noted is None or os.path.isfile(noted)):
+            return Path(noted) if noted else None
+        import huggingface_hub as hub  # slow to import
+
+        if not self.trouble and not self._ask(name) and not self.trouble:
+            self._notes[name] = None
+            return None
+        cached = hub.try_to_load_from_cache(self.name, name, revision=self._commit or self._revision)
+        if isinstance(cached, str):  # a model that another program has downloaded runs without a network too
+            self._sizes.pop(name, None)
+            self._notes[name], self._commit = cached, self._commit_of(cached)
+            return Path(cached)
+        if self.trouble and cached is None and self._answered:  # it has only just failed, so the file may well exist
+            raise self.out_of_reach(name)
+        return self._sizes.get(name)
+
+    def out_of_reach(self, name: str) -> ModelError:
+        return ModelError(f"cannot download {name} of {self.name}: {self.trouble}")
+
+    def read(self, name: str, offset: int, count: int) -> bytes | None:
+        """A part of a file that is not downloaded, or None if the hub does not serve parts."""
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hub.hf_hub_url(self.name, name, revision=self._asked_for)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+        with (
+            suppress(Exception),  # the download that follows reports it
+            hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response,
+        ):
+            if response.status_code == 206 and len(data := bytes(response.read())) == count:
+                return data
+        return None
+
+    def download(self, name: str) -> Path:
+        import huggingface_hub as hub
+        from huggingface_hub import constants
+
+        place = f"{constants.HF_HUB_CACHE} (see HF_HOME)"
+        needed, free = sum(self._sizes.values()), storage.free_bytes(Path(constants.HF_HUB_CACHE))
+        if needed > free:
+            raise ModelError(f"{self.name} needs {storage.gb(needed)} in {place}, which has {storage.gb(free)} free")
+        try:
+            path = str(hub.hf_hub_download(self.name, name, revision=self._asked_for))
+            if self._commit_of(path) != self._commit:  # the repository has changed since it was asked
+                path = str(hub.hf_hub_download(self.name, name, revision=self._commit))
+        except Exception as error:
+            raise ModelError(f"the download of {name} of {self.name} to {place} failed: {error}") from None
+        self._notes[name] = path
+        self._sizes.pop(name, None)
+        return Path(path)
+
+    def remember(self) -> None:
+        content = json.dumps({"version": 1, "revision": self._revision, "files": self._notes}).encode()
+        with suppress(OSError):
+            if self._notes_path.read_bytes() == content:
+                return
+        try:
+            with storage.if_writable(), storage.locked(self._notes_path), storage.replacing(self._notes_path) as file:
+                file.write(content)
+        except OSError as error:
+            warnings.warn(f"the next start will ask the hub again: {error}", stacklevel=2)
+
+    @property
+    def _asked_for(self) -> str | None:
+        """Some mirrors know branches only, so the commit is named only once the branch has left it."""
+        return self._commit if self._moved else self._revision
+
+    @staticmethod
+    def _commit_of(path: str) -> str:
+        parts = Path(path).parts
+        return parts[len(parts) - parts[::-1].index("snapshots")]
+
+    def _ask(self, name: str) -> bool:
+        """Whether the file exists. Fails at once without a network, where a download would retry for half a minute."""
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        size = None
+        try:
+            about = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name, revision=self._asked_for))
+            commit, size = about.commit_hash, about.size or 0
+        except errors.HFValidationError as error:
+            raise ModelError(f"{self.name!r} is not a valid model name: {error}") from None
+        except errors.HfHubHTTPError as error:
+            status, commit = error.response.status_code, error.response.headers.get("X-Repo-Commit")
+            if isinstance(error, errors.RevisionNotFoundError):
+                self.trouble = f"it has no revision {self._asked_for}"
+            elif status != 404:
+                advice = "; the model is unknown, or restricted and needs HF_TOKEN" if status in (401, 403) else ""
+                self.trouble = f"the hub answered {status}{advice}"
+        except Exception as error:  # the HTTP client's own errors, which differ between the hub's releases
+            self.trouble = f"no network, or the hub is out of reach ({error})"
+        if self.trouble:
+            return False
+        self._commit = self._commit or commit
+        if commit and commit != self._commit and not self._moved:
+            self._moved = True
+            return self._ask(name)
+        if size is not None:
+            self._answered, self._sizes[name] = True, size
+        return size is not None
+
+
+class HubFile(SourceFile):
+    """It is downloaded only when it is wanted whole, so that its header can get a model refused before that."""
+
+    def __init__(self, repository: Repository, name: str, size: int) -> None:
+        self.path, self.size = Path(repository.name, name), size
+        self._repository, self._name = repository, name
+        self._local: SourceFile | None = None
+        self._start, self._piece = 0, b""
+
+    def whole(self) -> SourceFile:
+        self._local = self._local or SourceFile(self._repository.download(self._name))
+        if self._local.size != self.size:
+            raise ModelError(f"{self._local.path} has {self._local.size} bytes, and the hub announced {self.size}")
+        return self._local
+
+    def read(self, offset: int, count: int) -> NDArray[np.uint8]:
+        if not self._local and not self._start <= offset <= offset + count <= self._start + len(self._piece):
+            piece = self._repository.read(self._name, offset, min(max(count, _PIECE), self.size - offset))
+            self._start, self._piece = offset, piece or b""
+        if self._local or len(self._piece) < count:
+            return self.whole().read(offset, count)
+        return np.frombuffer(self._piece, np.uint8, count, offset - self._start).copy()

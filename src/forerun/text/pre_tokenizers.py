@@ -1,0 +1,48 @@
+"""How byte-level BPE cuts a text before it merges. A GGUF file holds only a name for that."""
+
+from typing import NamedTuple
+
+from tokenizers import Regex, pre_tokenizers
+
+_SHORT_FORMS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = rf"{_SHORT_FORMS}|{_LEAD}\p{{L}}+"
+_MARKED = r"\p{L}\p{M}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_ASIAN = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
+_CASED = r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10CD}-\x{10FF}\x{1D400}-\x{1D7FF}]]"
+_SIGNS = r"[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]"
+
+
+def _cuts(words: str, digits: int, after_signs: str = "", letters: str = r"\p{L}") -> tuple[str]:
+    return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+",)
+
+
+def _cased_words(ending: str = "") -> str:
+    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+
+
+class PreTokenizer(NamedTuple):
+    cuts: tuple[str, ...] = (_GPT2,)  # each pattern cuts the pieces that the one before left
+    composed: bool = False  # Unicode's NFC comes first
+    whole_words: bool = False  # a word in the vocabulary is taken without merging
+    bos: bool = False  # if the file does not say
+
+    def built(self) -> pre_tokenizers.PreTokenizer:
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.cuts]
+        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+PRE_TOKENIZERS = {
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "gpt-2": PreTokenizer(),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer(_cuts(_WORDS, 3), whole_words=True, bos=True)),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer(_cuts(_WORDS, 3))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_cuts(_WORDS, 1), composed=True)),
+    "qwen35": PreTokenizer(_cuts(f"{_SHORT_FORMS}|{_LEAD}[{_MARKED}]+", 1, letters=_MARKED), composed=True),
+    "tekken": PreTokenizer(_cuts(_cased_words(), 1, "/"), whole_words=True, bos=True),
+    "gpt-4o": PreTokenizer(_cuts(_cased_words(f"{_SHORT_FORMS}?"), 3, "/")),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
+    "deepseek-llm": PreTokenizer((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_SIGNS}+", r"\s+\z", _ASIAN, r"\p{N}+")),
+}
