@@ -137,7 +137,7 @@ def test_a_file_is_refused_from_its_header_and_a_good_one_comes_once(tmp_path, u
         assert sent.count(good.stat().st_size) == 1
 
 
-@pytest.mark.parametrize("moves_after", [1, 2, 7])
+@pytest.mark.parametrize("moves_after", [1, 2, 5])
 def test_all_files_come_from_one_revision_and_it_can_be_chosen(tmp_path, use_endpoint, moves_after):
     old, new = write_model(tmp_path / ("a" * 40), shards=2), write_model(tmp_path / ("b" * 40), hidden_size=96)
     asked = []

@@ -89,8 +89,8 @@ class Repository:
             raise ModelError(f"{self.name} needs {storage.gb(needed)} in {place}, which has {storage.gb(free)} free")
         try:
             path = str(hub.hf_hub_download(self.name, name, revision=self._asked_for))
-            if self._commit_of(path) != self._commit:  # the repository has changed since it was asked
-                path = str(hub.hf_hub_download(self.name, name, revision=self._commit))
+            if not self._moved and self._ask(name) and self._moved:  # so what came may be of a later commit
+                path = str(hub.hf_hub_download(self.name, name, revision=self._commit, force_download=True))
         except Exception as error:
             raise ModelError(f"the download of {name} of {self.name} to {place} failed: {error}") from None
         self._notes[name] = path
