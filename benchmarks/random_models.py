@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 
 SLAB = 1 << 20  # weights. Every matrix repeats one random slab, which changes no timing
+MXFP4 = gguf.GGMLQuantizationType.MXFP4
 
 
 def attention(hidden, heads, kv_heads, head_dim, qk_norm=True, gated=False):
@@ -54,7 +55,20 @@ def qwen3_5_4b():
     return "qwen35", header(2560, 9216, 16, 4, 256) | settings, layers * 8, True
 
 
-SHAPES = {"llama-3-8b": llama_3_8b, "qwen3-30b-a3b": qwen3_30b_a3b, "qwen3.5-4b": qwen3_5_4b}
+def gpt_oss_20b():
+    layer = attention(2880, 64, 8, 64, qk_norm=False) | {"post_attention_norm": (2880,), "attn_sinks": (64,)}
+    layer |= {"ffn_gate_inp": (32, 2880)} | {f"ffn_{part}_exps": (32, 2880, 2880) for part in ("gate", "up", "down")}
+    layer |= {f"{name}.bias": shape[:-1] for name, shape in layer.items() if len(shape) > 1}
+    settings = {"vocab_size": 201088, "expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 2880}
+    return "gpt-oss", header(2880, 2880, 64, 8, 64) | settings | {"attention.sliding_window": 128}, [layer] * 24, False
+
+
+SHAPES = {
+    "llama-3-8b": llama_3_8b,
+    "qwen3-30b-a3b": qwen3_30b_a3b,
+    "qwen3.5-4b": qwen3_5_4b,
+    "gpt-oss-20b": gpt_oss_20b,
+}
 
 
 def write(path, kind, architecture, settings, layers, tied):
@@ -62,7 +76,9 @@ def write(path, kind, architecture, settings, layers, tied):
     shapes = dict.fromkeys(("token_embd",) if tied else ("token_embd", "output"), (settings["vocab_size"], hidden))
     shapes |= {"output_norm": (hidden,)}
     shapes |= {f"blk.{at}.{name}": shape for at, layer in enumerate(layers) for name, shape in layer.items()}
-    slab = gguf.quantize(random.normal(0, 0.02, SLAB).astype(np.float32), kind)
+    # gpt-oss's experts are MXFP4 in every file.
+    kinds = {name: MXFP4 if architecture == "gpt-oss" and name.endswith("_exps") else kind for name in shapes}
+    slabs = {one: gguf.quantize(random.normal(0, 0.02, SLAB).astype(np.float32), one) for one in (kind, MXFP4)}
     writer = gguf.GGUFWriter(path, architecture)
     settings |= {"block_count": len(layers), "context_length": 8192, "attention.layer_norm_rms_epsilon": 1e-5}
     for key, value in settings.items():
@@ -70,17 +86,23 @@ def write(path, kind, architecture, settings, layers, tied):
         writer.add_key_value(f"{architecture}.{key}", value, value_type)
     writer.add_tokenizer_model("none")
     writer.add_token_list(["a"])
-    floats = {name for name, shape in shapes.items() if len(shape) == 1 or name.endswith(("gate_inp", "conv1d"))}
+    floats = {
+        name for name, shape in shapes.items() if len(shape) == 1 or name.endswith(("gate_inp", "conv1d", ".bias"))
+    }
     for name, shape in shapes.items():
-        size = 4 * math.prod(shape) if name in floats else math.prod(shape) * slab.nbytes // SLAB
-        ending = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
-        writer.add_tensor_info(name + ending, shape, np.dtype(np.float32), size, None if name in floats else kind)
+        size = 4 * math.prod(shape) if name in floats else math.prod(shape) * slabs[kinds[name]].nbytes // SLAB
+        ending = {"ssm_a": "", "bias": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
+        writer.add_tensor_info(
+            name + ending, shape, np.dtype(np.float32), size, None if name in floats else kinds[name]
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, shape in shapes.items():
         if name not in floats:
-            writer.write_tensor_data(np.resize(slab, math.prod(shape) * len(slab) // SLAB))
+            writer.write_tensor_data(np.resize(slab := slabs[kinds[name]], math.prod(shape) * len(slab) // SLAB))
+        elif name.endswith(".bias"):
+            writer.write_tensor_data(np.zeros(shape, np.float32))
         elif len(shape) == 1:
             writer.write_tensor_data(np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32))
         else:
