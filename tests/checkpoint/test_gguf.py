@@ -60,6 +60,7 @@ def test_a_file_runs_without_torch_or_the_hub(path):
 def test_the_template_and_end_tokens_come_from_the_file(path):
     model = load(write_gguf(path, header={"tokenizer.ggml.eot_token_id": 7}))
     assert model.end_ids == {7, 257}
+    assert model.tokenizer._in_order == list(map(model.tokenizer.core.id_to_token, range(259)))  # for its digest
     assert (
         model.renderer.prompt(ChatRequest([{"role": "user", "content": "hi"}])).text == "<s>user: hi</s><s>assistant: "
     )

@@ -43,8 +43,8 @@ def end_of_turn(template: ChatTemplate, special: SpecialTokens) -> set[int]:
     with suppress(ForerunError):
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
         rest = template.render(messages, finished=True).partition(answer)[2].lstrip()
-        if found := re.match(pattern_of(special.control), rest):
-            return {special.ids[found[0]]}
+        if found := max(filter(rest.startswith, special.control), key=len, default=None):
+            return {special.ids[found]}
     return set()
 
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
+import numpy as np
 import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, decoders, models, normalizers, processors
@@ -34,6 +35,10 @@ class GgufVocabulary:
         # Fillers only pad the vocabulary to the embedding's height.
         size = next((at + 1 for at in reversed(range(len(kinds))) if self._kinds[at] != TokenType.UNUSED), 0)
         self._ids = dict(zip(reversed(self._tokens[:size]), reversed(range(size)), strict=True))
+        self._first_kinds = np.full(size, -1)  # of tokens that are spelled alike, only the first counts
+        firsts = np.fromiter(self._ids.values(), int, len(self._ids))
+        self._first_kinds[firsts] = np.array(self._kinds)[firsts]
+        self.in_order = self._tokens[:size] if len(firsts) == size else None  # as `core` numbers them
 
         named = {name: self._id(name) for name in ("bos", "eos", "eot", "eom", "unknown", "padding")}
         names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -62,21 +67,24 @@ class GgufVocabulary:
         return self._settings.size(key, most=len(self._tokens) - 1, least=0)
 
     def _places_of(self, *kinds: TokenType) -> list[int]:
-        """In rising order, and only the first of tokens that are spelled alike."""
-        wanted, ids, tokens = set(map(int, kinds)), self._ids, self._tokens
-        return [at for at, kind in enumerate(self._kinds) if kind in wanted and ids.get(tokens[at]) == at]
+        return list(np.flatnonzero(np.isin(self._first_kinds, kinds)).tolist())
 
     def _bpe(self, merges: Sequence[tuple[str, str]], **options: object) -> tokenizers.Tokenizer:
-        # The library raises at a merge that is not of the vocabulary, but panics if that is longer than any token.
-        longest = max(map(len, map(str.encode, self._ids)), default=0)
-        if max(map(len, map(str.encode, map("".join, merges))), default=0) <= longest:
-            with suppress(Exception):  # it raises nothing narrower
-                return tokenizers.Tokenizer(models.BPE(self._ids, merges, **options))
+        with suppress(Exception):  # the library raises nothing narrower
+            return tokenizers.Tokenizer(models.BPE(self._ids, merges, **options))
+        raise self._wrong_merge(merges)
+
+    def _wrong_merge(self, merges: Sequence[tuple[str, str]]) -> ModelError:
         wrong = next((" ".join(pair) for pair in merges if not self._ids.keys() >= {*pair, "".join(pair)}), "")
-        raise ModelError(f"{self._settings.where}merges holds {wrong[:80]!r}, which is no token")
+        return ModelError(f"{self._settings.where}merges holds {wrong[:80]!r}, which is no token")
 
     def _listed_merges(self) -> list[tuple[str, str]]:
-        return [merge.partition(" ")[::2] for merge in self._settings.items("merges", str)]
+        lines = self._settings.items("merges", str)
+        merges = [line.partition(" ")[::2] for line in lines]
+        # The library raises at a merge that is not of the vocabulary, but panics if that is longer than any token.
+        if max(map(len, map(str.encode, lines)), default=0) > 1 + max(map(len, map(str.encode, self._ids)), default=0):
+            raise self._wrong_merge(merges)
+        return merges
 
     def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
         if self._settings.get("pre") is None:

@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -33,6 +33,7 @@ def _no_collections() -> Iterator[None]:
 
 class Tokenizer:
     def __init__(self, files: ModelFiles) -> None:
+        self._in_order: Sequence[str | None] | None = None  # its tokens, if they are at hand
         if files.gguf:
             self._read_gguf(files.gguf.settings)
         else:
@@ -46,7 +47,7 @@ class Tokenizer:
             vocabulary = GgufVocabulary(header)
         self.core, self.end_ids = vocabulary.core, vocabulary.end_ids
         self.chat_template: str | None = header.text("tokenizer.chat_template", vocabulary.family.gguf_template)
-        self.named_tokens = vocabulary.special
+        self.named_tokens, self._in_order = vocabulary.special, vocabulary.in_order
 
     def _read_json(self, files: ModelFiles) -> None:
         path = files.require("tokenizer.json")
@@ -68,7 +69,7 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         """The same for tokenizers that number the same tokens alike."""
-        tokens = list(map(self.core.id_to_token, range(self.core.get_vocab_size())))
+        tokens = self._in_order or list(map(self.core.id_to_token, range(self.core.get_vocab_size())))
         return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
 
     @cached_property
