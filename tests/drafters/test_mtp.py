@@ -98,6 +98,13 @@ def test_it_drafts_with_nothing_set_and_changes_no_token(foreseen, options):
     assert drafted[3].stats.cached_tokens > 30
 
 
+def test_it_drafts_up_to_the_end_of_the_context(foreseen):
+    options = {"max_tokens": None, "temperature": 0.7, "seed": 1, "ignore_eos": True}
+    drafted = LLM(foreseen, tree_nodes=16).generate("a" * 300, **options).token_ids
+    assert drafted == LLM(foreseen, drafter="none").generate("a" * 300, **options).token_ids
+    assert len(drafted) == 20
+
+
 def test_a_model_runs_without_the_layer_that_its_config_names(foreseen, recwarn):
     expected = LLM(foreseen).generate("a", 8).token_ids
     for dropped, warnings in ("mtp.fc.", 1), ("mtp.", 0):

@@ -39,7 +39,7 @@ class Repository:
     def open(self, name: str) -> SourceFile | None:
         found = self.locate(name)
         if isinstance(found, int):
-            return HubFile(self, name, found)
+            return HubFile(self, name, found) if found else SourceFile(self.download(name))  # its size is not told
         return SourceFile(found) if found else None
 
     def locate(self, name: str) -> Path | int | None:

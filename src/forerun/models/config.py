@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from forerun.config import MAX_TREE_NODES
 from forerun.errors import ModelError, UnsupportedError
 from forerun.models.family import PLAIN, Family
 from forerun.models.rotary import Rotary
@@ -135,7 +136,8 @@ class ModelConfig:
     def mtp(self) -> "ModelConfig":
         """The model's MTP layer. Its window is our own: it bounds the layer's cache, and only drafts can suffer."""
         experts = self.experts and replace(self.experts, layers=(0,))
-        return replace(self, windows=(_MTP_WINDOW,), experts=experts, delta=None, mtp_layers=0)
+        context = self.max_context + MAX_TREE_NODES  # a tree is cut to the model's context only once it has grown
+        return replace(self, max_context=context, windows=(_MTP_WINDOW,), experts=experts, delta=None, mtp_layers=0)
 
     def block(self, layers: int) -> "ModelConfig":
         """The Augmenting Block of this model's heads: plain layers, in this model's sizes."""

@@ -1,5 +1,6 @@
 """Whether converted weights fit this machine, and whether they go on its disk."""
 
+import os
 import warnings
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def goes_on_disk(path: Path, size: int, place: str) -> bool:
             advice = "--converted memory keeps no copy"
             raise ModelError(f"the converted weights need {gb(size)}, and {path.parent} has {gb(free)} free; {advice}")
         return True
-    if size <= min(_LARGEST_UNASKED, free - _SPARE_DISK):
+    if size <= free - _SPARE_DISK and (size <= _LARGEST_UNASKED or os.path.exists(path)):  # an outdated copy is a say
         return True
     check_memory(size, size, "memory")
     warnings.warn(
