@@ -51,6 +51,7 @@ class Fixture {
     size_t row_bytes = gguf_row_bytes(format_, inputs);
     std::vector<uint8_t> rows(outputs * row_bytes);
     for (size_t i = 0; i < rows.size(); ++i) rows[i] = random_() & (i % 2 ? 0xBF : 0xFF);  // finite as float16
+    for (size_t i = 0; format_ == Format::mxfp4 && i < rows.size(); i += gguf_row_bytes(format_, kBlock)) rows[i] = 0;
     for (int panel = 0; panel < ceil_div(outputs, kPanel); ++panel)
       if (!repack_panel(&rows[panel * kPanel * row_bytes], matrix, panel)) throw std::runtime_error("repack");
     int exponent = 13 - (has_wide_codes(format_) ? 8 : code_bits(format_)) - (has_spans(format_) ? 4 : 0);
@@ -132,12 +133,11 @@ class Fixture {
   // Logits and rankings of a prompt that crosses a page, then of trees of every size up to two tiles.
   Floats run_model(int threads) {
     int hidden = round_up(72, unit_);
-    bool all = format_ == Format::q8 || format_ == Format::mxfp4 || format_ == Format::q4_k;
-    StackWeights weights = stack(hidden, all);
+    StackWeights weights = stack(hidden, true);
     Matrix embedding = matrix(kVocabSize, hidden), head = matrix(kVocabSize, hidden);
     ThreadPool pool(threads);
     Transformer model({weights, is_integer(format_), kernels_, pool}, embedding, 3, values(hidden, 1), head,
-                      all ? 5 : 0);
+                      is_integer(format_) ? 5 : 0);
     KvCache cache(model.cache_shape());
     Floats seen;
     for (int step = 0; step <= 14; ++step) {
@@ -156,6 +156,25 @@ class Fixture {
       std::vector<int> path;
       for (int node = nodes - 1; node >= 0; node = tree.parents[node]) path.insert(path.begin(), node);
       model.commit(cache, path);
+    }
+    return seen;
+  }
+
+  // Products of every number of rows up to two tiles, and of enough for AMX and for two sweeps; and a row read back.
+  Floats run_products() {
+    constexpr int kOutputs = 20, kStride = 2 * kPanel;
+    int width = from_gguf_ ? round_up(9 * kBlock, unit_) : 9 * kBlock - 5;
+    Matrix weights = matrix(kOutputs, width);
+    Floats seen(round_up(width, kBlock));
+    kernels_.unpack_row(weights, kOutputs - 1, seen.data());
+    ThreadPool pool(1);
+    Linear linear(kernels_, pool, 1e-5f, Activation::silu);
+    for (int count : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 17, 25, 125}) {
+      Rows rows;
+      rows.reserve(count, width);
+      for (int row = 0; row < count; ++row) std::ranges::copy(values(width, 1), rows[row]);
+      seen.resize(seen.size() + count * kStride);
+      linear(rows, count, nullptr, weights, Epilogue::store, {&seen[seen.size() - count * kStride], kStride});
     }
     return seen;
   }

@@ -13,8 +13,11 @@ using namespace forerun;
 
 Floats results(const Kernels& kernels, Format format, int threads) {
   Fixture fixture(kernels, format);
-  Floats all = fixture.run_model(threads), worst = fixture.run_worst_case();
-  all.insert(all.end(), worst.begin(), worst.end());
+  Floats all = fixture.run_products();
+  std::ranges::copy(fixture.run_worst_case(), std::back_inserter(all));
+  // The rest of a pass differs only by the kind of its inputs, its cache and its activation.
+  if (format == Format::f32 || format == Format::q8 || format == Format::mxfp4 || format == Format::q4_k)
+    std::ranges::copy(fixture.run_model(threads), std::back_inserter(all));
   if (format == Format::q8) std::ranges::copy(fixture.run_long_context(threads), std::back_inserter(all));
   return all;
 }
