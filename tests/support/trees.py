@@ -33,7 +33,7 @@ def assert_trees_equal_chains(backend, prompt, plain):
         logits = list(np.array(backend.forward(feeds)))
         for cache, text, (tokens, _, paths) in zip(caches, texts, trees, strict=True):
             rows = [logits.pop(0) for _ in tokens]
-            for path in rng.choices(paths, k=2):
+            for path in rng.choices(paths, k=3):
                 alone = logits_of(plain, text + [tokens[node] for node in path])
                 np.testing.assert_array_equal(rows[path[-1]], alone[-1])
             backend.commit(cache, path)
