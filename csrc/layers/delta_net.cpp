@@ -159,8 +159,7 @@ void Recurrence::advance(const DeltaNet& net, int layer, int head, const Walk& w
 
 void Recurrence::norm_and_gate(const DeltaNet& net, float* values, const float* gates) const {
   int size = net.shape.value_dim;
-  float factor = kernels_.inverse_rms(values, size, epsilon_);
-  for (int i = 0; i < size; ++i) values[i] = values[i] * factor * net.norm[i];
+  rms_norm(kernels_, values, size, net.norm, epsilon_);
   kernels_.gate(values, gates, size, Gate::silu);
 }
 

@@ -60,18 +60,14 @@ void Experts::add_row(Linear& linear, const Router& router, int row, float scale
   auto add = [&](const float* values, float weight) {
     for (int i = 0; i < width; ++i) sum[i] += values[i] * weight;
   };
-  auto normalise = [&](float* values, const std::vector<float>& gains) {
-    float factor = gains.empty() ? 0 : linear.kernels.inverse_rms(values, width, linear.epsilon);
-    for (size_t i = 0; i < gains.size(); ++i) values[i] = values[i] * factor * gains[i];
-  };
   for (const Choice& choice : std::span(choices_).subspan(row * used_, used_)) {
     add(outputs_[choice.slot], 1);
     if (!router.down_bias.empty())
       add(&router.down_bias[size_t(groups_[choice.group].expert) * width], scales_[choice.slot]);
   }
-  normalise(sum, router.out_norm);
+  rms_norm(linear.kernels, sum, width, router.out_norm, linear.epsilon);
   if (!router.shared) return;
-  normalise(shared_outputs_[row], router.shared->out_norm);
+  rms_norm(linear.kernels, shared_outputs_[row], width, router.shared->out_norm, linear.epsilon);
   add(shared_outputs_[row], router.shared->logit ? scale / (1 + std::exp(-double{shared_logits_[row][0]})) : scale);
 }
 

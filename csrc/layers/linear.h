@@ -39,6 +39,13 @@ struct RowSpan {
 // A norm's gains, padded like a row.
 std::vector<float> padded_gains(std::span<const float> gains);
 
+// RMSNorm of `size` values, in place. A norm that the model lacks has no gains, and changes nothing.
+inline void rms_norm(const Kernels& kernels, float* values, int size, std::span<const float> gains, float epsilon) {
+  if (gains.empty()) return;
+  float factor = kernels.inverse_rms(values, size, epsilon);
+  for (int i = 0; i < size; ++i) values[i] = values[i] * factor * gains[i];
+}
+
 class Linear {
  public:
   Linear(const Kernels& kernels, ThreadPool& pool, float epsilon, Activation activation)

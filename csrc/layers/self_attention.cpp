@@ -81,9 +81,7 @@ void SelfAttention::bias_and_norm(const Layer& layer, float* heads, int head, co
   float* values = heads + head * size;
   if (!layer.qkv_bias.empty())
     for (int i = 0; i < size; ++i) values[i] += layer.qkv_bias[head * size + i];
-  if (norm.empty()) return;
-  float factor = kernels_.inverse_rms(values, size, epsilon_);
-  for (int i = 0; i < size; ++i) values[i] = values[i] * factor * norm[i];
+  rms_norm(kernels_, values, size, norm, epsilon_);
 }
 
 void SelfAttention::rope_and_store_kv(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection) {

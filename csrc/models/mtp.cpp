@@ -1,5 +1,7 @@
 #include "models/mtp.h"
 
+#include <algorithm>
+
 #include "checks.h"
 
 namespace forerun {
@@ -40,8 +42,8 @@ void Mtp::forward(const std::vector<TreeInput>& trees, std::span<const float> st
 }
 
 void Mtp::normalise(const float* in, const std::vector<float>& gains, float* out) {
-  float factor = body_.linear.kernels.inverse_rms(in, body_.width(), body_.linear.epsilon);
-  for (int i = 0; i < body_.width(); ++i) out[i] = in[i] * factor * gains[i];
+  std::copy_n(in, body_.width(), out);
+  rms_norm(body_.linear.kernels, out, body_.width(), gains, body_.linear.epsilon);
 }
 
 }  // namespace forerun

@@ -10,7 +10,7 @@ from forerun.errors import ModelError
 from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig
 from forerun.models.family import Family
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
-from forerun.models.rotary import Rotary, yarn_factors, yarn_gain
+from forerun.models.rotary import Rotary, yarn_context, yarn_factors, yarn_gain
 
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 # Any other setting of the architecture changes the arithmetic, unless it is zero.
@@ -153,10 +153,9 @@ def _rotary(settings: Metadata, tensors: Tensors, family: Family, head_dim: int)
     if settings.get("rope.scaling.type") == "yarn":
         yarn = settings.under("rope.scaling.yarn_")
         original = settings.size("rope.scaling.original_context_length", max_context, MAX_CONTEXT)
-        bounds = yarn.positive("beta_fast", 32), yarn.positive("beta_slow", 1)
-        factors = yarn_factors(theta, width, stretch, original, bounds, bool(yarn.get("truncate", True)))
+        factors = yarn_factors(yarn, theta, width, stretch, original)
         rotary = Rotary.of(theta, width).slowed(factors, gain * yarn.positive("attn_factor", yarn_gain(stretch)))
-        max_context = min(max(max_context, int(stretch * original)), MAX_CONTEXT)
+        max_context = yarn_context(max_context, original, stretch)
     if "rope_freqs.weight" in tensors.by_name:  # the rope_type llama3, as factors
         return rotary.slowed(tensors.vector("rope_freqs.weight", width // 2)), max_context
     if "rope_factors_short.weight" in tensors.by_name:  # LongRoPE, within its original context

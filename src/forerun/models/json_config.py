@@ -12,7 +12,7 @@ from forerun.errors import UnsupportedError
 from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig
 from forerun.models.family import Family
 from forerun.models.registry import BY_MODEL_TYPE
-from forerun.models.rotary import Rotary, yarn_factors, yarn_gain
+from forerun.models.rotary import Rotary, yarn_context, yarn_factors, yarn_gain
 
 _CAP = "final_logit_softcapping"
 # Options that change the arithmetic, and the one value of each that is implemented.
@@ -172,9 +172,8 @@ def _rotary(rope: Metadata, family: Family, head_dim: int, max_context: int) -> 
             gain = yarn_gain(stretch)
             if rope.get("mscale") and rope.get("mscale_all_dim"):
                 gain = yarn_gain(stretch, rope.positive("mscale")) / yarn_gain(stretch, rope.positive("mscale_all_dim"))
-            bounds = rope.positive("beta_fast", 32), rope.positive("beta_slow", 1)
-            slowing = yarn_factors(theta, width, stretch, original, bounds, bool(rope.get("truncate", True)))
-            reach = min(max(max_context, int(stretch * original)), MAX_CONTEXT)
+            slowing = yarn_factors(rope, theta, width, stretch, original)
+            reach = yarn_context(max_context, original, stretch)
             return rotary.slowed(slowing, rope.positive("attention_factor", gain)), reach
         case "longrope" | "su":
             # Past its original context it changes the factors of every position, those in the cache too.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from forerun.checkpoint.metadata import MAX_CONTEXT, Metadata
 from forerun.errors import ModelError
 
 
@@ -30,14 +31,17 @@ def yarn_gain(factor: float, strength: float = 1) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def yarn_factors(
-    theta: float, width: int, factor: float, context: int, turns: tuple[float, float], whole_bounds: bool
-) -> ArrayLike:
+def yarn_context(stated: int, original: int, factor: float) -> int:
+    return min(max(stated, int(factor * original)), MAX_CONTEXT)
+
+
+def yarn_factors(settings: Metadata, theta: float, width: int, factor: float, context: int) -> ArrayLike:
     """Pairs that turn often in the original context keep their pace, and those that hardly turn slow by `factor`."""
+    turns = settings.positive("beta_fast", 32), settings.positive("beta_slow", 1)
     if theta <= 1:
         raise ModelError("YaRN needs a rotary base above 1")
     fast, slow = (width / 2 * math.log(context / (2 * math.pi * count), theta) for count in turns)
-    if whole_bounds:
+    if settings.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, width - 1)
     slowed = np.clip((np.arange(width // 2) - fast) / (slow - fast or 0.001), 0, 1)
