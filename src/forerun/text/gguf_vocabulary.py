@@ -17,7 +17,6 @@ from forerun.models.registry import BY_GGUF_ARCHITECTURE
 from forerun.text.pre_tokenizers import PRE_TOKENIZERS
 
 MAX_TOKEN_CHARACTERS, MAX_ADDED_CHARACTERS = 1024, 1_000_000  # of one token, and of all that are matched whole
-_MAX_MERGES = 4_000_000
 _BYTE_LEVEL, _SENTENCE_PIECE, _WITH_MERGES = "gpt2", "llama", "gemma4"  # GGUF's names for the kinds of tokenizer
 # Files often name only one end token, and a chat's turn ends with another.
 _END_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
@@ -102,10 +101,7 @@ class GgufVocabulary:
         """SentencePiece joins the neighbours that make the token of the highest score: BPE, with those as merges."""
         scores = self._settings.items("scores", int | float, len(self._tokens))
         places = sorted(self._places_of(TokenType.NORMAL), key=scores.__getitem__, reverse=True)
-        merges = _native.pairs_that_make([self._tokens[at] for at in places], list(self._ids), _MAX_MERGES)
-        if len(merges) > _MAX_MERGES:
-            self._settings.refuse("tokens", f"a vocabulary of at most {_MAX_MERGES} merges")
-        return merges
+        return _native.last_merges([self._tokens[at] for at in places], list(self._ids))
 
     def _sentence_piece(self, model: str) -> tokenizers.Tokenizer:
         merges, ids = self._listed_merges() if model == _WITH_MERGES else self._scored_merges(), self._ids

@@ -78,12 +78,9 @@ class Tokenizer:
 
     @cached_property
     def aliased(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(self.aliased_json())
-
-    def aliased_json(self) -> str:
         """The same tokenizer, except that only its alias makes a special token."""
         with _no_collections():
-            return with_aliases(self.core.to_str(), self.special)
+            return tokenizers.Tokenizer.from_str(with_aliases(self.core.to_str(), self.special))
 
     def encode(self, text: str, *, add_special_tokens: bool = False, aliased: bool = False) -> list[int]:
         if len(text) > MAX_CHARACTERS:
