@@ -10,12 +10,12 @@ import transformers
 
 from forerun.chat.request import ChatRequest
 from forerun.config import DEFAULT_MODEL, LoadConfig
+from forerun.core.prefixes import shared_length
 from forerun.core.protocols import Feed
 from forerun.prompts import read_prompts
 from forerun.runtime.model import Model
 
-TEXTS, LENGTH = 6, 160
-SHARED_START = 24  # the system message, which every text has
+LENGTH = 160
 
 
 def main():
@@ -25,12 +25,14 @@ def main():
     parser.add_argument("gguf", nargs="+", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--quants", nargs="*", default=["none", "q8", "q4"])
+    parser.add_argument("--texts", type=int, default=6)
     options = parser.parse_args()
 
     model = Model(LoadConfig(model=options.model))
     encoded = [model.encode(ChatRequest(prompt.prompt())) for prompt in read_prompts(options.prompts)]
     long = [tokens[:LENGTH] for tokens in encoded if len(tokens) >= LENGTH]
-    texts = long[:: len(long) // TEXTS][:TEXTS]
+    texts = long[:: len(long) // options.texts][: options.texts]
+    shared = min(shared_length(texts[0], text) for text in texts)  # the system message would count once for each text
     with torch.no_grad():
         expected = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)(
             torch.tensor(texts)
@@ -38,10 +40,17 @@ def main():
 
     def report(name, logits):
         logits = torch.tensor(logits).view_as(expected)
-        wanted, found = (values[:, SHARED_START:].double().log_softmax(-1) for values in (expected, logits))
-        divergence = (wanted.exp() * (wanted - found)).sum(-1)
+        wanted, found = (values.double().log_softmax(-1) for values in (expected, logits))
+        every = (wanted.exp() * (wanted - found)).sum(-1)
+        divergence, opening = every[:, shared:], every[0, :shared]
         largest = (logits - expected).abs().max()
-        print(f"{name}: KL mean {divergence.mean():.4g}, median {divergence.median():.3g}; logits off by {largest:.2g}")
+        error = divergence.mean(1).std() / len(texts) ** 0.5
+        print(
+            f"{name}: KL mean {divergence.mean():.4g} (standard error {error:.2g}), median {divergence.median():.3g};"
+            f" logits off by {largest:.2g}; the {shared} shared positions add up to {opening.sum():.3g},"
+            f" of which the worst has {opening.max():.3g}",
+            flush=True,
+        )
 
     def report_own(name, config):
         backend = Model(config).backend
