@@ -23,8 +23,9 @@ using Tokens = std::vector<int>;
 // One request's side of a drafter.
 class Draft {
  public:
-  Draft(Drafter& drafter, const Tokens& prediction, int prompt_length, float temperature)
-      : drafter_(drafter), request_(checked(prediction), std::clamp(prompt_length, 0, 1 << 30), temperature) {}
+  Draft(Drafter& drafter, const Tokens& prediction, int prompt_length, float temperature, const Tokens& respellings)
+      : drafter_(drafter),
+        request_(checked(prediction), std::clamp(prompt_length, 0, 1 << 30), temperature, checked(respellings)) {}
 
   int length() const { return static_cast<int>(request_.ngrams.text().size()); }
 
@@ -160,7 +161,8 @@ void bind_drafter(nb::module_& module) {
         }
       });
   nb::class_<Draft>(module, "Draft")
-      .def(nb::init<Drafter&, const Tokens&, int, float>(), nb::keep_alive<1, 2>())
+      .def(nb::init<Drafter&, const Tokens&, int, float, const Tokens&>(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("respellings") = Tokens(), nb::keep_alive<1, 2>())
       .def_prop_ro("length", &Draft::length)
       .def("extend", &Draft::extend)
       .def("begin", &Draft::begin)

@@ -43,7 +43,7 @@ void Drafter::extend(RequestState& request, std::span<const int> tokens) {
 void Drafter::append(RequestState& request, int token, const Match& match) {
   // An answer is expected to start as its prediction does.
   constexpr int kPredictedRun = 16;
-  if (request.ngrams.size() == request.answer_start && request.ngrams.text_start() > 1)
+  if (request.ngrams.size() == request.answer_start && request.ngrams.predicted())
     request.cursor = {0, 0, kPredictedRun};
   request.cursor = request.ngrams.advanced(request.cursor, token, match);
   request.ngrams.append(token);
@@ -107,7 +107,7 @@ DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach,
       bool heads_alone = (uses_ & ~kUseNoise) == 0;
       Source network = uses_ & kUseDraftModel ? kDraftModel : kHeads;
       Source origin = heads_alone || candidate.head_probability > candidate.probability / 2 ? network : kRecycled;
-      Source source = !copied ? origin : place < ngrams.text_start() ? kPredicted : kCopied;
+      Source source = !copied ? origin : place < ngrams.predicted() ? kPredicted : kCopied;
       frontier.push({reach, candidate.token, node, next.depth + 1, request.head_child(next.head_node, candidate.token),
                      cursor, source});
     }

@@ -19,8 +19,9 @@ float gumbel(int32_t draw) { return -std::log(-std::log(((draw & 0xFFFFFF) | 1) 
 
 }  // namespace
 
-RequestState::RequestState(std::span<const int> prediction, int prompt_length, float temperature)
-    : ngrams(prediction),
+RequestState::RequestState(std::span<const int> prediction, int prompt_length, float temperature,
+                           std::span<const int> respellings)
+    : ngrams(prediction, respellings),
       answer_start(ngrams.text_start() + prompt_length),
       temperature(temperature),
       recent(kRecentSlots, kRecentWindow) {}

@@ -31,7 +31,8 @@ struct HeadNode {
 
 // The drafter's state for one request.
 struct RequestState {
-  RequestState(std::span<const int> prediction, int prompt_length, float temperature);
+  RequestState(std::span<const int> prediction, int prompt_length, float temperature,
+               std::span<const int> respellings = {});
 
   NgramIndex ngrams;
   int answer_start;  // a place in `ngrams`

@@ -15,9 +15,12 @@ unsigned ahead_of(const Cursor& cursor, int place) { return place - cursor.place
 
 }  // namespace
 
-NgramIndex::NgramIndex(std::span<const int> prediction) {
+NgramIndex::NgramIndex(std::span<const int> prediction, std::span<const int> respellings)
+    : predicted_(prediction.size()) {
   for (int token : prediction) append(token);
   append(-1);
+  for (int token : respellings) append(token);
+  if (!respellings.empty()) append(-1);
   text_start_ = size();
 }
 

@@ -22,15 +22,17 @@ struct Match {
   int length;  // of the suffix that matched
 };
 
-// Indexes the caller's prediction (the expected output), then a separator, then the prompt and the answer.
+// Indexes the caller's prediction (the expected output), other spellings of the prompt's texts, and then the prompt
+// and the answer, with separators between them.
 class NgramIndex {
  public:
   static constexpr int kLongestMatch = 48;
 
-  explicit NgramIndex(std::span<const int> prediction);
+  NgramIndex(std::span<const int> prediction, std::span<const int> respellings);
 
   void append(int token);
   int size() const { return static_cast<int>(tokens_.size()); }
+  int predicted() const { return predicted_; }
   int text_start() const { return text_start_; }
   std::span<const int> text() const { return std::span(tokens_).subspan(text_start_); }
   // -1 outside the index, and at the separator.
@@ -50,7 +52,7 @@ class NgramIndex {
   int match_length(std::span<const int> suffix, int place) const;
 
   std::vector<int> tokens_;
-  int text_start_;
+  int predicted_, text_start_;
   std::unordered_map<int, int> occurrences_;
   std::unordered_map<uint32_t, int> latest_;                  // a context's key -> the last place after it
   std::vector<std::array<int, kKeyLengths.size()>> earlier_;  // [place] -> the place before with that key

@@ -216,7 +216,15 @@ class Drafter:
     def adopt(self, slots: _Bytes, /) -> None: ...
 
 class Draft:
-    def __init__(self, drafter: Drafter, prediction: list[int], prompt_length: int, temperature: float, /) -> None: ...
+    def __init__(
+        self,
+        drafter: Drafter,
+        prediction: list[int],
+        prompt_length: int,
+        temperature: float,
+        /,
+        respellings: list[int] = ...,
+    ) -> None: ...
     @property
     def length(self) -> int: ...
     def extend(self, tokens: list[int], /) -> None: ...

@@ -1,6 +1,7 @@
 """The Ray Serve application: `serve run forerun.cluster:build model=...`. docs/server.md lists the arguments."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -16,9 +17,10 @@ from forerun.config import ServerConfig, option
 from forerun.errors import InputError, check_integer
 from forerun.server.app import create_app
 from forerun.server.auth import tenants_of
-from forerun.server.call import Call, Chunk
+from forerun.server.call import About, Call, Part
 from forerun.server.errors import ApiError, failure
 from forerun.server.gateway import Gateway
+from forerun.server.origins import allowed_origins
 from forerun.server.service import Service
 
 __all__ = ["build"]
@@ -30,6 +32,7 @@ _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 @dataclass(frozen=True, kw_only=True)
 class _ClusterConfig(ServerConfig):
     cpus: int = option(4, int, low=1)  # of one replica
+    allow_origin: tuple[str, ...] = ()
     gpus: float = option(0, float)
     min_replicas: int = option(1, int, low=1)
     max_replicas: int | None = None
@@ -48,13 +51,13 @@ class _Replica:
     async def check_health(self) -> None:
         await self._service.describe()
 
-    async def describe(self) -> dict[str, Any]:
+    async def describe(self) -> About:
         return await self._service.describe()
 
     async def metrics(self) -> tuple[str, list[Metric]]:
         return serve.get_replica_context().replica_id.unique_id, await self._service.metrics()
 
-    async def answer(self, call: Call) -> AsyncIterator[list[Chunk] | bytes | ApiError]:
+    async def answer(self, call: Call) -> AsyncIterator[Part | ApiError]:
         try:
             async with aclosing(self._service.answer(call)) as batches:
                 async for batch in batches:
@@ -69,8 +72,10 @@ class _Replica:
 
 
 class _Ingress:
-    def __init__(self, replicas: DeploymentHandle[Any], max_queue: int, tenants: Collection[str]) -> None:
-        self._app = create_app(Gateway(replicas, max_queue), tenants)
+    def __init__(
+        self, replicas: DeploymentHandle[Any], max_queue: int, tenants: Collection[str], origins: re.Pattern[str]
+    ) -> None:
+        self._app = create_app(Gateway(replicas, max_queue), tenants, origins)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -105,5 +110,6 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=given.drain_seconds,
     )
     config = replace(given, threads=given.threads or given.cpus)
-    application: serve.Application = ingress.bind(replicas.bind(config), given.max_queue, tenants_of([]))
+    origins = allowed_origins(given.allow_origin)
+    application: serve.Application = ingress.bind(replicas.bind(config), given.max_queue, tenants_of([]), origins)
     return application

@@ -17,6 +17,7 @@ QUANTS = ("none", "q8", "q4")
 HEAD_ARCHITECTURES = ("clover", "clover2", "medusa")
 DRAFTERS = ("auto", "recycling", "lookup", *HEAD_ARCHITECTURES, "none")
 ADVISED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # by some models' files
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_TREE_NODES = 256
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1024
@@ -71,6 +72,7 @@ class LoadConfig(Config):
         "auto", str, "where converted weights are kept; auto stores up to 8 GB", choices=("auto", "disk", "memory")
     )
     threads: int | None = option(None, int, "default: one for each usable core", 1, 1024)
+    chat_template: str | Path | None = option(None, str, "a Jinja file, to be used in place of the model's template")
     parse_special: bool = option(False, bool, "read special tokens that are written in a message as those tokens")
     progress: bool = True
 
@@ -94,6 +96,8 @@ class EngineConfig(LoadConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(EngineConfig):
+    alias: str | None = option(None, str, "the model's name in replies and lists")
+    strict: bool = option(False, bool, "refuse a request that has a field which would not be used")
     max_queue: int = option(256, int, "answers that may wait", 0, 100_000)
     # Supervisors commonly kill after 30.
     drain_seconds: int = option(25, int, "how long open requests may go on after SIGTERM", 1, 86_400)
@@ -125,13 +129,16 @@ class SamplingParams(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig(SamplingParams):
-    """The same, and where an answer ends."""
+    """The same, how much the model thinks, and where an answer ends."""
 
     max_tokens: int | None = option(None, int, low=1)  # None: where the context does
     stop: str | Sequence[str] | None = None
     stop_token_ids: Collection[int] | None = None
     ignore_eos: bool = option(False, bool)
     draft: bool = option(True, bool)
+    think: bool | None = option(None, bool)  # None: as the chat template has it
+    reasoning_effort: str | None = option(None, str, choices=EFFORTS)
+    thinking_budget: int | None = option(None, int)  # tokens
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,6 +170,7 @@ class EngineOptions(TypedDict, total=False):
     device: str | None
     learn: bool
     progress: bool
+    chat_template: str | Path | None
     parse_special: bool
     max_batch: int
     cache_gb: float | None
@@ -182,3 +190,6 @@ class GenerationOptions(TypedDict, total=False):
     stop_token_ids: Collection[int] | None
     ignore_eos: bool
     draft: bool
+    think: bool | None
+    reasoning_effort: str | None
+    thinking_budget: int | None

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -27,14 +27,18 @@ class Stream(Iterator[str]):
     def __init__(self, events: Generator[Token | Finished, None, None]) -> None:
         self.output: Output | None = None
         self.source = "model"  # who drafted the latest piece: the name of a Source, in lower case
+        self.on_thought: Callable[[str], object] | None = None  # gets each piece of the thought, which is not yielded
         self._events = events
 
     def __next__(self) -> str:
         for event in self._events:
             if isinstance(event, Finished):
                 self.output = event.output
-            elif event.text:
+            else:
                 self.source = event.source.name.lower()
+            if event.thought and self.on_thought:
+                self.on_thought(event.thought)
+            if event.text:
                 return event.text
         raise StopIteration
 
@@ -145,4 +149,7 @@ class LLM:
         request = GenerationRequest(
             prompts=list(map(as_prompt, prompts)), config=config, unset=unset, predictions=list(predictions)
         )
-        return self._maker.jobs(request)
+        rendered = self._model.renderer.render(request)
+        if rendered.unused:
+            warnings.warn("the options for thinking have no effect: this model or prompt has no thought", stacklevel=3)
+        return self._maker.jobs(rendered)

@@ -12,8 +12,14 @@ from support.schemas import ENDLESS, chain, random_schema
 
 from forerun import InputError
 from forerun.chat.grammar import Grammar, try_grammar
-from forerun.chat.schema import json_rule
+from forerun.chat.rules import Rules
+from forerun.chat.values import answer_rule
 from forerun.core.tree import Source
+
+
+def lark_of(schema):
+    rules = Rules({}, {})
+    return rules.lark(answer_rule(rules, schema, strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -48,20 +54,20 @@ def test_any_answer_fits_its_schema_and_is_the_same_without_drafting(folder, see
         (chain(1000, lambda ref: {"allOf": [ref]}), "limit of 1024 levels"),
         ({"$ref": "#"}, r"no JSON value satisfies it; look for a \$ref"),
         (ENDLESS, r"endless.*look for a \$ref"),
-        ({"type": "object", "properties": {f"p{at}": {} for at in range(1000)}}, "require more of its properties"),
+        ({"type": "object", "properties": {f"p{at}": {} for at in range(3000)}}, "require more of its properties"),
         ({"$ref": "#/$defs/absent"}, "absent"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_refusal_says_what_to_change(schema, cause):
     with pytest.raises(InputError, match=cause):
-        try_grammar(f"start: {json_rule(schema)}")
+        try_grammar(lark_of(schema))
 
 
 def test_many_definitions_and_recursion_are_not_depth():
     wide = {f"d{at}": {"type": "array", "items": {"$ref": "#"}} for at in range(1500)}
     for schema in {"$defs": wide, "$ref": "#/$defs/d7"}, chain(200):
-        assert try_grammar(f"start: {json_rule(schema)}") is None
+        assert try_grammar(lark_of(schema)) is None
 
 
 def test_a_grammar_that_takes_its_time_holds_up_no_other_request(folder, monkeypatch):

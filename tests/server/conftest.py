@@ -1,5 +1,7 @@
 import pytest
+from support.chats import write_family
 from support.models import REAL_MODEL, write_model
+from support.scripted import scripted_command
 from support.servers import serving
 
 
@@ -20,3 +22,12 @@ def roomy(tmp_path_factory):
 def small(tmp_path_factory, roomy):
     with serving(tmp_path_factory.mktemp("small"), "--model", roomy, "--threads", 1) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def puppet(tmp_path_factory):
+    """A scripted model on Qwen3's template, behind the keys ann and bob."""
+    folder = tmp_path_factory.mktemp("puppet")
+    options = "--model", write_family(folder / "model", "qwen3"), "--alias", "puppet", "--tree-nodes", 4
+    with serving(folder, *options, "--api-key", "ann", "--api-key", "bob", key="ann", command=scripted_command) as one:
+        yield one

@@ -173,15 +173,15 @@ def test_json_mode_gives_an_object(real):
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 
-def test_a_streamed_tool_call_arrives_whole_and_its_result_can_be_sent_back(real):
+def test_a_tool_call_streams_and_its_result_can_be_sent_back(real):
     fields = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "find_person"}}}
     whole = real.chat("Find Ann, who is 30.", **fields).choices[0]
     [call] = whole.message.tool_calls
     assert (whole.finish_reason, whole.message.content, call.function.name) == ("tool_calls", None, "find_person")
     jsonschema.validate(json.loads(call.function.arguments), PERSON)
     choices = [chunk.choices[0] for chunk in real.chat("Find Ann, who is 30.", stream=True, **fields)]
-    [streamed] = [call for choice in choices for call in choice.delta.tool_calls or ()]
-    assert (streamed.function.arguments, choices[-1].finish_reason) == (call.function.arguments, "tool_calls")
+    streamed = "".join(call.function.arguments for choice in choices for call in choice.delta.tool_calls or ())
+    assert (streamed, choices[-1].finish_reason) == (call.function.arguments, "tool_calls")
     assert not any(choice.delta.content for choice in choices)
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Ann lives in Oslo."}

@@ -17,7 +17,9 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def schema(definition):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}}
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition, "strict": True}}
+    }
 
 
 def nested(levels):
@@ -27,24 +29,20 @@ def nested(levels):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"mirostat": 2}, "mirostat is not supported"),
-        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "needs a content"),
-        ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "only parts"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "text only"),
         ({"n": 129}, "128"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"seed": 2**70}, "seed"),
-        ({"max_tokens": 0}, "max_tokens"),
-        ({"max_tokens": 3, "max_completion_tokens": 4}, "disagree"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logit_bias": {"9999": 1}}, "logit_bias"),
-        ({"stop": [""]}, "stop"),
+        ({"stop": [1]}, "stop"),
         ({"tool_choice": "required"}, "not among the tools"),
         ({"tools": [TOOL, TOOL]}, "same name"),
-        ({"tools": [TOOL], "ignore_eos": True}, "ignore_eos"),
         (schema(nested(65)), "64 levels"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
@@ -52,9 +50,6 @@ def nested(levels):
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "cannot be enforced"),
         ({"prompt": [-1]}, "token of the prompt"),
         ({"prompt": ""}, "empty"),
-        ({"prompt": "a", "best_of": 2}, "best_of"),
-        ({"prompt": "a", "suffix": "b"}, "suffix"),
-        ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
         ({"prompt": ["a"] * 65, "n": 2}, "130"),
         ({"prompt": "a" * 200_001, "stream": True}, "200001 tokens, and the model's context holds 200000"),
     ],
@@ -76,11 +71,11 @@ def test_what_changes_no_answer_is_taken(small):
 
 
 def test_bodies_and_routes(small):
-    for body in b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"prompt": "\\ud800"}':
+    for body in b"", b"{", b"[]", b"\xff", b"[" * 100_000:
         assert small.ask(COMPLETE, body)[0] == 400
     assert small.ask(COMPLETE, b"", **{"Content-Length": str(2**23 + 1)})[0] == 413  # without waiting for it
     assert small.ask(COMPLETE, iter([b" " * 2**23, b" "]))[0] == 413
-    for route, expected in ("/v1/embeddings", 404), (CHAT, 405), ("/v1/models/other", 404):
+    for route, expected in ("/v1/embeddings", 404), (CHAT, 405), ("/v1/nothing", 404):
         status, text = small.ask(route)
         assert (status, list(json.loads(text))) == (expected, ["error"])
     assert small.ask(COMPLETE, {"prompt": "a"}, Origin="https://example.com")[0] == 403

@@ -7,7 +7,10 @@ import os
 import re
 import subprocess
 import time
+from functools import cached_property
 
+import anthropic
+import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 from support.models import command
@@ -34,6 +37,16 @@ class Endpoint:
         url = f"http://127.0.0.1:{port}/v1"
         self.client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=120, http_client=direct)
 
+    @cached_property
+    def anthropic(self):
+        url, direct = f"http://127.0.0.1:{self.port}", anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=url, api_key=self.key, max_retries=0, timeout=120, http_client=direct)
+
+    @cached_property
+    def ollama(self):
+        headers = {"Authorization": f"Bearer {self.key}"}
+        return ollama.Client(f"http://127.0.0.1:{self.port}", headers=headers, timeout=120, trust_env=False)
+
     def chat(self, messages, **fields):
         messages = user(messages) if isinstance(messages, str) else messages
         return self.client.chat.completions.create(model="any", messages=messages, **{"temperature": 0} | fields)
@@ -41,18 +54,25 @@ class Endpoint:
     def complete(self, prompt, **fields):
         return self.client.completions.create(model="any", prompt=prompt, **{"temperature": 0} | fields)
 
-    def send(self, route, body=None, **headers):
+    def send(self, route, body=None, method=None, **headers):
         """The connection, with the reply left unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = json.dumps(body) if isinstance(body, dict) else body
         headers = {"Authorization": f"Bearer {self.key}"} | headers
-        connection.request("GET" if body is None else "POST", route, data, headers)
+        connection.request(method or ("GET" if body is None else "POST"), route, data, headers)
         return connection
 
     def ask(self, route, body=None, **headers):
         with contextlib.closing(self.send(route, body, **headers)) as connection:
             response = connection.getresponse()
             return response.status, response.read().decode()
+
+    def exchange(self, route, body=None, **headers):
+        """The status, the headers and the JSON."""
+        with contextlib.closing(self.send(route, body, **headers)) as connection:
+            response = connection.getresponse()
+            text = response.read()
+            return response.status, response.headers, json.loads(text) if text.startswith((b"{", b"[")) else text
 
     def samples(self, name, **labels):
         families = text_string_to_metric_families(self.ask("/metrics")[1])
@@ -68,7 +88,7 @@ class Endpoint:
 
 
 @contextlib.contextmanager
-def serving(folder, *arguments, key="unused"):
+def serving(folder, *arguments, key="unused", command=command):
     """Yields an Endpoint that also has the `process` and its `log`. `folder` holds all that it stores."""
     folder.mkdir(exist_ok=True)
     log, environment = folder / "log", os.environ | {"FORERUN_HOME": str(folder), "CUDA_VISIBLE_DEVICES": ""}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forerun.chat.request import ToolCall
+from forerun.chat.scanner import CallPiece
 from forerun.core.request import FinishReason, Stats
 from forerun.core.sampling import Logprobs
 from forerun.core.tree import Source
@@ -16,6 +17,8 @@ class Output:
     finish_reason: FinishReason
     stats: Stats
     logprobs: list[Logprobs] | None
+    reasoning: str = ""  # what the model thought before its answer
+    reasoning_tokens: int = 0  # of token_ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,17 +29,26 @@ class Token:
     id: int
     source: Source
     logprobs: Logprobs | None
-    text: str  # empty while it is half a character, or part of a tool call
-    tool_calls: Sequence[ToolCall]  # that it completes
+    text: str  # empty while it is half a character, part of a thought or part of a tool call
+    thought: str = ""
+    calls: Sequence[CallPiece] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Finished:
+    """Its text, thought and calls are what was held back until the end."""
+
     choice: int
     output: Output
-    text: str  # that was held back, such as a tool call that was cut off
+    text: str
     sources: Sequence[int]  # of each token
     drafted_predictions: int
+    thought: str = ""
+    calls: Sequence[CallPiece] = ()
+    tool_calls: Sequence[ToolCall] = ()  # all that are whole
+    cut_off: str = ""  # a last call that is not, as it was written
+    stop_string: str | None = None  # that ended the answer
+    prompt_logprobs: Sequence[Logprobs] = ()  # if asked for, of each of the prompt's tokens but the first
 
 
 @dataclass(frozen=True, slots=True)

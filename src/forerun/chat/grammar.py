@@ -1,6 +1,7 @@
 """Holding answers to a grammar with llguidance, while speculation goes on."""
 
 import heapq
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Collection
@@ -13,8 +14,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
+from llguidance.gbnf_to_lark import any_to_lark
 
+from forerun.core.sampling import Mask
 from forerun.core.tree import Source, Tree
 from forerun.errors import InputError
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from forerun.text.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_TOKENS = re.compile(r'("(?:[^"\\\n]|\\.)*+")|<\[[\d,]+\]>')  # those within a string are left
 _PATIENCE = 0.01  # seconds that the engine waits for a grammar before it goes on without that request
 _NO_END = "look for a $ref that always leads back to itself, such as a required property of the type that holds it"
 _CAUSES = {
@@ -30,8 +33,6 @@ _CAUSES = {
     "schema too large": "written out, with every allOf and anyOf combined, it is past the limit of its size",
     "Current row has": "it leaves too many choices open at once; require more of its properties, or have fewer",
 }
-
-Mask = NDArray[np.bool_]
 
 
 def _check(matcher: LLMatcher) -> None:
@@ -48,9 +49,17 @@ def _compile(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
     return matcher
 
 
+def as_lark(grammar: str) -> str:
+    """A caller's grammar, which may be in llama.cpp's GBNF."""
+    try:
+        return str(any_to_lark(grammar))
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"the grammar cannot be read: {str(error)[:300]}") from None
+
+
 def try_grammar(lark: str) -> None:
-    """Compiles it for single bytes, and follows the text that it forces."""
-    matcher = _compile(LLTokenizer("byte"), lark)
+    """Compiles it for single bytes, of which a zero stands for any special token, and follows what it forces."""
+    matcher = _compile(LLTokenizer("byte"), _TOKENS.sub(lambda found: found[1] or '"\\u0000"', lark))
     matcher.consume_tokens(matcher.compute_ff_tokens())
     matcher.compute_bitmask()
     _check(matcher)

@@ -25,13 +25,14 @@ class ToolCall(NamedTuple):
 @dataclass(frozen=True)
 class ToolUse:
     offered: Sequence[Tool] = ()  # that the model is told of
-    only: str | None = None  # the one that it may call
+    only: Collection[str] | None = None  # the names of those that it may call
     required: bool = False
     parallel: bool = True
+    text_is_free: bool = True  # or else a schema or a grammar holds it, and no call can follow it
 
     @property
     def callable(self) -> list[Tool]:
-        return [tool for tool in self.offered if self.only in (None, tool.name)]
+        return [tool for tool in self.offered if self.only is None or tool.name in self.only]
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,19 @@ class ChatRequest:
     tools: ToolUse | None = None  # without it, earlier calls and their results go to the template as they are
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     finished: bool = False  # no answer follows
+    continues: bool = False  # the answer goes on from the last message's end
 
 
-Prompt = str | list[int] | ChatRequest  # a raw one is continued as it is
+@dataclass(frozen=True)
+class Infill:
+    """The answer is the text between a prefix and a suffix."""
+
+    prefix: str
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()  # the names and texts of others, for context
+
+
+Prompt = str | list[int] | ChatRequest | Infill  # a raw one is continued as it is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +65,10 @@ class GenerationRequest:
     unset: Collection[str] = ()  # the fields of the config that hold only a default
     n: int = 1
     schema: Schema | None = None
+    strict_schema: bool = True  # as in Tool
+    grammar: str | None = None  # in GBNF or Lark, in place of a schema
+    scores_prompt: bool = False  # whether the prompt's tokens get logprobs too
+    prompt_only: bool = False  # no token is made
     predictions: Sequence[str | None] = ()  # one for each prompt, or none
 
     @property
@@ -64,7 +79,7 @@ class GenerationRequest:
 
     @property
     def constrained(self) -> bool:
-        return self.schema is not None or bool(self.tools)
+        return self.schema is not None or self.grammar is not None or bool(self.tools)
 
 
 def as_prompt(prompt: str | Sequence[Message]) -> Prompt:

@@ -1,6 +1,5 @@
-"""JSON schemas as rules of a grammar, within limits that keep llguidance's recursion on its stack."""
+"""Reading JSON schemas, within limits that keep llguidance's recursion on its stack."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -11,41 +10,90 @@ from forerun.errors import InputError
 MAX_DEPTH = 64  # of objects and arrays, as it is written
 MAX_DEPTH_BY_REFERENCE = 1024  # the same, with each $ref followed
 
-# Free white space lets a model ramble, and leaves the grammar nothing to force.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BY_TYPE = {
+    "object": "properties required additionalProperties patternProperties propertyNames minProperties maxProperties "
+    "dependencies dependentRequired dependentSchemas unevaluatedProperties",
+    "array": "items prefixItems additionalItems minItems maxItems uniqueItems contains minContains maxContains "
+    "unevaluatedItems",
+    "string": "pattern format minLength maxLength",
+    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+}
+OF_TYPE = {kind: frozenset(_BY_TYPE.get(kind, "").split()) for kind in (*_BY_TYPE, "boolean", "null")}
+OF_TYPE["integer"] = OF_TYPE["number"]
+OF_ANY_TYPE = frozenset(["$ref", "$dynamicRef", "enum", "const", "anyOf", "oneOf", "allOf", "not", "if"])
+KEYWORDS = OF_ANY_TYPE.union({"type"}, *OF_TYPE.values())  # all others only describe a value
 
 
-def json_rule(schema: Schema, *, strict: bool = True) -> str:
-    """In llguidance's Lark. Unless `strict`, keywords that it cannot enforce are left to the model."""
-    _check_depth(schema)
-    style = _JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
-    return "%json " + json.dumps({**schema, "x-guidance": style})
+def keywords(node: Schema) -> set[str]:
+    return node.keys() & KEYWORDS
+
+
+def referred(schema: Schema, node: Any) -> Any:
+    """What the node's $ref points to, if it is a JSON pointer that leads somewhere."""
+    pointer = node.get("$ref") if isinstance(node, dict) else None
+    if not isinstance(pointer, str) or not (pointer == "#" or pointer.startswith("#/")):
+        return None
+    target: Any = schema
+    try:
+        for key in unquote(pointer).split("/")[1:]:
+            target = target[int(key) if isinstance(target, list) else key.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return target
+
+
+def branches(schema: Schema, node: Any, combiners: tuple[str, ...] = ("anyOf", "oneOf")) -> list[Any] | None:
+    """If the node only refers to another, or only offers a choice, the nodes that it stands for."""
+    if not isinstance(node, dict):
+        return None
+    given = keywords(node)
+    if given == {"$ref"} and (target := referred(schema, node)) is not None:
+        return [target]
+    for name in *combiners, "allOf":
+        listed = node.get(name)
+        if given == {name} and isinstance(listed, list) and listed and (name != "allOf" or len(listed) == 1):
+            return listed
+    kinds = node.get("type")
+    if isinstance(kinds, list) and kinds and not given & OF_ANY_TYPE:
+        return [node | {"type": kind} for kind in kinds]
+    return None
+
+
+def alternatives(schema: Schema, node: Any) -> list[Any]:
+    """The same, followed down to nodes that have no branches."""
+    found, waiting, seen = [], [node], {}
+    while waiting:
+        if id(one := waiting.pop()) not in seen:
+            seen[id(one)] = one
+            if inner := branches(schema, one):
+                waiting += reversed(inner)
+            elif one is not False:
+                found.append(one if isinstance(one, dict) else {})
+    return found
+
+
+def values_of(node: Schema) -> list[Any] | None:
+    """If it lists them."""
+    return [node["const"]] if "const" in node else node["enum"] if isinstance(node.get("enum"), list) else None
 
 
 def _inner(node: Any) -> list[Any]:
     return [value for value in (node.values() if isinstance(node, dict) else node) if isinstance(value, dict | list)]
 
 
-def _referred(schema: Schema, node: Any) -> list[Any]:
-    """What the node's $ref points to, if it is a JSON pointer. llguidance reports one that leads nowhere."""
-    pointer = node.get("$ref") if isinstance(node, dict) else None
-    if not isinstance(pointer, str) or not pointer.startswith("#/"):
-        return []
-    target: Any = schema
-    try:
-        for key in unquote(pointer).split("/")[1:]:
-            target = target[int(key) if isinstance(target, list) else key.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
-        return []
-    return _inner([target])
-
-
-def _check_depth(schema: Schema) -> None:
+def containers(schema: Schema) -> Iterator[Any]:
+    """Every object and array in it. Refuses one that is too deep."""
     level = [schema]
     for _ in range(MAX_DEPTH):
+        yield from level
         level = [value for node in level for value in _inner(node)]
     if level:
         raise InputError(f"the schema is nested more than {MAX_DEPTH} levels deep")
+
+
+def check_depth(schema: Schema) -> None:
+    if not any([isinstance(node, dict) and "$ref" in node for node in containers(schema)]):  # noqa: C419 (all are read)
+        return
     seen: set[int] = set()
     path: list[Iterator[Any]] = [iter([schema])]
     while path:
@@ -54,7 +102,7 @@ def _check_depth(schema: Schema) -> None:
             path.pop()
         elif id(node) not in seen:
             seen.add(id(node))
-            path.append(iter(_referred(schema, node) + _inner(node)))
+            path.append(iter(_inner([referred(schema, node)]) + _inner(node)))
         if len(path) > MAX_DEPTH_BY_REFERENCE:
             raise InputError(
                 f"through its $refs, the schema is nested past the limit of {MAX_DEPTH_BY_REFERENCE} levels"

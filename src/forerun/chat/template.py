@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.chat.request import Message
 from forerun.errors import InputError, ModelError
+
+_MAX_BYTES = 2**20
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -66,6 +69,22 @@ def _compiled(source: str) -> jinja2.Template:
     return sandbox.from_string(source)
 
 
+def read_template(path: Path) -> str:
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"the chat template {path} is larger than the limit of {_MAX_BYTES} bytes")
+        _compiled(source := path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the chat template {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"the chat template {path} is not UTF-8 text; save it as UTF-8") from None
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"the chat template {path} has an error in line {error.lineno}: {error.message}") from None
+    if "{{" not in source or "\0" in source:
+        raise InputError(f"{path} is not a chat template: give a Jinja file, saved as UTF-8")
+    return source
+
+
 class ChatTemplate:
     def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
         self.source = source if source and source.strip() else None
@@ -74,7 +93,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], *, finished: bool = False, variables: Mapping[str, Any] = {}) -> str:
         """The conversation so far and, unless it is finished, what leads up to the assistant's next answer."""
         if self.source is None:
-            raise InputError("this model has no chat template; give it a raw string (--raw)")
+            raise InputError("this model has no chat template; give one (--chat-template), or a raw string (--raw)")
         try:
             return _compiled(self.source).render(
                 {**variables, **self._named_tokens, "messages": messages, "add_generation_prompt": not finished}

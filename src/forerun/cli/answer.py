@@ -66,7 +66,9 @@ def chat(options: argparse.Namespace) -> None:
                         raise
                     note(f"forerun: {error}; /clear starts a new conversation")
                     continue
-                messages = [*asked, {"role": "assistant", "content": _show(stream, options.explain).text}]
+                output = _show(stream, options.explain)
+                thought = {"reasoning_content": output.reasoning} if output.reasoning else {}
+                messages = [*asked, {"role": "assistant", "content": output.text, **thought}]
 
 
 def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
@@ -107,9 +109,20 @@ def _coloured(text: str, source: str) -> str:
 
 
 def _show(stream: Stream, explain: bool) -> Output:
-    sources = Counter[str]()
+    sources, thinking = Counter[str](), False
+
+    def show_thought(piece: str) -> None:
+        """On standard error, so that a pipe gets the answer alone."""
+        nonlocal thinking
+        thinking = True
+        print(visible(piece), end="", file=sys.stderr, flush=True)
+
+    stream.on_thought = show_thought
     with contextlib.closing(stream):
         for piece in stream:
+            if thinking:
+                thinking = False
+                print("\n", file=sys.stderr, flush=True)
             sources[stream.source] += 1
             shown = visible(piece) if sys.stdout.isatty() else piece
             print(_coloured(shown, stream.source) if explain else shown, end="", flush=True)

@@ -15,11 +15,19 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--api-key", action="append", default=[], metavar="KEY", help=f"may be repeated; see also {KEYS_VARIABLE}"
     )
+    parser.add_argument(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="a web site whose pages may call; repeatable",
+    )
 
 
 def serve(options: argparse.Namespace) -> None:
-    """Serve a model to OpenAI clients."""
+    """Serve a model to the clients of OpenAI, Anthropic, Ollama and llama-server."""
     config, tenants = ServerConfig.among(vars(options)), tenants_of(options.api_key)
+    from forerun.server.origins import allowed_origins
     from forerun.server.run import run  # FastAPI is slow to import
 
-    run(config, options.host, options.port, tenants)
+    run(config, options.host, options.port, tenants, allowed_origins(options.allow_origin))

@@ -85,7 +85,7 @@ class Engine:
     def _chunk(self, slot: Slot, count: int) -> _Work:
         request, end = slot.request, slot.prefilled + count
         picks = end == len(request.tokens)
-        n_logits = count if self.drafter and self.drafter.reads_prompts else int(picks)
+        n_logits = count if request.owes_scores or (self.drafter and self.drafter.reads_prompts) else int(picks)
         tokens = request.tokens[slot.prefilled : end]
         feed = Feed.chain(slot.cache, tokens, n_logits, request.sampler if picks else None)
         return _Work(slot, feed._replace(with_states=bool(self.drafter and self.drafter.reads_states)), None)
@@ -130,7 +130,11 @@ class Engine:
         self.scheduler.advance_prefill(slot, len(feed.tokens))
         if self.drafter and feed.n_logits:
             self.drafter.observe_prompt(slot.request, slot.prefilled, self.backend.top_k(logits, self.drafter.top_k))
-        if feed.sampler:
+        if slot.request.owes_scores:
+            slot.request.score_prompt(slot.prefilled - feed.n_logits, map(logits.__getitem__, range(feed.n_logits)))
+        if feed.sampler and not slot.request.room:
+            slot.request.finish_reason = "length"
+        elif feed.sampler:
             slot.request.advance(logits[-1])
             slot.request.sources.append(Source.MODEL)
 

@@ -1,6 +1,6 @@
 """One prompt on its way to an answer."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -51,6 +51,8 @@ class Request:
         stop_ids: Collection[int] = (),
         stops_at: Callable[[int], bool] | None = None,
         prediction: Sequence[int] = (),
+        respellings: Sequence[int] = (),
+        scores_prompt: bool = False,
         tenant: Hashable = None,
         cohort: Hashable = None,
         drafts: bool = True,
@@ -65,11 +67,14 @@ class Request:
         self.tokens = list(prompt)  # the prompt, then the answer
         self.prompt_length = len(prompt)
         self.sampler, self.prediction, self.tenant, self.drafts = sampler, prediction, tenant, drafts
+        self.respellings = respellings  # texts to copy from, beside the prompt
         self.cohort = object() if cohort is None else cohort
         self.drafted_predictions = 0  # draft tokens that came from `prediction`
         self.error: BaseException | None = None  # that ended it
         self.sources: list[int] = []  # of the answer's tokens
         self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []  # from its second token on
+        self._scores_prompt = scores_prompt
         self.finish_reason: FinishReason | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
         self._end = max_context if max_tokens is None else min(max_context, len(prompt) + max_tokens)
@@ -83,6 +88,19 @@ class Request:
     def room(self) -> int:
         """How many more tokens the answer may take."""
         return self._end - len(self.tokens)
+
+    @property
+    def owes_scores(self) -> bool:
+        """Whether logits are wanted within its prompt, of which no cache can then stand for a part."""
+        return self._scores_prompt and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    def score_prompt(self, start: int, rows: Iterable[Floats | int]) -> None:
+        """Takes the logits of the prompt's positions from `start` on."""
+        for place, logits in enumerate(rows, start):
+            if self.owes_scores and place == len(self.prompt_logprobs):
+                assert not isinstance(logits, int)
+                count = self.sampler.options.logprobs or 0
+                self.prompt_logprobs.append(logprobs_of(logits, self.tokens[place + 1], count))
 
     def ready(self) -> bool:
         """Whether its next token can be picked now. A slow grammar makes its own request wait, and no other."""

@@ -16,6 +16,7 @@ from forerun.errors import ModelError, check_integer
 
 Floats = NDArray[np.float32]
 Draws = NDArray[np.int32]  # random bits for each token
+Mask = NDArray[np.bool_]
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 _MOST_NOISE = 17  # the largest draw gives 16.64
@@ -58,7 +59,8 @@ class Constraint(Protocol):
     def ready(self) -> bool:
         """Whether `allowed` would answer at once. It may wait a moment for that."""
 
-    def allowed(self) -> NDArray[np.bool_]: ...
+    def allowed(self) -> Mask | None:
+        """None if all tokens are."""
 
     def accept(self, token: int) -> None: ...
 
@@ -116,8 +118,8 @@ class Sampler:
             self._position += 1
             return logits
         scores = self._adjusted(logits)
-        if self.constraint:
-            scores = np.where(self.constraint.allowed(), scores, np.float32(-np.inf))
+        if self.constraint and (allowed := self.constraint.allowed()) is not None:
+            scores = np.where(allowed, scores, np.float32(-np.inf))
         token = int(scores.argmax())
         if not math.isfinite(scores[token]):
             raise ModelError("the model's logits are not finite: its weights are damaged or overflow")

@@ -206,7 +206,7 @@ class Scheduler:
 
     def _as_prefix(self, slot: Slot) -> Prefix:
         request = slot.request
-        length = len(request.tokens) - 1 if slot.decoding else slot.prefilled
+        length = max(len(request.tokens) - 1, slot.prefilled) if slot.decoding else slot.prefilled
         tokens = np.array(request.tokens[: length + bool(self._backend.state_bytes)], np.int32)
         self._grow(slot)
         snapshot = self._drafter and self._drafter.snapshot(request)
@@ -217,7 +217,7 @@ class Scheduler:
 
     def _find(self, request: Request, tokens: list[int]) -> tuple[Prefix | None, int]:
         """The cache, kept or in use, that shares the most with the request."""
-        if not self._prefixes.capacity:
+        if not self._prefixes.capacity or request.owes_scores:
             return None, 0
         others = [slot for slot in self.slots if slot.prefilled and slot.request.tenant == request.tenant]
         running = [self._as_prefix(slot) for slot in others if slot.request is not request]

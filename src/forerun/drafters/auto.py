@@ -65,7 +65,7 @@ class AutoDrafter(Drafter):
         if draft is None:
             temperature = request.sampler.options.temperature
             draft = self._drafts[request] = _native.Draft(
-                self.core, list(request.prediction), request.prompt_length, temperature
+                self.core, list(request.prediction), request.prompt_length, temperature, list(request.respellings)
             )
         if draft.length < len(request.tokens):
             draft.extend(request.tokens[draft.length :])

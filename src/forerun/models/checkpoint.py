@@ -79,6 +79,14 @@ class Checkpoint:
         return self.files.gguf.tensors if self.files.gguf else read_safetensors(weight_files(self.files))
 
     @property
+    def summary(self) -> tuple[str, str, int]:
+        """Its architecture, its kind of file, and the bytes of its weights, or 0 if transformers reads those."""
+        if file := self.files.gguf:
+            return file.settings.text("general.architecture"), "gguf", sum(one.size for one in file.tensors.files)
+        files = self._stored.files if "_stored" in vars(self) else []
+        return str(self.settings.get("model_type", "")), "safetensors", sum(one.size for one in files)
+
+    @property
     def head_name(self) -> str:
         return "model.embed_tokens" if self.config.tied_head else "lm_head"
 

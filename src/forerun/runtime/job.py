@@ -3,10 +3,13 @@
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 
+from forerun.chat.answer_form import AnswerForm
 from forerun.chat.events import Aborted, Event, Finished, Output, Token
 from forerun.chat.render import ChatText, RenderedPrompt, RenderedRequest
 from forerun.chat.request import GenerationRequest
-from forerun.chat.tools import ToolCallParser
+from forerun.chat.scanner import Aside, Scanner
+from forerun.chat.thinking import ThoughtBudget
+from forerun.config import GenerationConfig
 from forerun.core.request import FinishReason, Request, check_prompt
 from forerun.core.sampling import Constraint, Sampler
 from forerun.core.tree import Source
@@ -21,10 +24,10 @@ class Job:
     """Without a `text` it has no Token events, for a caller that reads the request's ids."""
 
     def __init__(
-        self, request: Request, choice: int = 0, text: AnswerText | None = None, parser: ToolCallParser | None = None
+        self, request: Request, choice: int = 0, text: AnswerText | None = None, scanner: Scanner | None = None
     ) -> None:
         self.request, self.choice = request, choice
-        self._text, self._parser = text, parser
+        self._text, self._scanner = text, scanner
         self._shown = 0  # tokens
 
     def aborted(self) -> Aborted:
@@ -41,16 +44,38 @@ class Job:
         for place, piece in enumerate(text.pieces[self._shown :] if text else (), self._shown):
             self._shown += 1
             token, source = request.tokens[request.prompt_length + place], Source(request.sources[place])
-            content, calls = self._parser.feed(piece) if self._parser else (piece, [])
-            yield Token(
-                self.choice, token, source, request.logprobs[place] if request.logprobs else None, content, calls
-            )
+            aside = self._scanner.asides[place] if self._scanner else Aside()
+            logprobs = request.logprobs[place] if request.logprobs else None
+            yield Token(self.choice, token, source, logprobs, piece, aside.thought, aside.calls)
         if request.finish_reason:
-            reason: FinishReason = "stop" if text and text.stopped else request.finish_reason
-            logprobs = None if request.sampler.options.logprobs is None else request.logprobs
-            output = Output("".join(text.pieces) if text else "", request.answer, reason, request.stats, logprobs)
-            rest = self._parser.finish() if self._parser else ""
-            yield Finished(self.choice, output, rest, request.sources, request.drafted_predictions)
+            yield self._finished(request.finish_reason)
+
+    def _finished(self, reason: FinishReason) -> Finished:
+        request, text, scanner = self.request, self._text, self._scanner
+        pieces, rest, stop = (text.pieces, text.rest, text.stopped) if text else ([], "", None)
+        asides = scanner.asides if scanner else [Aside()]
+        output = Output(
+            "".join(pieces) + rest,
+            request.answer,
+            "stop" if stop else reason,
+            request.stats,
+            None if request.sampler.options.logprobs is None else request.logprobs,
+            "".join(aside.thought for aside in asides),
+            scanner.thought_tokens if scanner else 0,
+        )
+        return Finished(
+            self.choice,
+            output,
+            rest,
+            request.sources,
+            request.drafted_predictions,
+            thought=asides[-1].thought,
+            calls=asides[-1].calls,
+            tool_calls=scanner.calls if scanner else (),
+            cut_off=scanner.cut_off if scanner else "",
+            stop_string=stop,
+            prompt_logprobs=request.prompt_logprobs,
+        )
 
 
 class JobMaker:
@@ -70,28 +95,51 @@ class JobMaker:
         stop_ids = {*(() if config.ignore_eos else model.end_ids), *(config.stop_token_ids or ())}
         stop_ids |= {special.ids[stop] for stop in stops if stop in special.control}  # which never show as text
         prompts, predicted = list(map(self._prompt, request.prompts)), cache(self._prediction)
-        new_constraint, cohort, jobs = self._constraints(request.grammar), object(), list[Job]()
-        for tokens, prompt, prediction in zip(prompts, request.prompts, request.predictions, strict=True):
+        constraints, cohort, jobs = cache(self._constraints), object(), list[Job]()
+        for tokens, prompt, prediction, grammar in zip(
+            prompts, request.prompts, request.predictions, request.grammars, strict=True
+        ):
+            form, respelled = (prompt.form, prompt.respellings) if isinstance(prompt, ChatText) else (None, "")
+            respellings = [token for token in model.tokenizer.encode(respelled) if token < vocab_size]
             for index in range(request.n):
-                text = AnswerText(model.tokenizer, stops, follows=() if isinstance(prompt, ChatText) else tokens)
+                scanner = Scanner(form.read, form.markers, special) if form else None
+                text = AnswerText(model.tokenizer, stops, () if form and form.opens_a_turn else tokens, scanner)
+                constraint = constraints(grammar)()
+                if form and scanner:
+                    constraint = self._budgeted(constraint, config, form, scanner, text)
                 one = Request(
                     tokens,
-                    Sampler(config, tokens, vocab_size, new_constraint(), seed_offset=index, on_device=on_device),
+                    Sampler(config, tokens, vocab_size, constraint, seed_offset=index, on_device=on_device),
                     max_context=self._max_context,
-                    max_tokens=config.max_tokens,
+                    max_tokens=0 if request.prompt_only else config.max_tokens,
                     stop_ids=stop_ids,
                     stops_at=text.push,
                     prediction=predicted(prediction) if prediction else (),
+                    respellings=respellings,
+                    scores_prompt=request.scores_prompt,
                     tenant=tenant,
                     cohort=cohort,
                     drafts=config.draft,
                 )
-                jobs.append(Job(one, len(jobs), text, ToolCallParser() if request.calls_tools else None))
+                jobs.append(Job(one, len(jobs), text, scanner))
         return jobs
+
+    def _budgeted(
+        self, grammar: Constraint | None, config: GenerationConfig, form: AnswerForm, scanner: Scanner, text: AnswerText
+    ) -> Constraint | None:
+        if config.thinking_budget is None or not form.may_think:
+            return grammar
+        return ThoughtBudget(
+            grammar,
+            lambda: scanner.thinking and not text.in_character,
+            config.thinking_budget,
+            self._model.tokenizer.encode(form.forced_closing),
+            self._model.backend.vocab_size,
+        )
 
     def _prompt(self, prompt: RenderedPrompt) -> list[int]:
         if not isinstance(prompt, list):
-            self._check_start("prompt", *(prompt if isinstance(prompt, ChatText) else (prompt,)))
+            self._check_start("prompt", *(prompt[:2] if isinstance(prompt, ChatText) else (prompt,)))
         tokens = self._model.tokenize(prompt)
         check_prompt(tokens, self._max_context)
         return self._within_vocabulary("prompt", tokens)

@@ -3,12 +3,13 @@
 import sys
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.backends.choice import check_backend, load_backend
-from forerun.chat.render import ChatText, RenderedPrompt, Renderer, end_of_turn
+from forerun.chat.render import ChatText, RenderedPrompt, Renderer, end_tokens
 from forerun.chat.request import Prompt
-from forerun.chat.template import ChatTemplate
+from forerun.chat.template import ChatTemplate, read_template
 from forerun.config import LoadConfig, SamplingParams
 from forerun.drafters.table_store import TableName
 from forerun.errors import InputError, ModelError
@@ -31,14 +32,15 @@ class Model:
     def __init__(self, config: LoadConfig, sampling: str | None = None) -> None:
         """`sampling` is the option of that name, where the user could have set it."""
         check_backend(config)
+        own_template = None if config.chat_template is None else read_template(Path(config.chat_template))
         self.checkpoint = checkpoint = Checkpoint(config.model, config.revision)
         advice = _checked(checkpoint.advice) if sampling == "model" else {}
         self.name, self.public_name = checkpoint.files.name, checkpoint.files.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.files)
         self.table_name = TableName(checkpoint.files.label, tokenizer.digest)
         self.backend = load_backend(config, checkpoint)
-        template = ChatTemplate(tokenizer.chat_template, tokenizer.named_tokens)
-        self.end_ids = checkpoint.end_ids | tokenizer.end_ids | end_of_turn(template, tokenizer.special)
+        self.template = template = ChatTemplate(own_template or tokenizer.chat_template, tokenizer.named_tokens)
+        self.end_ids = checkpoint.end_ids | tokenizer.end_ids | end_tokens(template, tokenizer.special)
         self.renderer = Renderer(template, tokenizer.special, self.end_ids, config.parse_special, advice)
         checkpoint.files.remember()
         if config.progress:
@@ -59,5 +61,5 @@ class Model:
 
     def tokenize(self, prompt: RenderedPrompt) -> list[int]:
         if isinstance(prompt, ChatText):
-            return self.tokenizer.encode(prompt.text, aliased=prompt.aliased)
+            return self.tokenizer.encode(prompt.text, add_special_tokens=not prompt.form, aliased=prompt.aliased)
         return self.tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt

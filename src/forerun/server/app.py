@@ -1,17 +1,54 @@
 """The routes."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from starlette.exceptions import HTTPException
 
 from forerun.server.auth import authenticate
-from forerun.server.call import Answering, Call, Parsed
-from forerun.server.errors import ApiError
-from forerun.server.protocols.openai_request import parse_chat, parse_completion
-from forerun.server.responses import AnswerResponse, error_response, json_response
+from forerun.server.call import About, Answering, Call, Json, Parsed
+from forerun.server.errors import ApiError, foreign_page
+from forerun.server.origins import Cors
+from forerun.server.protocols import anthropic_request, chat_request, listings, llama, ollama_request, responses_request
+from forerun.server.stored import ResponseStore, call_id_of, not_stored
+from forerun.server.transport import UNUSED_HEADER, AnswerResponse, error_response, json_response
+
+# Each route that begins with /v1 answers without it too.
+_ANSWERS: dict[str, Callable[[Call], Parsed]] = {
+    "/v1/chat/completions": chat_request.parse_chat,
+    "/v1/chat/completions/input_tokens": chat_request.parse_count,
+    "/v1/completions": chat_request.parse_completion,
+    "/v1/responses": responses_request.parse_response,
+    "/v1/responses/input_tokens": responses_request.parse_input_tokens,
+    "/v1/messages": anthropic_request.parse_messages,
+    "/v1/messages/count_tokens": anthropic_request.parse_count_tokens,
+    "/api/chat": ollama_request.parse_chat,
+    "/api/generate": ollama_request.parse_generate,
+    "/completion": llama.parse_completion,
+    "/infill": llama.parse_infill,
+    "/tokenize": llama.parse_tokenize,
+    "/detokenize": llama.parse_detokenize,
+    "/apply-template": llama.parse_apply_template,
+}
+_LISTINGS: dict[str, Callable[[About], Json]] = {
+    "GET /v1/models": listings.models,
+    "GET /v1/models/{name:path}": listings.model,
+    "GET /props": listings.llama_props,
+    "GET /api/tags": listings.ollama_tags,
+    "GET /api/ps": listings.ollama_running,
+    "GET /api/version": listings.ollama_version,
+    "POST /api/show": listings.ollama_show,
+}
+_NOT_OUR_JOB = {
+    r"(/v1|/api)?/embed(dings?)?": "embeddings are not supported: this server only generates text",
+    r"(/v[12])?/rerank(ing)?": "reranking is not supported: this server only generates text",
+    r"(/v1)?/(images|audio|videos)/.*": "images, audio and video are not supported: this server only generates text",
+    r"/api/(pull|push|create|copy|delete)": "this server runs the one model that --model names, and manages no others",
+}
 
 
 @dataclass
@@ -22,49 +59,70 @@ class _Collected:
         return self.metrics
 
 
-def create_app(service: Answering, tenants: Collection[str]) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern[str]) -> FastAPI:
+    app, store = FastAPI(openapi_url=None), ResponseStore(len(tenants))
+    app.add_middleware(Cors, origins, UNUSED_HEADER)
 
-    def answer(request: Request, parse: Callable[[Call], Parsed]) -> Response:
-        tenant = authenticate(request.headers, tenants)
-        return AnswerResponse(lambda body: service.answer(Call(parse, body, tenant)))
+    def route(methods: str, path: str, endpoint: Callable[..., object]) -> None:
+        for spelled in {path, path.removeprefix("/v1")}:
+            app.router.add_route(spelled, endpoint, methods.split())  # type: ignore[arg-type]
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return answer(request, parse_chat)
+    def tenant_of(request: Request) -> str | None:
+        return authenticate(request.headers, tenants, origins)
 
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return answer(request, parse_completion)
+    async def answer(parse: Callable[[Call], Parsed], request: Request) -> Response:
+        tenant, reads_store = tenant_of(request), "/responses" in request.url.path
+        return AnswerResponse(
+            lambda body: service.answer(Call(parse, body, tenant, store.named_in(tenant, body) if reads_store else {})),
+            partial(store.keep, tenant),
+        )
 
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        authenticate(request.headers, tenants)
-        return json_response({"object": "list", "data": [await service.describe()]})
+    async def describe(listing: Callable[[About], Json], request: Request) -> Response:
+        tenant_of(request)
+        return json_response(listing(await service.describe()))
 
-    @app.get("/v1/models/{name:path}")
-    async def model(request: Request, name: str) -> Response:
-        authenticate(request.headers, tenants)
-        if (about := await service.describe())["id"] != name:
-            raise ApiError(404, f"this server runs only {about['id']}", "model", "model_not_found")
-        return json_response(about)
+    async def stored_response(request: Request) -> Response:
+        tenant, name = tenant_of(request), request.path_params["name"]
+        if not (found := store.find(tenant, call_id_of(name))):
+            raise not_stored("the path", 404)
+        if request.method != "DELETE":
+            return Response(found.response, media_type="application/json")
+        store.drop(tenant, found.call_id)
+        return json_response({"id": name, "object": "response.deleted", "deleted": True})
 
-    @app.get("/health")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         await service.describe()
         return json_response({"status": "ok"})
 
-    @app.get("/metrics")
     async def metrics(request: Request) -> Response:
-        authenticate(request.headers, tenants)
+        tenant_of(request)
         return Response(generate_latest(_Collected(await service.metrics())), media_type=CONTENT_TYPE_LATEST)
+
+    for path, parse in _ANSWERS.items():
+        route("POST", path, partial(answer, parse))
+    for name, listing in _LISTINGS.items():
+        method, path = name.split()
+        route(method, path, partial(describe, listing))
+    route("GET DELETE", "/v1/responses/{name}", stored_response)
+    route("GET", "/v1/health", health)
+    route("GET", "/", health)  # where Ollama's clients look for a server
+    route("GET", "/metrics", metrics)
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
-        return error_response(error)
+        return error_response(error, request)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        return error_response(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
+        path, origin = request.url.path, request.headers.get("origin")
+        if request.method == "OPTIONS" and origin and not origins.fullmatch(origin):
+            return error_response(foreign_page(), request)
+        if request.method == "OPTIONS" and error.status_code == 405:
+            return Response(status_code=204, headers=error.headers)
+        for pattern, message in _NOT_OUR_JOB.items():
+            if re.fullmatch(pattern, path):
+                return error_response(ApiError(404, message, code="not_supported"), request)
+        message = f"{error.detail}: {request.method} {path}"
+        return error_response(ApiError(error.status_code, message, reason=error.detail), request)
 
     return app

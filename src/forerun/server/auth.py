@@ -6,10 +6,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from forerun.errors import InputError
-from forerun.server.errors import ApiError
+from forerun.server.errors import ApiError, foreign_page
 
 KEYS_VARIABLE = "FORERUN_API_KEYS"
-_LOCAL_PAGE = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
 
 def tenant_of(key: str) -> str:
@@ -25,14 +24,15 @@ def tenants_of(keys: Iterable[str]) -> frozenset[str]:
     return frozenset(map(tenant_of, every))
 
 
-def authenticate(headers: Mapping[str, str], tenants: Collection[str]) -> str | None:
+def authenticate(headers: Mapping[str, str], tenants: Collection[str], origins: re.Pattern[str]) -> str | None:
     """Whose request it is. With no keys, all are one user's."""
     if not tenants:
         # Any web page can make a browser post to loopback.
-        if (origin := headers.get("origin")) and not _LOCAL_PAGE.fullmatch(origin):
-            raise ApiError(403, "a server without --api-key takes no requests from other sites' pages")
+        if (origin := headers.get("origin")) and not origins.fullmatch(origin):
+            raise foreign_page()
         return None
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or (tenant := tenant_of(key.strip())) not in tenants:
-        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-    return tenant
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    for key in bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""):
+        if (tenant := tenant_of(key.strip())) in tenants:
+            return tenant
+    raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -12,7 +12,17 @@ from forerun.chat.request import GenerationRequest
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
+    from forerun.text.tokenizer import Tokenizer
+
 Json = dict[str, Any]
+
+
+class Stored(NamedTuple):
+    """A response that a later request may name. Both parts are JSON."""
+
+    call_id: str
+    response: bytes
+    items: bytes  # of its conversation, its own output included
 
 
 @dataclass(frozen=True)
@@ -22,9 +32,15 @@ class Call:
     parse: "Callable[[Call], Parsed]"  # its protocol's; a module's function, as it may run in another process
     body: bytes
     tenant: str | None
+    stored: Mapping[str, Stored] = field(default_factory=dict)  # what the body may name, by its call's id
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
     spare_seed: int = field(default_factory=lambda: secrets.randbits(62))
+
+    @property
+    def size(self) -> int:
+        """The bytes that parsing it may read."""
+        return len(self.body) + sum(len(one.response) + len(one.items) for one in self.stored.values())
 
 
 class Chunk(NamedTuple):
@@ -32,39 +48,74 @@ class Chunk(NamedTuple):
     data: Json
 
 
+class Unused(NamedTuple):
+    names: Sequence[str]  # of the request's fields that change nothing here
+
+
+# An answer yields Unused first. Then come a stream's chunks, or one whole body. Stored comes before their end.
+Part = Unused | Stored | list[Chunk] | bytes
+
+
 class ReplyContext(NamedTuple):
     call_id: str
     created: int
     model: str
-    prompt_tokens: Sequence[int]  # for each choice
-    prompt_text: Callable[[int], str]  # of a choice, if its prompt is raw
+    prompts: Sequence[Sequence[int]]  # one for each choice
+    prompt_text: Callable[[int], str]  # of a choice
     bytes_of: Callable[[int], bytes]  # of a token
+    tokenizer: "Tokenizer"
 
 
 class Reply(Protocol):
     """Either `whole` is called, or `opening` and then `chunks`."""
 
+    stored: Stored | None = None  # once the answer has ended
+
     def opening(self) -> list[Chunk]: ...
 
     def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]: ...
 
-    def whole(self, events: Sequence[Token | Finished]) -> Json: ...
+    def whole(self, events: Sequence[Token | Finished]) -> Json | list[Json]: ...
+
+
+class Generate(NamedTuple):
+    streams: bool
+    new_reply: Callable[[ReplyContext], Reply]
+
+
+class Inspect(NamedTuple):
+    """The reply needs the prompts and the tokenizer, and no pass of the model."""
+
+    reply: Callable[[ReplyContext], Json]
 
 
 class Parsed(NamedTuple):
     request: GenerationRequest
-    streams: bool
-    new_reply: Callable[[ReplyContext], Reply]
-    conversation: str | None  # the client's name for it, if it gave one
+    plan: Generate | Inspect
+    unused: Sequence[str]
+    conversation: str | None = None  # the client's name for it, if it gave one
+
+
+class About(NamedTuple):
+    name: str
+    created: int
+    max_context: int
+    max_batch: int
+    architecture: str
+    file_format: str
+    bytes: int  # of its files
+    template: str
+    thinks: bool
+    infills: bool
 
 
 class Answering(Protocol):
     """What the routes stand in front of: one engine, or a cluster."""
 
-    async def describe(self) -> Json:
-        """The model, as /v1/models lists it. Raises an ApiError if nothing can answer."""
+    async def describe(self) -> About:
+        """Raises an ApiError if nothing can answer."""
 
     async def metrics(self) -> "list[Metric]": ...
 
-    def answer(self, call: Call) -> AsyncGenerator[list[Chunk] | bytes, None]:
-        """A stream's chunks, or one whole reply. Raises an ApiError, first if it can. Closing it stops the work."""
+    def answer(self, call: Call) -> AsyncGenerator[Part, None]:
+        """Raises an ApiError, first if it can. Closing it stops the work."""

@@ -12,7 +12,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from forerun.server.call import Call, Chunk
+from forerun.server.call import About, Call, Chunk, Part
 from forerun.server.errors import ApiError, queue_is_full
 from forerun.server.isolation import SMALL_BODY_BYTES, Workers
 from forerun.server.prepare import conversation_of
@@ -21,12 +21,17 @@ _ATTEMPTS = 4
 _CONTROL_SECONDS = 5
 
 
+def _mark(chunk: Chunk) -> int:
+    """Of what it says. Timings differ between replicas, but come only with a choice's last chunk."""
+    return hash(json.dumps(chunk.data.get("choices", chunk.data)))
+
+
 class Gateway:
     def __init__(self, replicas: DeploymentHandle[Any], max_queue: int) -> None:
         self._replicas, self._max_queue, self._workers = replicas, max_queue, Workers()
 
-    async def describe(self) -> dict[str, Any]:
-        return dict(next(iter(await self._ask_all("describe"))))
+    async def describe(self) -> About:
+        return About(*(await self._ask_all("describe"))[0])
 
     async def metrics(self) -> list[Metric]:
         merged: dict[str, Metric] = {}
@@ -36,7 +41,7 @@ class Gateway:
                 family.samples += [one._replace(labels=one.labels | {"replica": replica}) for one in metric.samples]
         return list(merged.values())
 
-    async def answer(self, call: Call) -> AsyncGenerator[list[Chunk] | bytes, None]:
+    async def answer(self, call: Call) -> AsyncGenerator[Part, None]:
         """If a replica dies, another gives the same answer, and what the client already has is left out."""
         handle = self._replicas.options(method_name="answer", stream=True, session_id=await self._conversation(call))
         sent: dict[tuple[int | None, int], int] = {}  # a choice and a place in it -> that chunk's hash
@@ -47,13 +52,15 @@ class Gateway:
                 async for chunks in response:
                     if isinstance(chunks, ApiError):
                         raise chunks
-                    if isinstance(chunks, bytes):
+                    if not isinstance(chunks, list):
                         yield chunks
-                        return
+                        if isinstance(chunks, bytes):
+                            return
+                        continue
                     fresh = []
                     for chunk in chunks:
                         places[chunk.choice] += 1
-                        place, mark = (chunk.choice, places[chunk.choice]), hash(json.dumps(chunk.data["choices"]))
+                        place, mark = (chunk.choice, places[chunk.choice]), _mark(chunk)
                         if place not in sent:
                             sent[place] = mark
                             fresh.append(chunk)
@@ -72,7 +79,7 @@ class Gateway:
         raise ApiError(503, f"{_ATTEMPTS} replicas in a row were lost")
 
     async def _conversation(self, call: Call) -> str:
-        if len(call.body) <= SMALL_BODY_BYTES:
+        if call.size <= SMALL_BODY_BYTES:
             return conversation_of(call)
         async with self._workers.reserved(call.tenant):
             return await self._workers.run(partial(conversation_of, call))

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import logging
+import re
 import signal
 import socket
 import warnings
@@ -58,7 +59,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(config: ServerConfig, host: str, port: int, tenants: Collection[str]) -> None:
+def run(config: ServerConfig, host: str, port: int, tenants: Collection[str], origins: re.Pattern[str]) -> None:
     log = logging.getLogger("forerun")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
@@ -70,7 +71,7 @@ def run(config: ServerConfig, host: str, port: int, tenants: Collection[str]) ->
                 f"anyone who reaches {address} can use the model, and probe what it has learned; see --api-key",
                 stacklevel=1,
             )
-        app, drain = create_app(service, tenants), config.drain_seconds
+        app, drain = create_app(service, tenants, origins), config.drain_seconds
         server = uvicorn.Server(
             uvicorn.Config(
                 app, http=_Connection, log_level="warning", access_log=False, timeout_graceful_shutdown=drain

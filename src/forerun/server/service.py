@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,13 +17,14 @@ from prometheus_client import Metric
 
 from forerun import _native
 from forerun.chat.events import Aborted, Event, Finished, Token
+from forerun.chat.render import ChatText
 from forerun.config import ServerConfig
 from forerun.errors import ContextError, ForerunError, InputError, ModelLostError
 from forerun.runtime.build import Builder, default_cache_gb
 from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
-from forerun.server.call import Call, Chunk, Json, Reply, ReplyContext
-from forerun.server.errors import ApiError, failure, queue_is_full
+from forerun.server.call import About, Call, Inspect, Part, ReplyContext, Unused
+from forerun.server.errors import ApiError, failure, queue_is_full, refusal
 from forerun.server.isolation import SMALL_BODY_BYTES, STACK_BYTES, Workers, to_the_end
 from forerun.server.metrics import Metrics
 from forerun.server.prepare import Prepared, prepare, prepare_small
@@ -53,47 +54,63 @@ class Service:
         self._metrics, self._workers = Metrics(scheduler), Workers()
         self._load = Counter[str | None]()  # each tenant's answers, from their arrival to their end
         self._model_lost = False
-        self._started = int(time.time())
+        architecture, file_format, size = model.checkpoint.summary
+        self._about = About(
+            name=config.alias or model.public_name,
+            created=int(time.time()),
+            max_context=runner.max_context,
+            max_batch=config.max_batch,
+            architecture=architecture,
+            file_format=file_format,
+            bytes=size,
+            template=model.template.source or "",
+            thinks=bool(model.renderer.thought),
+            infills=bool(model.renderer.infill),
+        )
 
-    async def describe(self) -> Json:
+    async def describe(self) -> About:
         self._check_alive()
-        about = {"id": self._model.public_name, "object": "model", "created": self._started, "owned_by": "forerun"}
-        return about | {"max_model_len": self._runner.max_context}
+        return self._about
 
     async def metrics(self) -> list[Metric]:
         return list(self._metrics.registry.collect())
 
-    async def answer(self, call: Call) -> AsyncGenerator[list[Chunk] | bytes, None]:
+    async def answer(self, call: Call) -> AsyncGenerator[Part, None]:
         arrived = time.monotonic()
         self._check_alive()
         self._reserve(call.tenant, 1)
         try:
-            streams, jobs, reply = await self._prepare(call)
+            prepared, jobs, context = await self._prepare(call)
         except ContextError as error:
             name, tokens, room = error.args
             cause = "the model's context" if room == self._model.backend.max_context else "the server's --cache-gb"
             message = f"the {name} has {tokens} tokens, and {cause} holds {room} with the answer"
             raise ApiError(400, message, code="context_length_exceeded") from None
         except ForerunError as error:  # a template that fails has most likely met messages that it was not written for
-            raise ApiError(400, str(error)) from None
+            raise refusal(error) from None
         finally:
             self._load -= Counter([call.tenant])
+        yield Unused(prepared.unused)
+        if isinstance(plan := prepared.plan, Inspect):
+            yield await _encoded(partial(plan.reply, context))
+            return
         self._reserve(call.tenant, len(jobs))
-        batches, unfinished = self._submit(jobs, call.tenant, streams, arrived), len(jobs)
+        batches, unfinished = self._submit(jobs, call.tenant, plan.streams, arrived), len(jobs)
         try:
-            gathered: list[Token | Finished] = []
-            if streams:
+            reply, gathered = plan.new_reply(context), list[Token | Finished]()
+            if plan.streams:
                 yield reply.opening()
             while unfinished:
                 events = _sound(await batches.get())
                 unfinished -= sum(isinstance(event, Finished) for event in events)
-                if streams:
-                    yield reply.chunks(events)
-                else:
+                if not plan.streams:
                     gathered += events
-            if not streams:  # unlike `dumps`, this lets other threads run, and a reply can be many megabytes
-                encode = json.JSONEncoder().iterencode
-                yield await asyncio.to_thread(lambda: "".join(encode(reply.whole(gathered))).encode())
+                elif unfinished:
+                    yield reply.chunks(events)
+            last = reply.chunks(events) if plan.streams else await _encoded(partial(reply.whole, gathered))
+            if reply.stored:
+                yield reply.stored
+            yield last
         finally:
             self._runner.cancel(jobs)
 
@@ -113,29 +130,38 @@ class Service:
             raise queue_is_full(self._config.max_queue)
         load[tenant] += answers
 
-    async def _prepare(self, call: Call) -> tuple[bool, list[Job], Reply]:
+    async def _prepare(self, call: Call) -> tuple[Prepared, list[Job], ReplyContext]:
         renderer = self._model.renderer
-        if len(call.body) <= SMALL_BODY_BYTES and (small := await asyncio.to_thread(prepare_small, call, renderer)):
+        if call.size <= SMALL_BODY_BYTES and (small := await asyncio.to_thread(prepare_small, call, renderer)):
             return await asyncio.to_thread(self._jobs, call, small)
         async with self._workers.reserved(call.tenant):
             prepared = await self._workers.run(partial(prepare, call, renderer))
             return await to_the_end(asyncio.to_thread(self._jobs, call, prepared))
 
-    def _jobs(self, call: Call, prepared: Prepared) -> tuple[bool, list[Job], Reply]:
+    def _jobs(self, call: Call, prepared: Prepared) -> tuple[Prepared, list[Job], ReplyContext]:
         model, request = self._model, prepared.request
-        jobs = self._maker.jobs(request, call.tenant)
+        if self._config.strict and prepared.unused:
+            name = prepared.unused[0][:200]
+            raise ApiError(400, f"the field {name} is not supported", name, "unsupported_parameter")
+        if isinstance(prepared.plan, Inspect):
+            jobs, prompts = [], list(map(model.tokenize, request.prompts))
+        else:
+            jobs = self._maker.jobs(request, call.tenant)
+            prompts = [job.request.tokens.copy() for job in jobs]
         if request.config.logprobs is not None:
             _ = model.vocabulary  # refuses a tokenizer whose tokens' bytes are unknown
 
         def prompt_text(choice: int) -> str:
             prompt = request.prompts[choice // request.n]
-            return model.tokenizer.core.decode(prompt) if isinstance(prompt, list) else str(prompt)
+            if isinstance(prompt, ChatText):
+                return model.tokenizer.special.without_aliases(prompt.text)
+            return model.tokenizer.core.decode(prompt) if isinstance(prompt, list) else prompt
 
-        lengths = [job.request.prompt_length for job in jobs]
-        context = ReplyContext(
-            call.id, call.created, model.public_name, lengths, prompt_text, lambda id: model.vocabulary.bytes_of(id)
-        )
-        return prepared.streams, jobs, prepared.new_reply(context)
+        def bytes_of(token: int) -> bytes:
+            return model.vocabulary.bytes_of(token)
+
+        context = ReplyContext(call.id, call.created, self._about.name, prompts, prompt_text, bytes_of, model.tokenizer)
+        return prepared, jobs, context
 
     def _submit(self, jobs: list[Job], tenant: str | None, streams: bool, arrived: float) -> asyncio.Queue[list[Event]]:
         """The runner never waits for a client: it only leaves the events in this queue."""
@@ -165,6 +191,11 @@ class Service:
 
         self._runner.submit(jobs, sink)
         return batches
+
+
+async def _encoded(make: Callable[[], object]) -> bytes:
+    """Unlike `dumps`, this lets other threads run, and a reply can be many megabytes."""
+    return await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(make())).encode())
 
 
 def _sound(events: Sequence[Event]) -> list[Token | Finished]:

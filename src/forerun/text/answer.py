@@ -1,24 +1,41 @@
 """An answer's text as its tokens arrive, cut at the first stop string."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from tokenizers.decoders import DecodeStream
 
 from forerun.text.tokenizer import Tokenizer
 
 
+class Reader(Protocol):
+    """It keeps for itself what is not the answer's own text, such as a thought. No stop string applies to that."""
+
+    def feed(self, token: int, text: str) -> str: ...
+
+    def finish(self, text: str) -> str: ...
+
+
 class AnswerText:
     """Releases text only once it is whole characters, and cannot be the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], follows: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], follows: Sequence[int] = (), reader: Reader | None = None
+    ) -> None:
         """`follows` is the text that the answer continues: some tokenizers drop a text's first space."""
         self.pieces: list[str] = []  # what has been released for each token, possibly nothing
+        self.rest = ""  # what the reader had held back at the end
         self._tokenizer = tokenizer.core
-        self._stops = stops
+        self._stops, self._reader = stops, reader
         self._stream = self._stream_after(list(follows[-8:]))
         self._undecoded: list[int] = []
         self._held: list[str] = []  # one for each token whose text is not wholly released
-        self.stopped = False
+        self.stopped: str | None = None  # by this string
+
+    @property
+    def in_character(self) -> bool:
+        """Whether the last token ends inside a character."""
+        return bool(self._undecoded)
 
     def push(self, token: int) -> bool:
         """Takes the next token, and tells whether it completes a stop string."""
@@ -27,16 +44,22 @@ class AnswerText:
         except Exception:  # nothing narrower is raised when a stray byte spoils bytes that were already released
             text = self._tokenizer.decode([*self._undecoded, token], skip_special_tokens=True)
             self._stream = self._stream_after([token])
-        self._undecoded = [] if text else [*self._undecoded, token]
-        self._held.append(text or "")
+        silent = not text and not self._tokenizer.decode([*self._undecoded, token])  # as a control token is
+        self._undecoded = [] if text or silent else [*self._undecoded, token]
+        self._held.append(self._reader.feed(token, text or "") if self._reader else text or "")
         self._release(final=False)
-        return self.stopped
+        return bool(self.stopped)
 
     def finish(self) -> None:
-        if self._undecoded and not self.stopped:  # the answer ends inside a character
-            self._held[-1] += self._tokenizer.decode(self._undecoded, skip_special_tokens=True)
-            self._undecoded = []
+        text = "" if self.stopped else self._tokenizer.decode(self._undecoded)  # it may end inside a character
+        self._undecoded = []
+        if self._reader:
+            self._held.append(self._reader.finish(text))
+        elif text:
+            self._held[-1] += text
         self._release(final=True)
+        if self._reader:
+            self.rest = self.pieces.pop()
 
     def _stream_after(self, tokens: list[int]) -> DecodeStream:
         stream = DecodeStream(skip_special_tokens=True)
@@ -47,8 +70,10 @@ class AnswerText:
 
     def _release(self, *, final: bool) -> None:
         held = "".join(self._held)
-        if found := [start for stop in self._stops if (start := held.find(stop)) >= 0]:
-            self.stopped, safe = True, min(found)
+        if self.stopped:
+            safe = 0
+        elif found := [(start, stop) for stop in self._stops if (start := held.find(stop)) >= 0]:
+            safe, self.stopped = min(found)
         elif final or not self._stops:
             safe = len(held)
         else:

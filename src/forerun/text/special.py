@@ -42,6 +42,10 @@ class SpecialTokens:
     def alias(self, token: str) -> str:
         return f"<{self.secret}:{self.ids[token]}>"
 
+    def without_aliases(self, text: str) -> str:
+        names = {str(number): token for token, number in self.ids.items()}
+        return re.sub(f"<{self.secret}:(\\d+)>", lambda found: names[found[1]], text)
+
 
 def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
     def renamed(token: str) -> str:

@@ -1,16 +1,21 @@
-"""OpenAI's replies, whole or in chunks. A stream has a chunk for each token with something to show."""
+"""The replies of OpenAI's Chat Completions and Completions. A stream has a chunk for each token that shows."""
 
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+
+from tokenizers.decoders import DecodeStream
 
 from forerun.chat.events import Finished, Token
+from forerun.chat.scanner import CallPiece
+from forerun.core.sampling import Logprobs
 from forerun.core.tree import Source
-from forerun.server.call import Chunk, Json, ReplyContext
-
-_PADDED_TO = 32  # bytes, so that an encrypted chunk's size does not tell its token's
+from forerun.server.call import Chunk, Json, Reply, ReplyContext
+from forerun.server.protocols.figures import logprob_entries, timings, token_name
+from forerun.server.protocols.wire import PADDED_TO
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,14 +27,14 @@ class ReplyOptions:
     include_obfuscation: bool
 
 
-class _OpenAIReply(ABC):
+class _OpenAIReply(Reply, ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
 
     def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
         self._options, self._context = options, context
-        self._choices = range(len(context.prompt_tokens))
+        self._choices = range(len(context.prompts))
         self._shown = Counter[int]()  # tokens of each choice
         self._ends: dict[int, Finished] = {}
 
@@ -71,9 +76,6 @@ class _OpenAIReply(ABC):
         choices = [{"index": choice} | self._whole(tokens[choice], self._ends[choice]) for choice in self._choices]
         return self._envelope(self.whole_kind, choices) | self._counts()
 
-    def _name(self, token: int) -> str:
-        return self._context.bytes_of(token).decode(errors="backslashreplace")
-
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         context = self._context
         about = {"id": f"{self.id_prefix}-{context.call_id}", "object": kind, "created": context.created}
@@ -83,39 +85,26 @@ class _OpenAIReply(ABC):
         options = self._options
         data = self._envelope(self.chunk_kind, [{"index": choice, "logprobs": None, "finish_reason": None} | part])
         if options.continuous_usage_stats:
-            data["usage"] = _usage(self._context.prompt_tokens[choice], self._shown[choice])
+            data["usage"] = _usage(len(self._context.prompts[choice]), self._shown[choice])
         elif options.include_usage:
             data["usage"] = None
         if options.include_obfuscation:
-            data["obfuscation"] = "." * (-len(json.dumps(data)) % _PADDED_TO)
+            data["obfuscation"] = "." * (-len(json.dumps(data)) % PADDED_TO)
         return Chunk(choice, data)
 
     def _counts(self) -> Json:
-        """`timings` has llama-server's names."""
         ends = [self._ends[choice] for choice in self._choices]
-        answers = [end.output.stats for end in ends]
-        prompts = answers[:: self._options.n]
-        prompt, cached = sum(stats.prompt_tokens for stats in prompts), sum(stats.cached_tokens for stats in prompts)
-        sources = Counter(source for end in ends for source in end.sources)
-        usage = _usage(prompt, sources.total()) | {
-            "prompt_tokens_details": {"cached_tokens": cached},
+        figures = timings(ends, self._options.n)
+        accepted = sum(end.sources.count(Source.PREDICTED) for end in ends)
+        usage = _usage(figures["cache_n"] + figures["prompt_n"], figures["predicted_n"]) | {
+            "prompt_tokens_details": {"cached_tokens": figures["cache_n"]},
             "completion_tokens_details": {
-                "accepted_prediction_tokens": sources[Source.PREDICTED],
-                "rejected_prediction_tokens": sum(end.drafted_predictions for end in ends) - sources[Source.PREDICTED],
+                "reasoning_tokens": sum(end.output.reasoning_tokens for end in ends),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": sum(end.drafted_predictions for end in ends) - accepted,
             },
         }
-        timings = {
-            "cache_n": cached,
-            "prompt_n": prompt - cached,
-            "prompt_ms": 1000 * max(stats.prefill_seconds for stats in prompts),
-            "predicted_n": sources.total(),
-            "predicted_ms": 1000 * max(stats.decode_seconds for stats in answers),
-            "predicted_per_second": sum(stats.tokens_per_second for stats in answers),
-            "draft_n": sum(stats.drafted_tokens for stats in answers),
-            "draft_n_accepted": sources.total() - sources[Source.MODEL],
-            "steps": sum(stats.steps for stats in answers),
-        }
-        return {"usage": usage, "timings": timings}
+        return {"usage": usage, "timings": figures}
 
 
 def _usage(prompt: int, completion: int) -> Json:
@@ -125,53 +114,53 @@ def _usage(prompt: int, completion: int) -> Json:
 class ChatReply(_OpenAIReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
+    def __init__(self, options: ReplyOptions, context: ReplyContext, *, functions: bool) -> None:
+        """With `functions`, a call has the form that came before tools."""
         super().__init__(options, context)
-        self._called = Counter[int]()  # tools, by each choice
+        self._functions = functions
 
     def _opening(self, choice: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _token(self, token: Token) -> Json | None:
-        calls = [{"index": index} | call for index, call in self._calls(token)]
-        delta = {name: value for name, value in [("content", token.text), ("tool_calls", calls)] if value}
+        delta = self._delta(token)
         return {"delta": delta, "logprobs": self._logprobs([token])} if delta or self._options.logprobs else None
 
     def _closing(self, end: Finished) -> Json:
-        return {"delta": {"content": end.text} if end.text else {}, "finish_reason": self._finish_reason(end)}
+        return {"delta": self._delta(end), "finish_reason": self._finish_reason(end)}
 
     def _whole(self, tokens: list[Token], end: Finished) -> Json:
-        content = "".join(token.text for token in tokens) + end.text
-        calls = [call for token in tokens for _, call in self._calls(token)]
-        message = {"content": content or None, "tool_calls": calls} if calls else {"content": content}
+        """A call that was cut off is not JSON, so it comes as content."""
+        calls = [self._call(end.choice, CallPiece(index, *call)) for index, call in enumerate(end.tool_calls)]
+        content = end.output.text + end.cut_off
+        message = {"role": "assistant", "content": content or None if calls else content}
         return {
-            "message": {"role": "assistant"} | message,
+            "message": message | self._beside_content(end.output.reasoning, calls),
             "logprobs": self._logprobs(tokens),
             "finish_reason": self._finish_reason(end),
         }
 
-    def _finish_reason(self, end: Finished) -> str:
-        reason = end.output.finish_reason
-        return "tool_calls" if self._called[end.choice] and reason == "stop" else reason
+    def _delta(self, event: Token | Finished) -> Json:
+        calls = [{"index": piece.call} | self._call(event.choice, piece) for piece in event.calls]
+        return ({"content": event.text} if event.text else {}) | self._beside_content(event.thought, calls)
 
-    def _calls(self, token: Token) -> list[tuple[int, Json]]:
-        first, prefix = self._called[token.choice], f"call_{self._context.call_id}_{token.choice}"
-        self._called[token.choice] += len(token.tool_calls)
-        return [
-            (index, {"id": f"{prefix}_{index}", "type": "function", "function": call._asdict()})
-            for index, call in enumerate(token.tool_calls, first)
-        ]
+    def _beside_content(self, thought: str, calls: list[Json]) -> Json:
+        called = {"function_call": calls[0]["function"]} if calls and self._functions else {"tool_calls": calls}
+        return {name: value for name, value in ({"reasoning_content": thought} | called).items() if value}
+
+    def _finish_reason(self, end: Finished) -> str:
+        if end.tool_calls and end.output.finish_reason == "stop":
+            return "function_call" if self._functions else "tool_calls"
+        return end.output.finish_reason
+
+    def _call(self, choice: int, piece: CallPiece) -> Json:
+        if not piece.name:
+            return {"function": {"arguments": piece.arguments}}
+        function = {"name": piece.name, "arguments": piece.arguments}
+        return {"id": f"call_{self._context.call_id}_{choice}_{piece.call}", "type": "function", "function": function}
 
     def _logprobs(self, tokens: list[Token]) -> Json | None:
-        def entry(token: int, logprob: float) -> Json:
-            return {"token": self._name(token), "logprob": logprob, "bytes": list(self._context.bytes_of(token))}
-
-        content = [
-            entry(token.id, scores.logprob) | {"top_logprobs": [entry(*other) for other in scores.top.items()]}
-            for token in tokens
-            if (scores := token.logprobs)
-        ]
-        return {"content": content, "refusal": None} if self._options.logprobs else None
+        return {"content": logprob_entries(tokens, self._context), "refusal": None} if self._options.logprobs else None
 
 
 class CompletionReply(_OpenAIReply):
@@ -181,31 +170,46 @@ class CompletionReply(_OpenAIReply):
         super().__init__(options, context)
         prompts = [context.prompt_text(choice) if echo or options.logprobs else "" for choice in self._choices]
         self._echoed, self._offsets = [prompt * echo for prompt in prompts], list(map(len, prompts))
+        self._scores_prompt = echo and options.logprobs  # a stream then has it all in its last chunk
 
     def _opening(self, choice: int) -> Json:
-        return {"text": self._echoed[choice]}
+        return {"text": "" if self._scores_prompt else self._echoed[choice]}
 
     def _token(self, token: Token) -> Json | None:
-        shows = token.text or self._options.logprobs
+        shows = (token.text or self._options.logprobs) and not self._scores_prompt
         return {"text": token.text, "logprobs": self._logprobs([token])} if shows else None
 
     def _closing(self, end: Finished) -> Json:
-        return {"text": "", "finish_reason": end.output.finish_reason}
+        return self._whole([], end) if self._scores_prompt else {"text": "", "finish_reason": end.output.finish_reason}
 
     def _whole(self, tokens: list[Token], end: Finished) -> Json:
+        logprobs = self._all_logprobs(end) if self._scores_prompt else self._logprobs(tokens)
         text = self._echoed[end.choice] + end.output.text
-        return {"text": text, "logprobs": self._logprobs(tokens), "finish_reason": end.output.finish_reason}
+        return {"text": text, "logprobs": logprobs, "finish_reason": end.output.finish_reason}
 
     def _logprobs(self, tokens: list[Token]) -> Json | None:
         if not self._options.logprobs:
             return None
-        offsets, scores = [], [token.logprobs for token in tokens if token.logprobs]
+        offsets = []
         for token in tokens:
             offsets.append(self._offsets[token.choice])
             self._offsets[token.choice] += len(token.text)
+        return self._columns([token.id for token in tokens], [token.logprobs for token in tokens], offsets)
+
+    def _all_logprobs(self, end: Finished) -> Json:
+        """With the end token too: evaluations drop the last entry, taking it for the answer's."""
+        tokens = [*self._context.prompts[end.choice], *end.output.token_ids]
+        stream, core = DecodeStream(skip_special_tokens=True), self._context.tokenizer.core
+        offsets = accumulate((len(stream.step(core, token) or "") for token in tokens[:-1]), initial=0)
+        return self._columns(tokens, [None, *end.prompt_logprobs, *(end.output.logprobs or ())], list(offsets))
+
+    def _columns(self, tokens: Sequence[int], scores: Sequence[Logprobs | None], offsets: list[int]) -> Json:
+        def by_name(top: dict[int, float]) -> Json:
+            return {token_name(token, self._context): logprob for token, logprob in top.items()}
+
         return {
-            "tokens": [self._name(token.id) for token in tokens],
-            "token_logprobs": [one.logprob for one in scores],
-            "top_logprobs": [{self._name(token): logprob for token, logprob in one.top.items()} for one in scores],
+            "tokens": [token_name(token, self._context) for token in tokens],
+            "token_logprobs": [one and one.logprob for one in scores],
+            "top_logprobs": [one and by_name(one.top) for one in scores],
             "text_offset": offsets,
         }

@@ -1,0 +1,234 @@
+"""The values of a JSON schema as rules of a grammar.
+
+llguidance's own translation takes an object's properties only in their declared order, so a model that writes a later
+one first can never give an earlier one. Objects and the arrays around them are therefore written here, and it gets
+the rest.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from forerun.chat.request import Schema, Tool
+from forerun.chat.rules import ANY_TEXT, Rules, one_of, quoted
+from forerun.chat.schema import (
+    KEYWORDS,
+    OF_ANY_TYPE,
+    OF_TYPE,
+    alternatives,
+    branches,
+    check_depth,
+    containers,
+    keywords,
+    values_of,
+)
+
+# Free white space lets a model ramble, and leaves the grammar nothing to force.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BITS = 64  # of a rule's parameter, which holds the properties written so far
+_WRITTEN = {"object": {"properties", "required", "additionalProperties"}, "array": {"items", "minItems", "maxItems"}}
+_UNENFORCEABLE = {"propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
+_UNENFORCEABLE |= {"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "not", "if"}
+
+
+class Member(NamedTuple):
+    rule: str  # of a name and its value
+    required: bool
+
+
+def _json_rule(schema: Schema, *, lenient: bool = False) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _STYLE | {"lenient": lenient, "coerce_one_of": lenient}})
+
+
+@lru_cache(1024)
+def _fault(lark: str) -> str:
+    from llguidance import LLMatcher  # slow to import
+
+    return LLMatcher.validate_grammar(lark).partition("\n")[0]
+
+
+def answer_rule(rules: Rules, schema: Schema, *, strict: bool) -> str:
+    """For a whole answer. Its required properties keep their order, since a later one may build on an earlier."""
+    values = Values(rules, schema, strict=strict, of_tool=False)
+    objects = [node for node in containers(schema) if isinstance(node, dict) and _properties(node)]
+    if strict and all(len(_properties(node)) == 1 or _properties(node).keys() <= _required(node) for node in objects):
+        return rules.rule(_json_rule(schema))
+    return values.rule(schema)
+
+
+def _properties(node: Schema) -> dict[str, Any]:
+    return found if isinstance(found := node.get("properties"), dict) else {}
+
+
+def _required(node: Schema) -> set[str]:
+    found = node.get("required")
+    return {name for name in found if isinstance(name, str)} if isinstance(found, list) else set()
+
+
+def members_of(node: Schema) -> dict[str, tuple[Any, bool]]:
+    """Each property's schema, and whether it is required."""
+    required, others = _required(node), node.get("additionalProperties", {})
+    every = _properties(node) | dict.fromkeys(sorted(required - _properties(node).keys()), others)
+    return {name: (one, name in required) for name, one in every.items() if one is not False or name in required}
+
+
+def arguments_of(tool: Tool) -> Schema:
+    """The schema of its arguments as one object. Of a choice among several, it has every property."""
+    root = tool.parameters or {}
+    first, *others = found = alternatives(root, root) or [{}]
+    if others:
+        properties = {name: one for node in found for name, one in _properties(node).items()}
+        first = {"properties": properties, "required": sorted(set.intersection(*map(_required, found)))}
+    return {"properties": {}, **first, "type": "object"}
+
+
+class Values:
+    """In JSON. A subclass spells them otherwise."""
+
+    separator = ", "
+
+    def __init__(self, rules: Rules, schema: Schema, *, strict: bool, of_tool: bool = True) -> None:
+        """Unless `strict`, what cannot be enforced is left to the model. A tool takes only the properties declared."""
+        check_depth(schema)
+        self.rules, self.schema, self._strict, self._of_tool = rules, schema, strict, of_tool
+        self._names: dict[int, tuple[Any, str]] = {}  # with the node, so that its id stays its own
+        self._waiting: list[tuple[Any, str]] = []
+        self._defining = False
+
+    @classmethod
+    def arguments(cls, rules: Rules, tool: Tool) -> str:
+        root = tool.parameters or {}
+        values, found = cls(rules, root, strict=tool.strict), alternatives(root, root)
+        if len(found) > 1 and all(node.get("type") == "object" for node in found):
+            return values.rule(root)
+        return values.rule(arguments_of(tool))
+
+    def rule(self, node: Any) -> str:
+        """Inner nodes wait their turn, since a schema may be deeper than Python's stack."""
+        if id(node) not in self._names:
+            self._names[id(node)] = node, self.rules.new_name("value")
+            self._waiting.append(self._names[id(node)])
+        if not self._defining:
+            self._defining = True
+            while self._waiting:
+                waiting, name = self._waiting.pop()
+                self.rules.define(name, self._body(waiting))
+            self._defining = False
+        return self._names[id(node)][1]
+
+    def name(self, name: str) -> str:
+        return quoted(json.dumps(name, ensure_ascii=False) + ": ")
+
+    def other_name(self, taken: Sequence[str]) -> str:
+        others = f" & ~{one_of(list(map(self.name, taken)))}" if taken else ""
+        return self.rules.lexeme(r'/"[^"\\\x00-\x1f\x7f]*": /' + others)
+
+    def writes(self, node: Schema, kind: str) -> bool:
+        """Whether an object or an array is written here, or is a leaf."""
+        unwritten = keywords(node) & (OF_TYPE[kind] | OF_ANY_TYPE) - _WRITTEN[kind]
+        if unwritten - (set() if self._strict else _UNENFORCEABLE):
+            return False
+        if kind == "object":
+            return isinstance(node.get("properties"), dict) and isinstance(node.get("required", []), list)
+        bounds = node.get("minItems", 0), node.get("maxItems", 2**31)
+        return isinstance(node.get("items"), dict) and set(map(type, bounds)) == {int} and 0 <= bounds[0] < bounds[1]
+
+    def leaf(self, node: Any) -> str:
+        node = {"allOf": [node]} if not isinstance(node, dict) else node
+        schema = {name: value for name, value in node.items() if name in KEYWORDS}
+        if '"$ref"' in json.dumps(schema):
+            whole = json.dumps(schema | {"$defs": {"root": self.schema}})
+            schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        rule = _json_rule(schema)
+        if not self._strict and (fault := _fault(f"start: {rule}")) and "Unsatisfiable" not in fault:
+            rule = _json_rule(schema, lenient=True)
+            if _fault(f"start: {rule}"):
+                rule = _json_rule({name: node[name] for name in node.keys() & {"type"}})
+                self.rules.unenforced |= keywords(node) - {"type"}
+            else:
+                self.rules.unenforced |= KEYWORDS.intersection(re.findall(r"\w+", fault))
+        return self.rules.rule(rule)
+
+    def raw_string(self, node: Schema, end: str) -> str:
+        """A string with no escapes, and the marker that ends it."""
+        rules = self.rules
+        if (listed := values_of(node)) is not None:
+            return one_of([rules.literal(end) if not one else self._raw_constant(one, end) for one in listed])
+        patterns, rules.unenforced = [], rules.unenforced | keywords(node) & (OF_ANY_TYPE | {"format"})
+        least, most = node.get("minLength", 0), node.get("maxLength", "")
+        if (least or most != "") and isinstance(least, int) and (most == "" or isinstance(most, int)):
+            patterns.append(f"/(?s:.{{{least},{most}}})/")
+        if isinstance(node.get("pattern"), str):
+            if pattern := _searching(node["pattern"]):
+                patterns.append(pattern)
+            else:
+                rules.unenforced.add("pattern")
+        return rules.matching_through(" & ".join(patterns), end) if patterns else rules.text_through(end)
+
+    def any_order(self, members: Sequence[Member], other: str | None, separator: str) -> str:
+        """Each at most once, and every required one. `other` may come any number of times."""
+        rules, required = self.rules, [member.rule for member in members if member.required]
+        leading, required = required[:-_BITS], required[-_BITS:]
+        every = required + [member.rule for member in members if not member.required]
+        counted, uncounted = every[:_BITS], every[_BITS:] + [other] * bool(other)
+        if not (counted or uncounted):
+            return ""
+        some, more = rules.new_name("members"), rules.new_name("members")
+        choices = [f"{rule} {more}::_" for rule in uncounted]
+        for bit, rule in enumerate(counted):
+            waits = 0 < bit < len(required) and not self._of_tool
+            condition = f"and(bit_clear({bit}), bit_set({bit - 1}))" if waits else f"bit_clear({bit})"
+            choices.append(f"{rule} {more}::set_bit({bit}) %if {condition}")
+        may_end = f" %if is_ones([0:{len(required)}])" if required else ""
+        may_go_on = "" if uncounted else f" %if not(is_ones([0:{len(counted)}]))"
+        rules.define(f"{some}::_", " | ".join(choices))
+        rules.define(f"{more}::_", f'""{may_end} | {separator} {some}::_{may_go_on}')
+        started = rules.rule(f"{some}::0x0")
+        return f" {separator} ".join([*leading, started]) + "?" * (not required)
+
+    def others_of(self, node: Schema) -> Any:
+        """The schema of an object's undeclared properties, or False."""
+        return node.get("additionalProperties", not (self._of_tool and "properties" in node))
+
+    def _raw_constant(self, text: str, end: str) -> str:
+        return self.rules.matching_through(quoted(text), end)
+
+    def _body(self, node: Any) -> str:
+        if inner := branches(self.schema, node, ("anyOf",) if self._strict else ("anyOf", "oneOf")):
+            return " | ".join(self.rule(one) for one in [one for one in inner if one is not False] or inner)
+        kind = node.get("type", "object" if "properties" in node else None) if isinstance(node, dict) else None
+        if kind not in ("object", "array") or not self.writes(node, kind):
+            return self.leaf(node)
+        self.rules.unenforced |= keywords(node) & (OF_TYPE[kind] | OF_ANY_TYPE) - _WRITTEN[kind]
+        return self._object(node) if kind == "object" else self._array(node)
+
+    def _object(self, node: Schema) -> str:
+        declared = members_of(node)
+        members = [Member(f"{self.name(name)} {self.rule(one)}", needed) for name, (one, needed) in declared.items()]
+        other = None
+        if (others := self.others_of(node)) is not False:
+            other = f"{self.other_name([*declared, *_properties(node)])} {self.rule(others)}"
+        return f'"{{" {self.any_order(members, other, quoted(self.separator))} "}}"'
+
+    def _array(self, node: Schema) -> str:
+        items, least, most = node.get("items"), node.get("minItems", 0), node.get("maxItems")
+        if most == 0:
+            return '"[" "]"'
+        item = self.rule(items if isinstance(items, dict) else True)
+        repeats = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        further = "" if most == 1 else f"({quoted(self.separator)} {item}){repeats}"
+        return f'"[" ({item} {further}){"?" * (not least)} "]"'
+
+
+def _searching(pattern: str) -> str | None:
+    """A schema's pattern may match anywhere, unless it is anchored."""
+    from llguidance import regex_to_lark  # slow to import
+
+    if "|" in pattern and re.search(r"\$\||\|\^", pattern):
+        return None
+    starts, ends = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith("\\$")
+    inner = f"/{regex_to_lark(pattern[starts : len(pattern) - ends], 'dw')}/"
+    lexeme = f"({ANY_TEXT * (not starts)} {inner} {ANY_TEXT * (not ends)})"
+    return None if _fault(f"start: TEXT\nTEXT: {lexeme}") else lexeme

@@ -1,0 +1,65 @@
+"""The one model, as each protocol describes it."""
+
+import hashlib
+from importlib.metadata import version
+
+from forerun.server.call import About, Json
+from forerun.server.protocols.ollama_reply import timestamp
+
+_OLLAMA_VERSION = "0.12.11"  # whose API this follows. Clients compare it with the least that they need
+_NEVER = "2318-01-01T00:00:00Z"
+
+
+def model(about: About) -> Json:
+    """With the fields of both OpenAI and Anthropic, which share the route."""
+    listed = {"id": about.name, "object": "model", "created": about.created, "owned_by": "forerun"}
+    listed |= {"type": "model", "display_name": about.name, "created_at": timestamp(about.created)}
+    return listed | {"max_model_len": about.max_context}
+
+
+def models(about: About) -> Json:
+    return {"object": "list", "data": [model(about)], "has_more": False, "first_id": about.name, "last_id": about.name}
+
+
+def llama_props(about: About) -> Json:
+    return {
+        "model_alias": about.name,
+        "chat_template": about.template,
+        "total_slots": about.max_batch,
+        "default_generation_settings": {"n_ctx": about.max_context},
+        "modalities": {"vision": False, "audio": False},
+    }
+
+
+def _details(about: About) -> Json:
+    unknown = dict.fromkeys(["parent_model", "parameter_size", "quantization_level"], "")
+    return unknown | {"format": about.file_format, "family": about.architecture, "families": [about.architecture]}
+
+
+def _ollama_model(about: About) -> Json:
+    digest = hashlib.sha256(about.name.encode()).hexdigest()
+    return {"name": about.name, "model": about.name, "size": about.bytes, "digest": digest, "details": _details(about)}
+
+
+def ollama_tags(about: About) -> Json:
+    return {"models": [_ollama_model(about) | {"modified_at": timestamp(about.created)}]}
+
+
+def ollama_running(about: About) -> Json:
+    return {"models": [_ollama_model(about) | {"expires_at": _NEVER, "context_length": about.max_context}]}
+
+
+def ollama_show(about: About) -> Json:
+    capabilities = ["completion", *["tools"] * bool(about.template), *["thinking"] * about.thinks]
+    facts = {"general.architecture": about.architecture, "general.basename": about.name}
+    return {
+        "template": about.template,
+        "details": _details(about),
+        "model_info": facts | {f"{about.architecture}.context_length": about.max_context},
+        "capabilities": capabilities + ["insert"] * about.infills,
+        "modified_at": timestamp(about.created),
+    }
+
+
+def ollama_version(about: About) -> Json:
+    return {"version": _OLLAMA_VERSION, "forerun": version("forerun")}

@@ -1,0 +1,78 @@
+"""The replies of Ollama's /api/chat and /api/generate. A tool call is an object there, so it is sent once whole."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from forerun.chat.events import Finished, Token
+from forerun.server.call import Chunk, Json, Reply, ReplyContext
+from forerun.server.protocols.figures import logprob_entries
+
+
+def timestamp(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+def _part(chats: bool, context: ReplyContext, text: str = "", **others: object) -> Json:
+    others = {name: value for name, value in others.items() if value}
+    said = {"message": {"role": "assistant", "content": text} | others} if chats else {"response": text} | others
+    return {"model": context.model, "created_at": timestamp(context.created), **said, "done": False}
+
+
+def loaded(chats: bool, context: ReplyContext) -> Json:
+    return _part(chats, context) | {"done": True, "done_reason": "load"}
+
+
+class OllamaReply(Reply):
+    def __init__(self, chats: bool, context: ReplyContext) -> None:
+        self._chats, self._context = chats, context
+
+    def opening(self) -> list[Chunk]:
+        return []
+
+    def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]:
+        parts = []
+        for event in events:
+            if isinstance(event, Token):
+                if event.text or event.thought or event.logprobs:
+                    parts.append(self._part(event.text, [event], thinking=event.thought))
+                continue
+            if event.text or event.cut_off or event.thought or event.tool_calls:
+                text = event.text + event.cut_off
+                parts.append(self._part(text, [], thinking=event.thought, tool_calls=self._calls(event)))
+            parts.append(self._part("", []) | _done(event))
+        return [Chunk(0, part) for part in parts]
+
+    def whole(self, events: Sequence[Token | Finished]) -> Json:
+        end, tokens = events[-1], [event for event in events if isinstance(event, Token)]
+        assert isinstance(end, Finished)
+        text = end.output.text + end.cut_off
+        return self._part(text, tokens, thinking=end.output.reasoning, tool_calls=self._calls(end)) | _done(end)
+
+    def _part(self, text: str, tokens: list[Token], **others: object) -> Json:
+        scores = logprob_entries(tokens, self._context)
+        return _part(self._chats, self._context, text, **others) | ({"logprobs": scores} if scores else {})
+
+    def _calls(self, end: Finished) -> list[Json]:
+        return [
+            {
+                "id": f"call_{self._context.call_id}_{index}",
+                "function": {"index": index, "name": call.name, "arguments": json.loads(call.arguments)},
+            }
+            for index, call in enumerate(end.tool_calls)
+        ]
+
+
+def _done(end: Finished) -> Json:
+    stats = end.output.stats
+    prefill, decoding = int(1e9 * stats.prefill_seconds), int(1e9 * stats.decode_seconds)
+    return {
+        "done": True,
+        "done_reason": end.output.finish_reason,
+        "total_duration": prefill + decoding,
+        "load_duration": 0,
+        "prompt_eval_count": stats.prompt_tokens,
+        "prompt_eval_duration": prefill,
+        "eval_count": len(end.sources),
+        "eval_duration": decoding,
+    }

@@ -1,0 +1,128 @@
+"""The requests of Ollama's /api/chat and /api/generate."""
+
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from forerun.chat import request as chat
+from forerun.config import MAX_LOGPROBS
+from forerun.server.call import Call, Generate, Inspect, Json, Parsed
+from forerun.server.protocols.fields import MAX_MESSAGES, MAX_TOOLS, TEXT_ONLY, Fields, Items, Schema
+from forerun.server.protocols.ollama_reply import OllamaReply, loaded
+from forerun.server.protocols.options import Function, Options, earlier_call, tool_use
+
+
+class _WithoutImages(Fields):
+    images: list[Any] = []
+
+    @model_validator(mode="after")
+    def _has_none(self) -> Self:
+        if self.images:
+            raise ValueError(TEXT_ONLY)
+        return self
+
+
+class _CalledFunction(Fields):
+    harmless = frozenset(["index"])
+    name: str
+    arguments: Schema | str = {}
+
+
+class _EarlierCall(Fields):
+    harmless = frozenset(["type"])
+    id: str = ""
+    function: _CalledFunction
+
+
+class _Message(_WithoutImages):
+    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda role: str(role).lower())]
+    content: str = ""
+    thinking: str = ""
+    tool_calls: Items[_EarlierCall] = []
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+
+class _Tool(Fields):
+    harmless = frozenset(["type"])
+    function: Function
+
+
+class _Body(_WithoutImages):
+    harmless = frozenset(["model"])
+    stream: bool = True
+    format: Literal["", "json"] | Schema = ""
+    options: Options = Options()
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    def parsed(self, call: Call, prompt: chat.Prompt | None, chats: bool) -> Parsed:
+        """With no prompt, a client only asks for the model to be loaded."""
+        options, given = self.options, vars(self.options)
+        options.think = options.think if self.think is None else self.think
+        given |= {"seed": None if given["seed"] == -1 else given["seed"], "max_tokens": options.max_tokens or None}
+        schema = {"type": "object"} if self.format == "json" else self.format or None
+        logprobs, prompts = self.top_logprobs if self.logprobs else None, [] if prompt is None else [prompt]
+        request = options.request(call, prompts, logprobs, schema=schema, strict_schema=False)
+        plan = Generate(self.stream, partial(OllamaReply, chats)) if prompts else Inspect(partial(loaded, chats))
+        return Parsed(request, plan, self.unused())
+
+
+class _ChatBody(_Body):
+    messages: Items[_Message] = Field([], max_length=MAX_MESSAGES)
+    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
+
+
+class _GenerateBody(_Body):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    raw: bool = False
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if self.system and (self.raw or self.suffix):
+            raise ValueError("system needs the chat template, which raw and suffix skip")
+        return self
+
+
+def _messages(given: list[_Message]) -> list[Json]:
+    """Calls need ids, which these clients seldom send. A result answers the first open call to its tool."""
+    messages, unanswered = [], list[Json]()
+    for place, one in enumerate(given):
+        message: Json = {"role": one.role, "content": one.content}
+        if one.thinking:
+            message["reasoning_content"] = one.thinking
+        if one.tool_calls:
+            message["tool_calls"] = [
+                earlier_call(call.id or f"call_{place}_{index}", call.function.name, call.function.arguments)
+                for index, call in enumerate(one.tool_calls)
+            ]
+            unanswered = list(message["tool_calls"])
+        if one.role == "tool":
+            call = next((call for call in unanswered if one.tool_name in ("", call["function"]["name"])), None)
+            message["tool_call_id"] = one.tool_call_id or (unanswered.pop(unanswered.index(call))["id"] if call else "")
+        messages.append(message)
+    return messages
+
+
+def parse_chat(call: Call) -> Parsed:
+    body = _ChatBody.parse(call.body)
+    if not (messages := _messages(body.messages)):
+        return body.parsed(call, None, chats=True)
+    continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    prompt = chat.ChatRequest(messages, tool_use([tool.function for tool in body.tools]), continues=continues)
+    return body.parsed(call, prompt, chats=True)
+
+
+def parse_generate(call: Call) -> Parsed:
+    body = _GenerateBody.parse(call.body)
+    prompt: chat.Prompt | None = body.prompt or None
+    if body.suffix:
+        prompt = chat.Infill(body.prompt, body.suffix)
+    elif prompt and not body.raw:
+        opening = [{"role": "system", "content": body.system}] if body.system else []
+        prompt = chat.ChatRequest([*opening, {"role": "user", "content": body.prompt}])
+    return body.parsed(call, prompt, chats=False)
