@@ -31,6 +31,7 @@ from forerun.bench.machine import cpu_name
 TEMPLATE = "Qwen-Qwen2.5-7B-Instruct"  # ChatML, as SmolLM2's own is, with tools
 RULES = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text()
 SYSTEM = f"You are a coding agent. You read files and change them with your tools. The project's rules:\n\n{RULES}"
+WISH, BY_CALL = "Rename `{old}` to `{new}` in {path}, and change nothing else.", " Write the file with write_file."
 # A file's functions, a name in them, and what it is to become.
 SESSIONS = [
     [
@@ -73,28 +74,47 @@ def result(text):
 
 def turns(files):
     """Each is a kind, the messages that come before the request, and its fields. Only short ones are cut off."""
-    yield "first", user("What can you do here? Answer in one sentence."), {"max_tokens": 30}
+    # A model this small rewrites a file only after an example, and with its code block begun for it.
+    example = [
+        *user("Read pi.py."),
+        called("read_file", path="pi.py"),
+        result("x = 3.14\nprint(x)\n"),
+        *user(WISH.format(old="x", new="pi", path="pi.py") + BY_CALL),
+        called("write_file", path="pi.py", content="pi = 3.14\nprint(pi)\n"),
+        result("Done."),
+    ]
+    yield "first", example, {"max_tokens": 30}
     for at, (path, functions, old, new) in enumerate(files):
         source = "\n\n".join(map(inspect.getsource, functions))
         content = json.dumps({"path": path, "content": source}) if at % 2 == 0 else source
         reading = [*user(f"Read {path}, and say in one sentence what it does."), called("read_file", path=path)]
         yield "read", [*reading, result(content)], {"max_tokens": 40}
-        wish = f"Rename `{old}` to `{new}` in {path}, and change nothing else."
+        wish = WISH.format(old=old, new=new, path=path)
         if at % 2 == 0:
-            yield "rewrite", user(f"{wish} Show the whole new file in a code block."), {"max_tokens": 450}
+            begun = [*user(f"{wish} Show the whole new file."), {"role": "assistant", "content": "```python\ndef"}]
+            fields = {"continue_final_message": True, "add_generation_prompt": False}
+            yield "rewrite", begun, {"max_tokens": 450, "extra_body": fields}
         else:
-            asked = user(f"{wish} Call write_file with the whole new content.")
-            yield "rewrite", asked, {"max_tokens": 450, "tool_choice": "required", "parallel_tool_calls": False}
+            yield (
+                "rewrite",
+                user(wish + BY_CALL),
+                {"max_tokens": 450, "tool_choice": "required", "parallel_tool_calls": False},
+            )
         testing = [*user("Run the tests, and tell me the outcome."), called("run_tests", path=path)]
         yield "test", [*testing, result("12 passed in 0.31s")], {"max_tokens": 30}
 
 
-def converse(endpoint, history, added, fields):
+def converse(endpoint, history, added, fields, own):
     """Adds the turn to the history, and returns its figures."""
     history += added
     start = perf_counter()
-    reply = endpoint.chat(history, tools=TOOLS, timeout=3600, **fields)
+    reply = endpoint.chat(
+        history, tools=TOOLS, timeout=3600, **fields | {"extra_body": fields.get("extra_body", {}) | own}
+    )
     seconds, message, timings = perf_counter() - start, reply.choices[0].message, reply.timings
+    if history[-1]["role"] == "assistant":  # llama-server repeats what was begun
+        begun = history.pop()["content"]
+        message.content = begun + (message.content or "").removeprefix(begun)
     history.append(message.model_dump(include={"role", "content", "tool_calls"}, exclude_none=True))
     history += ({"role": "tool", "tool_call_id": call.id, "content": "Done."} for call in message.tool_calls or ())
     names = "prompt_n", "prompt_ms", "predicted_n", "predicted_ms"
@@ -134,7 +154,7 @@ def main():
         ours = stack.enter_context(serving(home, *flags, "--api-key", "on", "--api-key", "off"))
         contenders = {"Forerun": (Endpoint(ours.port, "on"), {})}
         if not options.no_plain:
-            contenders["Forerun, plain"] = Endpoint(ours.port, "off"), {"extra_body": {"draft": False}}
+            contenders["Forerun, plain"] = Endpoint(ours.port, "off"), {"draft": False}
         for mode in options.modes if options.llama_server else ():
             command = [options.llama_server, "-m", options.gguf, "-t", options.threads, "-c", "8192", "-np", "1"]
             theirs = stack.enter_context(
@@ -147,7 +167,7 @@ def main():
             histories = {name: [{"role": "system", "content": f"Session {session}. {SYSTEM}"}] for name in contenders}
             for kind, added, fields in turns(SESSIONS[session]):
                 for name, (endpoint, own) in contenders.items():
-                    totals[name][kind] += (figures := converse(endpoint, histories[name], added, fields | own))
+                    totals[name][kind] += (figures := converse(endpoint, histories[name], added, fields, own))
                     if options.verbose:
                         said = next(one for one in reversed(histories[name]) if one["role"] == "assistant")
                         print(
