@@ -31,6 +31,7 @@ _BITS = 64  # of a rule's parameter, which holds the properties written so far
 _WRITTEN = {"object": {"properties", "required", "additionalProperties"}, "array": {"items", "minItems", "maxItems"}}
 _UNENFORCEABLE = {"propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
 _UNENFORCEABLE |= {"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "not", "if"}
+_PAST_HELP = re.compile("Unsatisfiable|too large|too complex|limit")  # one malformed tool need not stop the others
 
 
 class Member(NamedTuple):
@@ -53,9 +54,8 @@ def answer_rule(rules: Rules, schema: Schema, *, strict: bool) -> str:
     """For a whole answer. Its required properties keep their order, since a later one may build on an earlier."""
     values = Values(rules, schema, strict=strict, of_tool=False)
     objects = [node for node in containers(schema) if isinstance(node, dict) and _properties(node)]
-    if strict and all(len(_properties(node)) == 1 or _properties(node).keys() <= _required(node) for node in objects):
-        return rules.rule(_json_rule(schema))
-    return values.rule(schema)
+    in_order = all(len(_properties(node)) == 1 or _properties(node).keys() <= _required(node) for node in objects)
+    return values.leaf(schema) if in_order else values.rule(schema)
 
 
 def _properties(node: Schema) -> dict[str, Any]:
@@ -136,19 +136,16 @@ class Values:
         return isinstance(node.get("items"), dict) and set(map(type, bounds)) == {int} and 0 <= bounds[0] < bounds[1]
 
     def leaf(self, node: Any) -> str:
-        node = {"allOf": [node]} if not isinstance(node, dict) else node
-        schema = {name: value for name, value in node.items() if name in KEYWORDS}
-        if '"$ref"' in json.dumps(schema):
-            whole = json.dumps(schema | {"$defs": {"root": self.schema}})
-            schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        node = node if isinstance(node, dict) else {"allOf": [node]}
+        schema = node if node is self.schema else self._standing_alone(node)
         rule = _json_rule(schema)
-        if not self._strict and (fault := _fault(f"start: {rule}")) and "Unsatisfiable" not in fault:
+        if not self._strict and (fault := _fault(f"start: {rule}")):
             rule = _json_rule(schema, lenient=True)
-            if _fault(f"start: {rule}"):
+            if not (fault_left := _fault(f"start: {rule}")):
+                self.rules.unenforced |= KEYWORDS.intersection(re.findall(r"\w+", fault))
+            elif "regex" in fault_left or (self._of_tool and not _PAST_HELP.search(fault_left)):
                 rule = _json_rule({name: node[name] for name in node.keys() & {"type"}})
                 self.rules.unenforced |= keywords(node) - {"type"}
-            else:
-                self.rules.unenforced |= KEYWORDS.intersection(re.findall(r"\w+", fault))
         return self.rules.rule(rule)
 
     def raw_string(self, node: Schema, end: str) -> str:
@@ -191,6 +188,15 @@ class Values:
     def others_of(self, node: Schema) -> Any:
         """The schema of an object's undeclared properties, or False."""
         return node.get("additionalProperties", not (self._of_tool and "properties" in node))
+
+    def _standing_alone(self, node: Schema) -> Schema:
+        """With the whole schema among its definitions, if it refers to any part of that."""
+        own = {name: value for name, value in node.items() if name in KEYWORDS}
+        if '"$ref"' not in json.dumps(own):
+            return own
+        root = {name: value for name, value in self.schema.items() if name not in ("$id", "$schema")}
+        whole = json.dumps(own | {"$defs": {"root": root}})
+        return dict(json.loads(re.sub(r'"\$ref": "#(?=[/"])', '"$ref": "#/$defs/root', whole)))
 
     def _raw_constant(self, text: str, end: str) -> str:
         return self.rules.matching_through(quoted(text), end)
