@@ -22,10 +22,14 @@ SLOW = (
         f"backends/test_{name}"
         for name in ("accuracy", "chain", "contract", "other_cpus", "sanitizers", "torch", "tuned_check")
     ),
-    *(f"server/test_{name}" for name in ("cluster", "guards", "models", "stress")),
+    *(
+        f"server/test_{name}"
+        for name in ("anthropic", "clients", "cluster", "guards", "models", "ollama", "responses", "stress")
+    ),
     *(f"released/test_{name}" for name in ("commands", "server")),
     "backends/test_weights_file",
     "bench/",
+    "chat/test_real_templates",
     "checkpoint/test_hub",
     "cli/test_info",
     "drafters/test_draft_model.py::test_tokens_are",

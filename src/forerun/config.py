@@ -97,6 +97,7 @@ class EngineConfig(LoadConfig):
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(EngineConfig):
     alias: str | None = option(None, str, "the model's name in replies and lists")
+    think: bool = option(True, bool, "let the model think only for a request that asks it to")
     strict: bool = option(False, bool, "refuse a request that has a field which would not be used")
     max_queue: int = option(256, int, "answers that may wait", 0, 100_000)
     # Supervisors commonly kill after 30.
@@ -136,7 +137,7 @@ class GenerationConfig(SamplingParams):
     stop_token_ids: Collection[int] | None = None
     ignore_eos: bool = option(False, bool)
     draft: bool = option(True, bool)
-    think: bool | None = option(None, bool)  # None: as the chat template has it
+    think: bool | None = option(None, bool)  # None: if its template can
     reasoning_effort: str | None = option(None, str, choices=EFFORTS)
     thinking_budget: int | None = option(None, int)  # tokens
 

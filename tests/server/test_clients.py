@@ -5,8 +5,9 @@ import math
 
 import openai
 import pytest
+from support.chats import write_family
 from support.models import TEMPLATE, byte_tokenizer, forerun, write_model
-from support.scripted import say
+from support.scripted import say, scripted_command
 from support.servers import CHAT, COMPLETE, serving, user
 from support.turns import ARGUMENTS, CALL, CALLS_TWICE, FUNCTION, PARAMETERS, TEXT, THOUGHT, TOOL, thinks
 
@@ -271,3 +272,44 @@ def test_infill_and_the_flags(tmp_path):
     for flag, value, cause in ("--chat-template", template, "line 1"), ("--allow-origin", "example.com", "scheme"):
         status, _, errors = forerun("serve", "--model", folder, "--port", 0, flag, value)
         assert (status, cause in errors) == (2, True)
+
+
+def test_progress_through_a_prompt_comes_before_its_answer_and_only_if_asked(puppet):
+    fields = {"stream": True, "extra_body": {"return_progress": True, "timings_per_token": True}}
+    chunks = [chunk.to_dict() for chunk in puppet.chat("progress " * 30, **fields)]
+    reports = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
+    counts = [report["processed"] for report in reports]
+    assert (counts[0], counts[-1], counts) == (reports[0]["cache"], reports[0]["total"], sorted(set(counts)))
+    first = chunks[len(reports)]
+    assert (len(counts) > 3, first["choices"][0]["delta"]) == (True, {"role": "assistant", "content": "Hi"})
+    assert first["timings"]["prompt_n"] == counts[-1] - counts[0]
+    events = puppet.client.responses.create(input="onward " * 30, **fields)
+    assert sum("prompt_progress" in event.to_dict() for event in events) > 3
+    assert "prompt_progress" not in puppet.ask(CHAT, {"messages": user("quiet " * 30), "stream": True})[1]
+
+
+def test_a_deferred_tool_is_shown_where_a_message_refers_to_it_and_can_then_be_called(puppet):
+    def prompt(content):
+        return puppet.chat(
+            [*user(say(CALL)), {"role": "tool", "content": content}],
+            tools=[TOOL | {"defer_loading": True}],
+            extra_body={"verbose": True},
+        )
+
+    before, after = prompt("none"), prompt([{"type": "tool_reference", "name": "weather"}])
+    assert [json.dumps(FUNCTION) in reply.to_dict()["__verbose"]["prompt"] for reply in (before, after)] == [
+        False,
+        True,
+    ]
+    assert after.choices[0].message.tool_calls[0].function.name == "weather"
+
+
+def test_a_server_may_leave_thinking_to_those_who_ask(tmp_path):
+    with serving(
+        tmp_path, "--model", write_family(tmp_path / "model", "qwen3.5"), "--no-think", command=scripted_command
+    ) as server:
+        prompts = [
+            server.exchange("/apply-template", {"messages": user("a")} | asked)[2]["prompt"]
+            for asked in ({}, {"reasoning_effort": "low"})
+        ]
+    assert [prompt.rstrip().rpartition("\n")[2] for prompt in prompts] == ["</think>", "<think>"]

@@ -22,10 +22,6 @@ class AnswerForm:
     def opens_a_turn(self) -> bool:
         return self.start is not Start.IN_TEXT
 
-    @property
-    def may_think(self) -> bool:
-        return self.start in (Start.MAY_THINK, Start.IN_THOUGHT)
-
     def rule(self, rules: Rules, content: str | None) -> str:
         """`content` is a rule that the answer's text must follow."""
         tags, in_text = self.thought, self.start is Start.IN_TEXT
@@ -33,8 +29,8 @@ class AnswerForm:
         def answer(*not_starting: str) -> str:
             return rules.rule(self.format.answer_rule(rules, self.tools, content, not_starting, in_text))
 
-        if not self.may_think:
-            return answer()
+        if self.start in (Start.AFTER_THOUGHT, Start.IN_TEXT):
+            return answer(*[(tags or THINK).opening] * self.opens_a_turn)
         # Any model may open a thought where its text is free.
         if not tags and self.start is Start.MAY_THINK and (content or self.tools.required):
             return answer()
@@ -47,7 +43,7 @@ class AnswerForm:
     def read(self, scanner: Scanner) -> Reading[None]:
         tags, start = self.thought or THINK, self.start
         if start is Start.IN_THOUGHT or (
-            start is Start.MAY_THINK and (yield from scanner.accept(tags.opening, after_space=True))
+            self.opens_a_turn and (yield from scanner.accept(tags.opening, after_space=True))
         ):
             yield from scanner.thought([tags.closing])
             start = Start.AFTER_THOUGHT

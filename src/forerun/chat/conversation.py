@@ -16,7 +16,7 @@ from forerun.errors import ForerunError
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
 # Some templates must be told that there are none.
-_NO_TOOLS: tuple[dict[str, Any], ...] = {}, {"tools": []}, {"functions": "[]", "datetime": ""}
+_NO_TOOLS: tuple[dict[str, Any], ...] = {}, {"tools": []}, {"functions": "[]"}
 _SAMPLE = "a2f9c41e"
 _SAMPLE_TOOL = {"name": _SAMPLE, "description": "a", "parameters": {"type": "object", "properties": {}}}
 
@@ -62,7 +62,7 @@ class ConversationFitter:
         messages: Sequence[Message] = list(map(self._with_thought, plain_messages(chat.messages)))
         variables = self._no_tools | dict(chat.variables)
         if chat.tools and (teach or self.teaches):
-            messages = taught(messages, chat.tools.offered)
+            messages = taught(messages, chat.tools.shown)
         elif chat.tools:
             messages = self.format.for_template(
                 [
@@ -70,7 +70,7 @@ class ConversationFitter:
                     for one in messages
                 ]
             )
-            tools = [{"type": "function", "function": self._definition(tool)} for tool in chat.tools.offered]
+            tools = [{"type": "function", "function": self._definition(tool)} for tool in chat.tools.shown]
             variables["tools"] = tools or variables.get("tools")
         messages = self._without_systems(messages)
         if self._alternates:

@@ -52,6 +52,17 @@ class Finished:
 
 
 @dataclass(frozen=True, slots=True)
+class Progress:
+    """Through the prompt, for a request that asks. It comes before the Tokens."""
+
+    choice: int
+    total: int
+    cached: int
+    processed: int  # the cached tokens included
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class Aborted:
     choice: int
     error: BaseException | None  # None if it was cancelled
@@ -59,4 +70,4 @@ class Aborted:
     tokens: int
 
 
-Event = Token | Finished | Aborted
+Event = Progress | Token | Finished | Aborted

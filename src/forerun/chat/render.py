@@ -22,7 +22,7 @@ from forerun.errors import ForerunError, InputError, ModelError
 from forerun.text.special import SpecialTokens, pattern_of
 
 _SAMPLE_ROLES = ("user assistant user", "system user", "user assistant tool")
-_THREE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # for a template that names no others
+_THREE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss's
 
 
 class ChatText(NamedTuple):
@@ -44,6 +44,7 @@ class RenderedRequest:
     n: int
     scores_prompt: bool
     prompt_only: bool
+    reports_progress: bool
     unused: Sequence[str]  # the names of what was asked for and cannot be done with this model
 
 
@@ -69,7 +70,7 @@ class Renderer:
         parse_special: bool,
         advice: Mapping[str, Any] = {},
     ) -> None:
-        """`advice` gives the sampling options that a request leaves unset."""
+        """`advice` gives the options that a request leaves unset."""
         self._template, self._special, self._advice = template, special, advice
         self._fitter, source = ConversationFitter(template), template.source or ""
         self.thought, self.infill = thought_tags(source, special.ids), infill_tokens(special)
@@ -103,7 +104,15 @@ class Renderer:
             unused += (f"schema.{keyword}" for keyword in sorted(rules.unenforced))
         predictions = request.predictions or [None] * len(prompts)
         return RenderedRequest(
-            prompts, predictions, grammars, config, request.n, request.scores_prompt, request.prompt_only, unused
+            prompts,
+            predictions,
+            grammars,
+            config,
+            request.n,
+            request.scores_prompt,
+            request.prompt_only,
+            request.reports_progress,
+            unused,
         )
 
     def prompt(
@@ -142,8 +151,8 @@ class Renderer:
         variables: dict[str, Any] = {} if think is None else {"enable_thinking": think, "thinking": think}
         knows_efforts = "reasoning_effort" in source
         if knows_efforts and effort:
-            named = re.search(f"[\"']{effort}[\"']", source)
-            variables["reasoning_effort"] = effort if named else _THREE_EFFORTS.get(effort, effort)
+            has_list = re.search("[\"']high[\"']", source)  # and then refuses what is not in it
+            variables["reasoning_effort"] = effort if has_list else _THREE_EFFORTS.get(effort, effort)
         if think is False:
             budget = 0
             if knows_efforts and "enable_thinking" not in source:

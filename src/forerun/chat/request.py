@@ -15,6 +15,7 @@ class Tool(NamedTuple):
     parameters: Schema | None
     strict: bool  # whether a keyword that cannot be enforced is refused, or left to the model
     definition: Mapping[str, Any]  # as the chat template shows it to the model
+    deferred: bool = False  # the model learns of it from a message, and not with the others
 
 
 class ToolCall(NamedTuple):
@@ -24,11 +25,15 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True)
 class ToolUse:
-    offered: Sequence[Tool] = ()  # that the model is told of
+    offered: Sequence[Tool] = ()
     only: Collection[str] | None = None  # the names of those that it may call
     required: bool = False
     parallel: bool = True
     text_is_free: bool = True  # or else a schema or a grammar holds it, and no call can follow it
+
+    @property
+    def shown(self) -> list[Tool]:
+        return [tool for tool in self.offered if not tool.deferred]
 
     @property
     def callable(self) -> list[Tool]:
@@ -69,6 +74,7 @@ class GenerationRequest:
     grammar: str | None = None  # in GBNF or Lark, in place of a schema
     scores_prompt: bool = False  # whether the prompt's tokens get logprobs too
     prompt_only: bool = False  # no token is made
+    reports_progress: bool = False  # through the prompt
     predictions: Sequence[str | None] = ()  # one for each prompt, or none
 
     @property

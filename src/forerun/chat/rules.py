@@ -43,7 +43,9 @@ class Rules:
         self._lines.append(f"{name}: {body}")
         self._characters += len(body)
         if self._characters > MAX_CHARACTERS:
-            raise InputError(f"the schemas make a grammar of {self._characters} characters or more; the limit is {MAX_CHARACTERS}")
+            raise InputError(
+                f"the schemas make a grammar of {self._characters} characters or more; the limit is {MAX_CHARACTERS}"
+            )
 
     def rule(self, body: str) -> str:
         return self._named("rule", body)

@@ -94,9 +94,18 @@ class ChatTemplate:
         """The conversation so far and, unless it is finished, what leads up to the assistant's next answer."""
         if self.source is None:
             raise InputError("this model has no chat template; give one (--chat-template), or a raw string (--raw)")
+        # As llama-server has them. Without a date, Llama 3.1 is told that it is July 2024.
+        today = datetime.now()
+        defaults = {"enable_thinking": True, "date_string": f"{today:%d %b %Y}", "datetime": f"{today:%b %d %Y}"}
         try:
             return _compiled(self.source).render(
-                {**variables, **self._named_tokens, "messages": messages, "add_generation_prompt": not finished}
+                {
+                    **defaults,
+                    **variables,
+                    **self._named_tokens,
+                    "messages": messages,
+                    "add_generation_prompt": not finished,
+                }
             )
         except InputError:
             raise

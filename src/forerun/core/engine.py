@@ -80,7 +80,7 @@ class Engine:
         for request, tree in zip(requests, trees, strict=True):
             request.count_step(tree, seconds, pass_seconds)
         for chunk in chunks:
-            chunk.slot.request.count_prefill(seconds)
+            chunk.slot.request.count_prefill(chunk.slot.prefilled, seconds)
 
     def _chunk(self, slot: Slot, count: int) -> _Work:
         request, end = slot.request, slot.prefilled + count

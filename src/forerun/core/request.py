@@ -69,6 +69,7 @@ class Request:
         self.sampler, self.prediction, self.tenant, self.drafts = sampler, prediction, tenant, drafts
         self.respellings = respellings  # texts to copy from, beside the prompt
         self.cohort = object() if cohort is None else cohort
+        self.prefilled = 0  # of the prompt's tokens
         self.drafted_predictions = 0  # draft tokens that came from `prediction`
         self.error: BaseException | None = None  # that ended it
         self.sources: list[int] = []  # of the answer's tokens
@@ -135,7 +136,8 @@ class Request:
         if not self.sources:
             self.stats.cached_tokens = tokens
 
-    def count_prefill(self, seconds: float) -> None:
+    def count_prefill(self, tokens: int, seconds: float) -> None:
+        self.prefilled = min(max(self.prefilled, tokens), self.prompt_length)
         self.stats.prefill_seconds += seconds
 
     def count_step(self, tree: Tree, seconds: float, model_seconds: float) -> None:

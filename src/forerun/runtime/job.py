@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 
 from forerun.chat.answer_form import AnswerForm
-from forerun.chat.events import Aborted, Event, Finished, Output, Token
+from forerun.chat.events import Aborted, Event, Finished, Output, Progress, Token
 from forerun.chat.render import ChatText, RenderedPrompt, RenderedRequest
 from forerun.chat.request import GenerationRequest
 from forerun.chat.scanner import Aside, Scanner
@@ -24,11 +24,17 @@ class Job:
     """Without a `text` it has no Token events, for a caller that reads the request's ids."""
 
     def __init__(
-        self, request: Request, choice: int = 0, text: AnswerText | None = None, scanner: Scanner | None = None
+        self,
+        request: Request,
+        choice: int = 0,
+        text: AnswerText | None = None,
+        scanner: Scanner | None = None,
+        reports_progress: bool = False,
     ) -> None:
         self.request, self.choice = request, choice
         self._text, self._scanner = text, scanner
         self._shown = 0  # tokens
+        self._reported = 0 if reports_progress else request.prompt_length  # of the prompt's
 
     def aborted(self) -> Aborted:
         return Aborted(self.choice, self.request.error, self.request.stats, len(self.request.sources))
@@ -39,6 +45,12 @@ class Job:
         if request.finish_reason == "cancelled":
             yield self.aborted()
             return
+        if request.prefilled > self._reported:
+            stats = request.stats
+            progress = partial(Progress, self.choice, stats.prompt_tokens, stats.cached_tokens)
+            yield from [progress(stats.cached_tokens, 0.0)] * (not self._reported)
+            self._reported = request.prefilled
+            yield progress(request.prefilled, stats.prefill_seconds)
         if text and request.finish_reason:
             text.finish()
         for place, piece in enumerate(text.pieces[self._shown :] if text else (), self._shown):
@@ -121,13 +133,13 @@ class JobMaker:
                     cohort=cohort,
                     drafts=config.draft,
                 )
-                jobs.append(Job(one, len(jobs), text, scanner))
+                jobs.append(Job(one, len(jobs), text, scanner, request.reports_progress))
         return jobs
 
     def _budgeted(
         self, grammar: Constraint | None, config: GenerationConfig, form: AnswerForm, scanner: Scanner, text: AnswerText
     ) -> Constraint | None:
-        if config.thinking_budget is None or not form.may_think:
+        if config.thinking_budget is None or not form.opens_a_turn:
             return grammar
         return ThoughtBudget(
             grammar,

@@ -29,12 +29,13 @@ def _checked(advice: dict[str, Any]) -> dict[str, Any]:
 
 
 class Model:
-    def __init__(self, config: LoadConfig, sampling: str | None = None) -> None:
-        """`sampling` is the option of that name, where the user could have set it."""
+    def __init__(self, config: LoadConfig, sampling: str | None = None, think: bool = True) -> None:
+        """`sampling` and `think` are the options of those names, where the user could have set them."""
         check_backend(config)
         own_template = None if config.chat_template is None else read_template(Path(config.chat_template))
         self.checkpoint = checkpoint = Checkpoint(config.model, config.revision)
         advice = _checked(checkpoint.advice) if sampling == "model" else {}
+        advice = advice if think else advice | {"think": False}
         self.name, self.public_name = checkpoint.files.name, checkpoint.files.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.files)
         self.table_name = TableName(checkpoint.files.label, tokenizer.digest)

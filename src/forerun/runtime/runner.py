@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from forerun.chat.events import Aborted, Event, Finished, Token
+from forerun.chat.events import Aborted, Event, Finished, Progress, Token
 from forerun.core.engine import Engine
 from forerun.core.request import Request
 from forerun.drafters.table_store import TableStore
@@ -86,8 +86,8 @@ class Runner:
         try:
             self.submit(jobs, sink)
             for _ in jobs:
-                while isinstance(event := self._next(arrived), Token):
-                    yield event
+                while isinstance(event := self._next(arrived), Token | Progress):
+                    yield from [event] if isinstance(event, Token) else ()
                 if isinstance(event, Aborted):
                     raise event.error or ForerunError("the answer was cancelled")
                 yield event

@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from forerun.chat.events import Finished, Token
+from forerun.chat.events import Finished, Progress, Token
 from forerun.chat.request import GenerationRequest
+from forerun.core.request import Stats
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -46,6 +47,7 @@ class Call:
 class Chunk(NamedTuple):
     choice: int | None  # None for what belongs to all of them
     data: Json
+    incidental: bool = False  # another replica's answer need not have it
 
 
 class Unused(NamedTuple):
@@ -61,6 +63,7 @@ class ReplyContext(NamedTuple):
     created: int
     model: str
     prompts: Sequence[Sequence[int]]  # one for each choice
+    stats: Sequence[Stats]  # likewise, and as they stand
     prompt_text: Callable[[int], str]  # of a choice
     bytes_of: Callable[[int], bytes]  # of a token
     tokenizer: "Tokenizer"
@@ -72,6 +75,9 @@ class Reply(Protocol):
     stored: Stored | None = None  # once the answer has ended
 
     def opening(self) -> list[Chunk]: ...
+
+    def progress(self, event: Progress) -> list[Chunk]:
+        return []
 
     def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]: ...
 

@@ -22,8 +22,9 @@ _CONTROL_SECONDS = 5
 
 
 def _mark(chunk: Chunk) -> int:
-    """Of what it says. Timings differ between replicas, but come only with a choice's last chunk."""
-    return hash(json.dumps(chunk.data.get("choices", chunk.data)))
+    """Of what it says, which timings are no part of."""
+    said = {name: value for name, value in chunk.data.items() if name not in ("timings", "sequence_number")}
+    return hash(json.dumps(said.get("choices", said)))
 
 
 class Gateway:
@@ -59,6 +60,9 @@ class Gateway:
                         continue
                     fresh = []
                     for chunk in chunks:
+                        if chunk.incidental:
+                            fresh.append(chunk)
+                            continue
                         places[chunk.choice] += 1
                         place, mark = (chunk.choice, places[chunk.choice]), _mark(chunk)
                         if place not in sent:

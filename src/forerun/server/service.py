@@ -16,7 +16,7 @@ from functools import partial
 from prometheus_client import Metric
 
 from forerun import _native
-from forerun.chat.events import Aborted, Event, Finished, Token
+from forerun.chat.events import Aborted, Event, Finished, Progress, Token
 from forerun.chat.render import ChatText
 from forerun.config import ServerConfig
 from forerun.errors import ContextError, ForerunError, InputError, ModelLostError
@@ -41,7 +41,7 @@ class Service:
         _native.return_large_blocks()
         self._config = config = replace(config, cache_gb=config.cache_gb or default_cache_gb())
         builder = Builder(config)
-        self._model = model = Model(config, config.sampling)
+        self._model = model = Model(config, config.sampling, config.think)
         with suppress(InputError):  # a request that needs it gets the error
             _ = model.vocabulary  # building it later would stall every stream
         _ = model.tokenizer.aliased  # likewise
@@ -101,7 +101,9 @@ class Service:
             if plan.streams:
                 yield reply.opening()
             while unfinished:
-                events = _sound(await batches.get())
+                events = _sound(batch := await batches.get())
+                if plan.streams and (reports := [event for event in batch if isinstance(event, Progress)]):
+                    yield [chunk for report in reports for chunk in reply.progress(report)]
                 unfinished -= sum(isinstance(event, Finished) for event in events)
                 if not plan.streams:
                     gathered += events
@@ -160,8 +162,8 @@ class Service:
         def bytes_of(token: int) -> bytes:
             return model.vocabulary.bytes_of(token)
 
-        context = ReplyContext(call.id, call.created, self._about.name, prompts, prompt_text, bytes_of, model.tokenizer)
-        return prepared, jobs, context
+        about, stats = (call.id, call.created, self._about.name), [job.request.stats for job in jobs]
+        return prepared, jobs, ReplyContext(*about, prompts, stats, prompt_text, bytes_of, model.tokenizer)
 
     def _submit(self, jobs: list[Job], tenant: str | None, streams: bool, arrived: float) -> asyncio.Queue[list[Event]]:
         """The runner never waits for a client: it only leaves the events in this queue."""
@@ -171,7 +173,7 @@ class Service:
 
         def deliver(events: list[Event]) -> None:
             batches.put_nowait(events)
-            ends = [event for event in events if not isinstance(event, Token)]
+            ends = [event for event in events if isinstance(event, Finished | Aborted)]
             self._load -= Counter({tenant: len(ends)})
             for end in ends:
                 self._model_lost |= isinstance(end, Aborted) and isinstance(end.error, ModelLostError)
@@ -180,7 +182,7 @@ class Service:
         def sink(events: list[Event]) -> None:
             nonlocal held
             if silent:
-                for choice in silent & {event.choice for event in events if not isinstance(event, Aborted)}:
+                for choice in silent & {event.choice for event in events if isinstance(event, Token | Finished)}:
                     silent.remove(choice)
                     self._metrics.first_token.observe(time.monotonic() - arrived)
             held += events
@@ -202,4 +204,4 @@ def _sound(events: Sequence[Event]) -> list[Token | Finished]:
     for event in events:
         if isinstance(event, Aborted):
             raise failure(event.error or ForerunError("the answer was cancelled"))
-    return [event for event in events if not isinstance(event, Aborted)]
+    return [event for event in events if isinstance(event, Token | Finished)]

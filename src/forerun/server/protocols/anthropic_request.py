@@ -21,7 +21,7 @@ from forerun.server.protocols.fields import (
     joined,
     listed,
 )
-from forerun.server.protocols.options import Function, Options, earlier_call, tool_use
+from forerun.server.protocols.options import Function, Options, earlier_call, references, tool_use
 
 # Claude Code opens its system prompt with this line. It differs in each request, so no prefix could be reused.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:( \w+=[^;\s]*;)*")
@@ -45,13 +45,14 @@ class _Block(Fields):
     def _is_text(self) -> Self:
         if self.type == "document" and self.source.get("type") == "text":
             self.text = str(self.source.get("data", ""))
-        elif self.type == "tool_reference":
-            self.text = self.tool_name
         elif self.type in ("image", "document", "container_upload"):
             raise ValueError(TEXT_ONLY)
-        elif self.type not in ("text", "thinking", "redacted_thinking", "tool_use", "tool_result"):
+        elif self.type not in ("text", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_reference"):
             raise ValueError("a block must be a text, a thinking, a tool_use or a tool_result")
         return self
+
+    def as_text(self, deferred: dict[str, str]) -> str:
+        return self.text or deferred.get(self.tool_name, self.tool_name)
 
 
 class _Message(Fields):
@@ -103,12 +104,13 @@ class _Body(Options):
         return self
 
     def prompt(self) -> chat.ChatRequest:
+        deferred = references(self.tools)
         system = _BILLING_LINE.sub("", joined(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += (
             one
             for role, run in groupby(self.messages, lambda message: message.role)
-            for one in _messages(role, [block for message in run for block in message.content])
+            for one in _messages(role, [block for message in run for block in message.content], deferred)
         )
         choice, last = self.tool_choice, messages[-1]
         tools = tool_use(
@@ -121,18 +123,18 @@ class _Body(Options):
         return chat.ChatRequest(messages, tools, self.chat_template_kwargs, continues=continues)
 
 
-def _messages(role: str, blocks: list[_Block]) -> Iterator[dict[str, Any]]:
+def _messages(role: str, blocks: list[_Block], deferred: dict[str, str]) -> Iterator[dict[str, Any]]:
     """Each result of a tool is a message of its own."""
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:
-        text = "Error: " * result.is_error + "".join(block.text for block in result.content)
+        text = "Error: " * result.is_error + "".join(block.as_text(deferred) for block in result.content)
         yield {"role": "tool", "content": text, "tool_call_id": result.tool_use_id}
     others = {
         "reasoning_content": "".join(block.thinking for block in blocks),
         "tool_calls": [earlier_call(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"],
     }
     if len(results) < len(blocks) or not results:
-        text = "".join(block.text for block in blocks)
+        text = "".join(block.as_text(deferred) for block in blocks)
         yield {"role": role, "content": text} | {name: value for name, value in others.items() if value}
 
 

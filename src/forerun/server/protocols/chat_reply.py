@@ -6,15 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import ClassVar
 
 from tokenizers.decoders import DecodeStream
 
-from forerun.chat.events import Finished, Token
+from forerun.chat.events import Finished, Progress, Token
 from forerun.chat.scanner import CallPiece
 from forerun.core.sampling import Logprobs
 from forerun.core.tree import Source
 from forerun.server.call import Chunk, Json, Reply, ReplyContext
-from forerun.server.protocols.figures import logprob_entries, timings, token_name
+from forerun.server.protocols.figures import logprob_entries, prompt_progress, timings, timings_so_far, token_name
 from forerun.server.protocols.wire import PADDED_TO
 
 
@@ -22,6 +23,8 @@ from forerun.server.protocols.wire import PADDED_TO
 class ReplyOptions:
     n: int
     logprobs: bool
+    timings_per_token: bool
+    verbose: bool
     include_usage: bool
     continuous_usage_stats: bool
     include_obfuscation: bool
@@ -31,6 +34,7 @@ class _OpenAIReply(Reply, ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
+    nothing: ClassVar[Json]  # as a chunk says it
 
     def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
         self._options, self._context = options, context
@@ -52,6 +56,11 @@ class _OpenAIReply(Reply, ABC):
 
     def opening(self) -> list[Chunk]:
         return [self._chunk(choice, self._opening(choice)) for choice in self._choices]
+
+    def progress(self, event: Progress) -> list[Chunk]:
+        return [
+            Chunk(event.choice, self._chunk(event.choice, self.nothing).data | prompt_progress(event), incidental=True)
+        ]
 
     def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]:
         chunks = []
@@ -88,6 +97,8 @@ class _OpenAIReply(Reply, ABC):
             data["usage"] = _usage(len(self._context.prompts[choice]), self._shown[choice])
         elif options.include_usage:
             data["usage"] = None
+        if options.timings_per_token and self._shown[choice]:
+            data["timings"] = timings_so_far(self._context.stats, options.n)
         if options.include_obfuscation:
             data["obfuscation"] = "." * (-len(json.dumps(data)) % PADDED_TO)
         return Chunk(choice, data)
@@ -104,7 +115,8 @@ class _OpenAIReply(Reply, ABC):
                 "rejected_prediction_tokens": sum(end.drafted_predictions for end in ends) - accepted,
             },
         }
-        return {"usage": usage, "timings": figures}
+        shown = {"__verbose": {"prompt": self._context.prompt_text(0)}} if self._options.verbose else {}
+        return {"usage": usage, "timings": figures} | shown
 
 
 def _usage(prompt: int, completion: int) -> Json:
@@ -113,21 +125,33 @@ def _usage(prompt: int, completion: int) -> Json:
 
 class ChatReply(_OpenAIReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    nothing = {"delta": {}}
 
     def __init__(self, options: ReplyOptions, context: ReplyContext, *, functions: bool) -> None:
         """With `functions`, a call has the form that came before tools."""
         super().__init__(options, context)
-        self._functions = functions
+        self._functions, self._without_role = functions, set(self._choices)
+
+    def opening(self) -> list[Chunk]:
+        """Some clients refuse an empty content and others a missing one, so the role waits for the first token."""
+        return super().opening() if self._options.continuous_usage_stats else []
 
     def _opening(self, choice: int) -> Json:
-        return {"delta": {"role": "assistant", "content": ""}}
+        return self._with_role(choice, {"content": ""})
+
+    def _with_role(self, choice: int, delta: Json) -> Json:
+        role = {"role": "assistant"} if choice in self._without_role else {}
+        self._without_role.discard(choice)
+        return {"delta": role | delta}
 
     def _token(self, token: Token) -> Json | None:
         delta = self._delta(token)
-        return {"delta": delta, "logprobs": self._logprobs([token])} if delta or self._options.logprobs else None
+        if not (delta or self._options.logprobs):
+            return None
+        return self._with_role(token.choice, delta) | {"logprobs": self._logprobs([token])}
 
     def _closing(self, end: Finished) -> Json:
-        return {"delta": self._delta(end), "finish_reason": self._finish_reason(end)}
+        return self._with_role(end.choice, self._delta(end)) | {"finish_reason": self._finish_reason(end)}
 
     def _whole(self, tokens: list[Token], end: Finished) -> Json:
         """A call that was cut off is not JSON, so it comes as content."""
@@ -165,6 +189,7 @@ class ChatReply(_OpenAIReply):
 
 class CompletionReply(_OpenAIReply):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    nothing = {"text": ""}
 
     def __init__(self, options: ReplyOptions, context: ReplyContext, *, echo: bool) -> None:
         super().__init__(options, context)

@@ -11,7 +11,7 @@ from forerun.config import MAX_LOGPROBS
 from forerun.server.call import Call, Generate, Inspect, Json, Parsed, ReplyContext
 from forerun.server.protocols.chat_reply import ChatReply, CompletionReply, ReplyOptions
 from forerun.server.protocols.fields import MAX_MESSAGES, MAX_TOOLS, TEXT_ONLY, Fields, Items, Parts, Schema, joined
-from forerun.server.protocols.options import Constraints, Function, Options, earlier_call, tool_use
+from forerun.server.protocols.options import Constraints, Function, Options, earlier_call, references, tool_use
 
 MAX_CHOICES = 128  # prompts times n
 # They say who asks, or how to bill or cache it, and ask nothing of the answer.
@@ -59,7 +59,7 @@ class _Message(Fields):
             raise ValueError("a message needs a content")
         return self
 
-    def plain(self) -> chat.Message:
+    def plain(self, deferred: dict[str, str]) -> chat.Message:
         calls = [(call.id, call.function) for call in self.tool_calls] + [("", self.function_call)]
         given = {
             "name": self.name,
@@ -68,16 +68,19 @@ class _Message(Fields):
             "tool_call_id": self.tool_call_id,
         }
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        content = joined(self.content) + self.refusal
+        content = joined(self.content, deferred) + self.refusal
         return {"role": role, "content": content} | {name: value for name, value in given.items() if value}
 
 
 class _OfferedTool(Fields):
     type: str = "function"
     function: Function | None = None
+    defer_loading: bool = False
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
+        if self.function:
+            self.function.defer_loading |= self.defer_loading
         if self.type == "function" and not self.function:
             raise ValueError("a tool needs a function")
         return self
@@ -141,6 +144,9 @@ class _Body(Options, Constraints):
     prompt_cache_key: str | None = None
     cache_prompt: bool = True
     store: bool = False
+    return_progress: bool = False
+    timings_per_token: bool = False
+    verbose: bool = False
 
     def unmet(self) -> Iterator[str]:
         yield from super().unmet()
@@ -151,8 +157,16 @@ class _Body(Options, Constraints):
     ) -> Parsed:
         predictions = [joined(self.prediction.content)] * len(prompts) if self.prediction else []
         details |= self.constraints(self.response_format.definition, self.response_format.strict)
-        request = self.request(call, prompts, logprobs, n=self.n, predictions=predictions, **details)
-        options = ReplyOptions(n=self.n, logprobs=logprobs is not None, **vars(self.stream_options))
+        request = self.request(
+            call, prompts, logprobs, n=self.n, predictions=predictions, reports_progress=self.return_progress, **details
+        )
+        options = ReplyOptions(
+            n=self.n,
+            logprobs=logprobs is not None,
+            timings_per_token=self.timings_per_token,
+            verbose=self.verbose,
+            **vars(self.stream_options),
+        )
         return Parsed(request, Generate(self.stream, partial(reply, options)), self.unused(), self.prompt_cache_key)
 
 
@@ -183,7 +197,8 @@ class ChatBody(_Body):
         return self
 
     def prompt(self) -> chat.ChatRequest:
-        messages, finished = [message.plain() for message in self.messages], self.add_generation_prompt is False
+        deferred = references([tool.function for tool in self.tools if tool.function])
+        messages, finished = [message.plain(deferred) for message in self.messages], self.add_generation_prompt is False
         return chat.ChatRequest(
             messages, self._tools(), self.chat_template_kwargs, finished, self.continue_final_message
         )

@@ -1,7 +1,7 @@
 """Reading a body. A field that is not declared is no error, but it is named among the unused."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -69,10 +69,11 @@ class TextPart(Fields):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    name: str = ""  # of a tool that it refers to
 
     @model_validator(mode="after")
     def _is_text(self) -> Self:
-        if self.text is None and self.refusal is None:
+        if self.text is None and self.refusal is None and self.type != "tool_reference":
             raise ValueError("a text part needs a text" if "text" in self.type else TEXT_ONLY)
         return self
 
@@ -80,5 +81,5 @@ class TextPart(Fields):
 Parts = Annotated[Items[TextPart], BeforeValidator(listed)]
 
 
-def joined(parts: list[TextPart]) -> str:
-    return "".join(part.text or part.refusal or "" for part in parts)
+def joined(parts: list[TextPart], references: Mapping[str, str] = {}) -> str:
+    return "".join(part.text or part.refusal or references.get(part.name, part.name) for part in parts)

@@ -90,6 +90,8 @@ class Options(_EngineOptions):
             logprobs=logprobs,
         )
         unset = set(ADVISED) - self.model_fields_set
+        if (config.think, config.reasoning_effort, config.thinking_budget) == (None, None, None):
+            unset.add("think")
         return chat.GenerationRequest(prompts=prompts, config=config, unset=unset, prompt_only=limit == 0, **details)
 
     def _thinking(self) -> dict[str, Any]:
@@ -117,12 +119,21 @@ class Function(Fields):
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
+    defer_loading: bool = False
 
     def tool(self) -> chat.Tool:
         """The model is shown the same, whichever protocol brought it."""
         shown = {"name": self.name, "description": self.description, "parameters": self.parameters}
         definition = {name: value for name, value in shown.items() if value is not None}
-        return chat.Tool(self.name, self.parameters, self.strict, definition)
+        return chat.Tool(self.name, self.parameters, self.strict, definition, self.defer_loading)
+
+
+def references(functions: Sequence[Function]) -> dict[str, str]:
+    """The text with which a message tells the model of each deferred tool."""
+    definitions = {
+        one.name: json.dumps(one.tool().definition, ensure_ascii=False) for one in functions if one.defer_loading
+    }
+    return {name: f"<additional_tools>\n{text}\n</additional_tools>" for name, text in definitions.items()}
 
 
 def tool_use(

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from itertools import count
 
-from forerun.chat.events import Finished, Token
+from forerun.chat.events import Finished, Progress, Token
 from forerun.server.call import Chunk, Json, ReplyContext, Stored
 from forerun.server.protocols.blocks import Block, BlockReply
-from forerun.server.protocols.figures import logprob_entries, timings
+from forerun.server.protocols.figures import logprob_entries, prompt_progress, timings, timings_so_far
 
 _PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {"thought": "response.reasoning_text", "text": "response.output_text"}
@@ -15,14 +15,18 @@ _EVENTS |= {"call": "response.function_call_arguments"}
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, settings: Json, to_store: list[str] | None, context: ReplyContext) -> None:
+    def __init__(self, settings: Json, to_store: list[str] | None, timed: bool, context: ReplyContext) -> None:
         """`to_store` is the JSON of each item of the conversation so far, if the response is to be stored."""
         super().__init__(context)
-        self._settings, self._to_store, self._numbers = settings, to_store, count()
+        self._settings, self._to_store, self._timed, self._numbers = settings, to_store, timed, count()
 
     def opening(self) -> list[Chunk]:
         kinds = "response.created", "response.in_progress"
         return self._numbered([Chunk(0, {"type": kind, "response": self._response()}) for kind in kinds])
+
+    def progress(self, event: Progress) -> list[Chunk]:
+        data = {"type": "response.in_progress", "response": self._response()} | prompt_progress(event)
+        return self._numbered([Chunk(0, data, incidental=True)])
 
     def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]:
         return self._numbered(super().chunks(events))
@@ -35,7 +39,7 @@ class ResponsesReply(BlockReply):
         return [added, self._event(block, "response.content_part.added", part=self._part(block))]
 
     def piece(self, block: Block, text: str, token: Token | None) -> Json:
-        scores = self._logprobs(block, [token] if token else [])
+        scores = self._logprobs(block, [token] if token else []) | self._timings()
         return self._event(block, f"{_EVENTS[block.kind]}.delta", delta=text, **scores)
 
     def ended(self, block: Block) -> list[Json]:
@@ -51,7 +55,7 @@ class ResponsesReply(BlockReply):
         if self._to_store is not None:
             items = ",".join([*self._to_store, *map(json.dumps, response["output"])])
             self.stored = Stored(self.context.call_id, json.dumps(response).encode(), f"[{items}]".encode())
-        return [{"type": f"response.{response['status']}", "response": response}]
+        return [{"type": f"response.{response['status']}", "response": response} | self._timings()]
 
     def message(self, end: Finished) -> Json:
         output, prompt = end.output, end.output.stats.prompt_tokens
@@ -71,7 +75,10 @@ class ResponsesReply(BlockReply):
         }
 
     def _numbered(self, chunks: list[Chunk]) -> list[Chunk]:
-        return [Chunk(0, chunk.data | {"sequence_number": next(self._numbers)}) for chunk in chunks]
+        return [chunk._replace(data=chunk.data | {"sequence_number": next(self._numbers)}) for chunk in chunks]
+
+    def _timings(self) -> Json:
+        return {"timings": timings_so_far(self.context.stats)} if self._timed else {}
 
     def _response(self) -> Json:
         context = self.context

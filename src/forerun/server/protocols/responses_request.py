@@ -58,6 +58,7 @@ class _Tool(Function):
     def _has_a_name(self) -> Self:
         if self.type == "function":
             Function(name=self.name)
+        self.defer_loading = False  # no item here could tell the model of it later
         return self
 
     def unused(self) -> list[str]:
@@ -97,6 +98,8 @@ class _Body(Options):
     chat_template_kwargs: dict[str, Any] = {}
     truncation: str = "disabled"
     background: bool = False
+    return_progress: bool = False
+    timings_per_token: bool = False
     conversation: Any = None
     prompt: Any = None
 
@@ -168,9 +171,16 @@ def parse_response(call: Call) -> Parsed:
     opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
     prompt = chat.ChatRequest(opening + _messages(items), body.tool_use(), body.chat_template_kwargs)
     logprobs, form = body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None, body.text.format
-    request = body.request(call, [prompt], logprobs, schema=form.definition, strict_schema=form.strict)
+    request = body.request(
+        call,
+        [prompt],
+        logprobs,
+        schema=form.definition,
+        strict_schema=form.strict,
+        reports_progress=body.return_progress,
+    )
     to_store = [item.model_dump_json(exclude_defaults=True) for item in items] if body.store else None
-    reply = partial(ResponsesReply, body.echoed(), to_store)
+    reply = partial(ResponsesReply, body.echoed(), to_store, body.timings_per_token)
     return Parsed(request, Generate(body.stream, reply), body.unused(), body.prompt_cache_key)
 
 
