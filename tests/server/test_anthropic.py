@@ -59,6 +59,7 @@ def test_a_budget_a_schema_a_chosen_tool_and_a_prefill(ask):
     assert (thought.thinking, text.text) == ("Let", '{"a": 1}')
     [call] = ask(say(f"{CALL}\n{CALL}"), tools=TOOLS, tool_choice={"type": "tool", "name": "weather"}).content
     assert call.input == ARGUMENTS
+    assert [block.type for block in ask(thinks("Hi"), thinking={"type": "disabled"}).content] == ["text"]
     assert ask([*user(say(" green")), {"role": "assistant", "content": "Red,"}]).content[0].text == " green"
 
 

@@ -96,11 +96,8 @@ class _Body(Options):
     chat_template_kwargs: dict[str, Any] = {}
 
     @model_validator(mode="after")
-    def _thinks_only_if_asked(self) -> Self:
-        effort = vars(self)["reasoning_effort"] = self.output_config.effort or vars(self)["reasoning_effort"]
-        asks = self.model_fields_set & {"think", "thinking", "reasoning", "thinking_budget"}
-        if not (asks or effort or "enable_thinking" in self.chat_template_kwargs):
-            self.think = False
+    def _takes_the_effort(self) -> Self:
+        vars(self)["reasoning_effort"] = self.output_config.effort or vars(self)["reasoning_effort"]
         return self
 
     def prompt(self) -> chat.ChatRequest:
