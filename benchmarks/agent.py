@@ -82,6 +82,8 @@ def turns(files):
         *user(WISH.format(old="x", new="pi", path="pi.py") + BY_CALL),
         called("write_file", path="pi.py", content="pi = 3.14\nprint(pi)\n"),
         result("Done."),
+        {"role": "assistant", "content": "I have renamed it."},
+        *user("What does pi.py print now?"),
     ]
     yield "first", example, {"max_tokens": 30}
     for at, (path, functions, old, new) in enumerate(files):
@@ -115,6 +117,8 @@ def converse(endpoint, history, added, fields, own):
     if history[-1]["role"] == "assistant":  # llama-server repeats what was begun
         begun = history.pop()["content"]
         message.content = begun + (message.content or "").removeprefix(begun)
+    if reply.choices[0].finish_reason == "length" and message.tool_calls:  # llama-server cannot take it back
+        message.content, message.tool_calls = message.tool_calls[0].function.arguments, None
     history.append(message.model_dump(include={"role", "content", "tool_calls"}, exclude_none=True))
     history += ({"role": "tool", "tool_call_id": call.id, "content": "Done."} for call in message.tool_calls or ())
     names = "prompt_n", "prompt_ms", "predicted_n", "predicted_ms"

@@ -103,3 +103,10 @@ def test_tools_calls_and_results_are_all_shown():
         assert ("You can call these functions" in prompt.text) == (not form or "Hermes-" in name)
 
     assert failures(check) == ""
+
+
+def test_a_call_that_was_cut_off_can_be_sent_back():
+    cut = call(1, "Oslo")
+    cut["function"]["arguments"] = '{"city": "Osl'
+    messages = [*said("user"), {"role": "assistant", "content": "", "tool_calls": [cut]}, *said("tool")]
+    assert failures(lambda name, renderer: check_shown(renderer, messages, "Osl", tools=TOOLS)) == ""

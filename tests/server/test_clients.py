@@ -3,11 +3,13 @@
 import json
 import math
 
+import anthropic
+import ollama
 import openai
 import pytest
 from support.chats import write_family
 from support.models import TEMPLATE, byte_tokenizer, forerun, write_model
-from support.scripted import say, scripted_command
+from support.scripted import FAILS, say, scripted_command
 from support.servers import CHAT, COMPLETE, serving, user
 from support.turns import ARGUMENTS, CALL, CALLS_TWICE, FUNCTION, PARAMETERS, TEXT, THOUGHT, TOOL, thinks
 
@@ -107,6 +109,8 @@ def test_functions_as_they_were_before_tools(puppet):
         ({"top_k": -1, "max_tokens": -1, "stop": ""}, "ab ab"),
         ({"stop": ["", " "], "max_tokens": 9.0, "temperature": "0"}, "ab"),
         ({"n_predict": 1}, "a"),
+        ({"thinking": False, "tools": [TOOL], "tool_choice": {"type": "auto"}}, "ab ab"),
+        ({"messages": user(["One part, and", {"type": "text", "text": say("another")}])}, "another"),
         ({"max_tokens": 0}, ""),
         ({"repeat_penalty": 100, "max_tokens": 1}, ""),
         ({"logit_bias": [[64, False]], "max_tokens": 1}, ""),
@@ -313,3 +317,28 @@ def test_a_server_may_leave_thinking_to_those_who_ask(tmp_path):
             for asked in ({}, {"reasoning_effort": "low"})
         ]
     assert [prompt.rstrip().rpartition("\n")[2] for prompt in prompts] == ["</think>", "<think>"]
+
+
+def test_a_failure_within_a_stream_reaches_each_client_as_its_own_error(puppet):
+    messages, fields = user(say(f"It starts well {FAILS}")), {"model": "any", "stream": True}
+    for error, start in [
+        (openai.APIError, lambda: puppet.chat(messages, stream=True)),
+        (openai.APIError, lambda: puppet.client.responses.create(input=messages, **fields)),
+        (
+            anthropic.APIStatusError,
+            lambda: puppet.anthropic.messages.create(messages=messages, max_tokens=99, **fields),
+        ),
+        (ollama.ResponseError, lambda: puppet.ollama.chat(messages=messages, **fields)),
+    ]:
+        next(stream := start())
+        with pytest.raises(error, match="the server failed"):
+            list(stream)
+
+
+def test_a_large_body_takes_the_same_way_through_a_worker(puppet):
+    long = "a b " * 5000
+    tokens = puppet.exchange("/tokenize", {"content": long})[2]["tokens"]
+    assert puppet.exchange("/detokenize", {"tokens": tokens})[2]["content"] == long
+    assert puppet.exchange("/completion", {"prompt": long, "temperature": 0})[2]["content"] == "Hi"
+    assert puppet.ollama.generate("any", long).response == "Hi"
+    assert puppet.anthropic.messages.count_tokens(model="any", messages=user(long)).input_tokens > len(tokens)

@@ -61,6 +61,18 @@ def test_the_routes_and_the_answers_are_a_single_server_s(cluster, small):
         Endpoint(cluster.port, "three").chat("hi")
 
 
+def test_the_other_protocols_and_stored_responses(cluster, small):
+    def answers(server):
+        fields = {"max_output_tokens": 9, "temperature": 0}
+        *_, first = server.client.responses.create(input="one", stream=True, **fields)
+        second = server.client.responses.create(input="two", previous_response_id=first.response.id, **fields)
+        parts = server.ollama.generate("any", "one", options={"num_predict": 9, "temperature": 0}, stream=True)
+        _, headers, counted = server.exchange("/v1/messages/count_tokens", {"messages": user("one"), "new": 1})
+        return second.output_text, [part.response for part in parts], counted, headers["X-Forerun-Unused"]
+
+    assert answers(cluster) == answers(small)
+
+
 def test_a_conversation_keeps_to_its_replica(cluster):
     for number in range(16):
         messages = user(f"{number} is a number that I would like to hear much more about")

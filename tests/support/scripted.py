@@ -21,6 +21,7 @@ from support.models import CONFIG, byte_tokenizer
 from forerun.cli import main
 from forerun.text.tokenizer import Tokenizer
 
+FAILS = "\a"  # in a script
 _WORDS = ["\n\n", '{"', '":', '",', '"}', "}}", ">\n", "</", ' "', "name", "think", "tool", "the", "Paris", "Hi"]
 
 
@@ -86,6 +87,8 @@ class ScriptedBackend(FakeBackend):
             said = self._text(answer)
             ending = next(said[at:] for at in range(len(said) + 1) if said[at:] in script)
             rest = self._core.encode(script[script.index(ending) + len(ending) :]).ids
+        if self._text(rest[:1]) == FAILS:
+            raise RuntimeError("the script says so")
         row = np.zeros(self.vocab_size)
         if rest:  # a grammar may allow only a shorter token, or another cut of the same text
             for length in range(1, 6):

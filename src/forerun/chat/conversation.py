@@ -8,11 +8,12 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from forerun.chat.guard import new_mark
 from forerun.chat.request import ChatRequest, Message, Tool
 from forerun.chat.template import ChatTemplate, plain_messages
 from forerun.chat.tool_formats import HERMES, format_of
 from forerun.chat.tool_formats.hermes import taught
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, InputError
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
 # Some templates must be told that there are none.
@@ -22,13 +23,13 @@ _SAMPLE_TOOL = {"name": _SAMPLE, "description": "a", "parameters": {"type": "obj
 
 
 def _with_objects(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Templates expect a call's arguments as an object."""
-    arguments = call["function"]["arguments"]
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(arguments.strip() or "{}"), dict):
-                # An escape in the text may be half a character.
-                arguments = json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(parsed, ensure_ascii=False)))
+    """Templates expect a call's arguments as an object, which those of a call that was cut off are not."""
+    text = call["function"]["arguments"]
+    arguments = {"arguments": text}
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text.strip() or "{}"), dict):
+            # An escape in the text may be half a character.
+            arguments = json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(parsed, ensure_ascii=False)))
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
@@ -77,17 +78,24 @@ class ConversationFitter:
             messages = list(self._alternating(messages))
         return replace(chat, messages=messages, variables=variables)
 
-    def shaped(self, messages: Sequence[Message]) -> list[Message]:
-        """With a list of parts for a content, or an empty thought, where the template needs that."""
+    def render(self, chat: ChatRequest) -> str:
+        """One that has been fitted. Some templates need a list of parts for a content, or an empty thought."""
+        messages, end = list(chat.messages), new_mark()
+        if chat.continues:
+            messages[-1] = {**messages[-1], "content": messages[-1]["content"] + end}
         if self._needs_thought:
             messages = [{"reasoning_content": "", **one} if one["role"] == "assistant" else one for one in messages]
-        return [self._in_parts(message) for message in messages]
+        finished = chat.finished or chat.continues
+        text = self._template.render(list(map(self._in_parts, messages)), finished=finished, variables=chat.variables)
+        if chat.continues and end not in text:
+            raise InputError("the model's chat template does not show the last message, so it cannot be continued")
+        return text[: text.rindex(end)] if chat.continues else text
 
     def _shows(self, roles: str, **variables: Any) -> bool:
         """Whether the texts of the roles with a star come out or, if there is none, a tool does."""
         messages = [{"role": role.rstrip("*"), "content": _SAMPLE if "*" in role else "a"} for role in roles.split()]
         with suppress(ForerunError):
-            text = self._template.render(self.shaped(messages), variables=self._no_tools | variables)
+            text = self.render(ChatRequest(messages, variables=self._no_tools | variables))
             return text.count(_SAMPLE) >= max(roles.count("*"), 1)
         return False
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from forerun.config import GenerationConfig
 
-Message = Mapping[str, Any]  # in transformers' form; a tool call's arguments may be JSON text
+Message = Mapping[str, Any]  # in transformers' form; beside a ToolUse, a call's arguments are JSON text
 Schema = Mapping[str, Any]
 
 

@@ -1,16 +1,19 @@
 """How a model thinks before it answers, and holding its thought to a budget."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from forerun.config import GenerationConfig
 from forerun.core.sampling import Constraint, Mask
 from forerun.core.tree import Tree
 
 # For a template that knows no efforts. The higher ones have no limit.
-TOKENS_FOR_EFFORT = {"minimal": 256, "low": 1024, "medium": 8192}
+_TOKENS_FOR_EFFORT = {"minimal": 256, "low": 1024, "medium": 8192}
+_THREE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss's
 
 
 class ThoughtTags(NamedTuple):
@@ -18,9 +21,6 @@ class ThoughtTags(NamedTuple):
     closing: str
     lead: str = ""  # what a model writes before the closing tag
     closes_any_message: bool = False  # so that a prompt which ends with it says nothing of a thought
-
-    def close(self, text: str) -> str:
-        return text + self.lead * (not text.endswith(self.lead)) + self.closing
 
 
 THINK = ThoughtTags("<think>", "</think>", "\n")
@@ -38,6 +38,23 @@ def thought_tags(template: str, tokens: Collection[str]) -> ThoughtTags | None:
     """Those that the template mentions, or else `<think>` if that is a token."""
     known = (tags for tags in _KNOWN if tags.opening in template or (tags is THINK and tags.closing in template))
     return next(known, THINK if THINK.opening in tokens else None)
+
+
+def thinking_for(config: GenerationConfig, template: str) -> tuple[dict[str, Any], int | None]:
+    """The template's variables, and the budget, that the options come to."""
+    effort, budget, knows_efforts = config.reasoning_effort, config.thinking_budget, "reasoning_effort" in template
+    think = True if config.think is None and (effort or budget) else config.think
+    variables: dict[str, Any] = {} if think is None else {"enable_thinking": think, "thinking": think}
+    if think is False:
+        return variables | (
+            {"reasoning_effort": "low"} if knows_efforts and "enable_thinking" not in template else {}
+        ), 0
+    if effort and knows_efforts:
+        has_list = re.search("[\"']high[\"']", template)  # and then refuses what is not in it
+        variables["reasoning_effort"] = effort if has_list else _THREE_EFFORTS.get(effort, effort)
+    elif effort and budget is None:
+        budget = _TOKENS_FOR_EFFORT.get(effort)
+    return variables, budget
 
 
 class Start(Enum):

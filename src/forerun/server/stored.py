@@ -10,6 +10,7 @@ from forerun.server.errors import ApiError
 BYTES_FOR_A_KEY, BYTES_IN_ALL = 32 << 20, 256 << 20
 _BOOKKEEPING_BYTES = 512
 _PREVIOUS = re.compile(rb'"previous_response_id"\s*:\s*"resp_([0-9a-f]{24})"')
+_REFERENCE = re.compile(rb'"item_reference"|\{\s*"id"\s*:\s*"\w+"\s*\}')
 _ITEM = re.compile(rb'"(?:rs|msg|fc)_([0-9a-f]{24})_\d+"')
 
 
@@ -58,9 +59,9 @@ class ResponseStore:
     def named_in(self, tenant: str | None, body: bytes) -> dict[str, Stored]:
         """Found by a search, since parsing a large body here would hold up every stream."""
         named = {}
-        for call_id in map(bytes.decode, set(_ITEM.findall(body))):
+        for call_id in map(bytes.decode, set(_ITEM.findall(body)) if _REFERENCE.search(body) else ()):
             if found := self.find(tenant, call_id):
-                named[call_id] = found._replace(items=b"[]")
+                named[call_id] = found._replace(items=b"")
         for previous in islice(_PREVIOUS.finditer(body), 4):
             if found := self.find(tenant, previous[1].decode()):
                 named[found.call_id] = found

@@ -63,7 +63,9 @@ class _Message(Fields):
         calls = [(call.id, call.function) for call in self.tool_calls] + [("", self.function_call)]
         given = {
             "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
+            "reasoning_content": self.reasoning_content
+            or self.reasoning
+            or "".join(part.thinking for part in self.content),
             "tool_calls": [earlier_call(call_id, call.name, call.arguments) for call_id, call in calls if call],
             "tool_call_id": self.tool_call_id,
         }
@@ -95,7 +97,7 @@ class _AllowedTools(Fields):
 
 
 class _ToolChoice(_AllowedTools):
-    type: Literal["function", "allowed_tools"]
+    type: Literal["function", "allowed_tools", "none", "auto", "required", "any"]
     function: Function | None = None
     allowed_tools: _AllowedTools | None = None
 
@@ -209,8 +211,9 @@ class ChatBody(_Body):
                 return tool_use(self.functions, "required", [self.function_call.name], parallel=False)
             return tool_use(self.functions, self.function_call, parallel=False)
         functions, choice = [tool.function for tool in self.tools if tool.function], self.tool_choice
-        if isinstance(choice, str):
-            return tool_use(functions, choice.replace("any", "required"), parallel=self.parallel_tool_calls)
+        if isinstance(choice, str) or choice.type not in ("function", "allowed_tools"):
+            mode = choice if isinstance(choice, str) else choice.type
+            return tool_use(functions, mode.replace("any", "required"), parallel=self.parallel_tool_calls)
         if choice.type == "function":
             return tool_use(functions, "required", [choice.function.name] if choice.function else [], parallel=False)
         allowed = choice.allowed_tools or choice

@@ -61,7 +61,11 @@ class Fields(BaseModel):
 
 
 def listed(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    """A string stands for a text part, alone or among others."""
+    parts = [value] if isinstance(value, str) else value
+    if not isinstance(parts, list):
+        return parts
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
 class TextPart(Fields):
@@ -69,11 +73,12 @@ class TextPart(Fields):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    thinking: str = ""
     name: str = ""  # of a tool that it refers to
 
     @model_validator(mode="after")
     def _is_text(self) -> Self:
-        if self.text is None and self.refusal is None and self.type != "tool_reference":
+        if self.text is None and self.refusal is None and self.type not in ("thinking", "tool_reference"):
             raise ValueError("a text part needs a text" if "text" in self.type else TEXT_ONLY)
         return self
 

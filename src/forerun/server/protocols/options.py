@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic_core import from_json
 
 from forerun.chat import request as chat
 from forerun.config import ADVISED, GenerationConfig
@@ -44,6 +45,11 @@ class Thinking(Fields):
     effort: str | None = None
     budget_tokens: int | None = None
     max_tokens: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_word(cls, given: object) -> object:
+        return {"enabled": given} if isinstance(given, bool) else {"effort": given} if isinstance(given, str) else given
 
 
 class Options(_EngineOptions):
@@ -175,7 +181,7 @@ class Constraints(Fields):
         match self.structured_outputs:
             case {"json": dict(schema)}:
                 self.json_schema = schema
-            case {"json": str(text)} if isinstance(schema := json.loads(text), dict):
+            case {"json": str(text)} if isinstance(schema := from_json(text), dict):
                 self.json_schema = schema
             case {"json_object": True}:
                 self.json_schema = {"type": "object"}

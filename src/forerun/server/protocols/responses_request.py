@@ -58,8 +58,13 @@ class _Tool(Function):
     def _has_a_name(self) -> Self:
         if self.type == "function":
             Function(name=self.name)
-        self.defer_loading = False  # no item here could tell the model of it later
         return self
+
+    def tool(self) -> chat.Tool:
+        return super().tool()._replace(deferred=False)  # no item here could tell the model of it later
+
+    def unmet(self) -> Iterator[str]:
+        yield from ["defer_loading"] * self.defer_loading
 
     def unused(self) -> list[str]:
         return super().unused() if self.type == "function" else [self.type]
@@ -117,7 +122,7 @@ class _Body(Options):
     def items(self, stored: Mapping[str, Stored]) -> list[_Item]:
         earlier = []
         if self.previous_response_id is not None:
-            if not (found := stored.get(call_id_of(self.previous_response_id))):
+            if not (found := stored.get(self.previous_response_id.removeprefix("resp_"))) or not found.items:
                 raise not_stored("previous_response_id", 400)
             earlier = list(map(_Item.model_validate, json.loads(found.items)))
         return earlier + [item.resolved(stored) for item in self.input]
