@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from forerun.chat.request import Schema, Tool, ToolUse
+from forerun.chat.request import Message, Schema, Tool, ToolUse
 from forerun.chat.rules import Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.schema import OF_ANY_TYPE, OF_TYPE, alternatives, keywords, values_of
@@ -69,6 +69,15 @@ class Gemma4(ToolFormat):
     signs, opening = ("<|tool_call>", _QUOTE), "<|tool_call>"
     end_tokens, delimiters = ("<|tool_response>",), (_QUOTE, "<|tool_call>", _CLOSING, "<tool_response|>")
     marks, escapes_strings = opening + _QUOTE + _CLOSING, False
+
+    def for_template(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """The template fails on a result that has neither a name nor its call's id. Results come in the calls' order."""
+        named, names = [], list[str]()
+        for message in messages:
+            if message["role"] != "tool":
+                names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+            named.append({"name": names.pop(0) if names else "unknown", **message} if message["role"] == "tool" else message)
+        return named
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         return f"{quoted(_CALL + tool.name)} {_Values.arguments(rules, tool)} {rules.literal(_CLOSING)}"
