@@ -74,7 +74,9 @@ def alternatives(schema: Schema, node: Any) -> list[Any]:
 
 def values_of(node: Schema) -> list[Any] | None:
     """If it lists them."""
-    return [node["const"]] if "const" in node else node["enum"] if isinstance(node.get("enum"), list) else None
+    return (
+        [node["const"]] if "const" in node else (node["enum"] or None) if isinstance(node.get("enum"), list) else None
+    )
 
 
 def _inner(node: Any) -> list[Any]:

@@ -43,7 +43,7 @@ def _json_rule(schema: Schema, *, lenient: bool = False) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": _STYLE | {"lenient": lenient, "coerce_one_of": lenient}})
 
 
-@lru_cache(1024)
+@lru_cache(128)
 def _fault(lark: str) -> str:
     from llguidance import LLMatcher  # slow to import
 

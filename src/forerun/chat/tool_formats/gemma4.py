@@ -49,7 +49,7 @@ class _Values(Values):
             self.rules.unenforced.add("oneOf")
             return one_of(list(map(self.rule, choices or [False])))
         self.rules.unenforced |= keywords(node) & OF_ANY_TYPE.union(*OF_TYPE.values())
-        return one_of([self.rule(one) for one in _OF_EACH_TYPE if kind not in OF_TYPE or one["type"] == kind])
+        return one_of(list(map(self.rule, [one for one in _OF_EACH_TYPE if one["type"] == kind] or _OF_EACH_TYPE)))
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, str):
@@ -71,12 +71,14 @@ class Gemma4(ToolFormat):
     marks, escapes_strings = opening + _QUOTE + _CLOSING, False
 
     def for_template(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """The template fails on a result that has neither a name nor its call's id. Results come in the calls' order."""
+        """The template fails on a result that has neither a name nor its call's id, so it gets the next call's name."""
         named, names = [], list[str]()
         for message in messages:
             if message["role"] != "tool":
                 names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-            named.append({"name": names.pop(0) if names else "unknown", **message} if message["role"] == "tool" else message)
+            named.append(
+                {"name": names.pop(0) if names else "unknown", **message} if message["role"] == "tool" else message
+            )
         return named
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
