@@ -67,7 +67,7 @@ def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
     return json.dumps(settings)
 
 
-@lru_cache(16)
+@lru_cache(64)
 def pattern_of(tokens: frozenset[str]) -> str:
     """A regular expression for the longest of them. It is a trie, since some models have thousands."""
     return _trie(sorted(tokens)) if tokens else "(?!)"
