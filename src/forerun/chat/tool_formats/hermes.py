@@ -46,7 +46,6 @@ def taught(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     instructions = (
         f"You can call these functions:\n{listed}\n\nTo call one, write its name and its arguments like this:\n"
         f"{_written('NAME', '{...}')}\nIts result will come back between <tool_response> tags."
-        " Then answer the user in your own words."
     )
     opening = [spelled.pop(0)["content"]] if spelled[0]["role"] == "system" else []
     return [{"role": "system", "content": "\n\n".join([*opening, instructions])}, *spelled]
