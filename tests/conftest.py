@@ -20,7 +20,16 @@ CPP_CHECKS = {"checks_of_kernels": kernel_checks.POSSIBLE, "checks_with_sanitize
 SLOW = (
     *(
         f"backends/test_{name}"
-        for name in ("accuracy", "chain", "contract", "other_cpus", "sanitizers", "torch", "tuned_check")
+        for name in (
+            "accuracy",
+            "chain",
+            "contract",
+            "other_cpus",
+            "prompt_scores",
+            "sanitizers",
+            "torch",
+            "tuned_check",
+        )
     ),
     *(
         f"server/test_{name}"
