@@ -152,7 +152,7 @@ class Values:
         """A string with no escapes, and the marker that ends it."""
         rules = self.rules
         if (listed := values_of(node)) is not None:
-            return one_of([rules.literal(end) if not one else self._raw_constant(one, end) for one in listed])
+            return one_of([rules.matching_through(quoted(one), end) if one else rules.literal(end) for one in listed])
         patterns, rules.unenforced = [], rules.unenforced | keywords(node) & (OF_ANY_TYPE | {"format"})
         least, most = node.get("minLength", 0), node.get("maxLength", "")
         if (least or most != "") and isinstance(least, int) and (most == "" or isinstance(most, int)):
@@ -197,9 +197,6 @@ class Values:
         root = {name: value for name, value in self.schema.items() if name not in ("$id", "$schema")}
         whole = json.dumps(own | {"$defs": {"root": root}})
         return dict(json.loads(re.sub(r'"\$ref": "#(?=[/"])', '"$ref": "#/$defs/root', whole)))
-
-    def _raw_constant(self, text: str, end: str) -> str:
-        return self.rules.matching_through(quoted(text), end)
 
     def _body(self, node: Any) -> str:
         if inner := branches(self.schema, node, ("anyOf",) if self._strict else ("anyOf", "oneOf")):

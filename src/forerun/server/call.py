@@ -74,7 +74,8 @@ class Reply(Protocol):
 
     stored: Stored | None = None  # once the answer has ended
 
-    def opening(self) -> list[Chunk]: ...
+    def opening(self) -> list[Chunk]:
+        return []
 
     def progress(self, event: Progress) -> list[Chunk]:
         return []

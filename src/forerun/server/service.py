@@ -149,7 +149,8 @@ class Service:
             jobs, prompts = [], list(map(model.tokenize, request.prompts))
         else:
             jobs = self._maker.jobs(request, call.tenant)
-            prompts = [job.request.tokens.copy() for job in jobs]
+            copies = [job.request.tokens.copy() for job in jobs[:: request.n]]  # the answers will grow the originals
+            prompts = [copies[job.choice // request.n] for job in jobs]
         if request.config.logprobs is not None:
             _ = model.vocabulary  # refuses a tokenizer whose tokens' bytes are unknown
 

@@ -22,9 +22,6 @@ class _Reply(Reply):
     def __init__(self, with_tokens: bool, context: ReplyContext) -> None:
         self._with_tokens, self._context = with_tokens, context
 
-    def opening(self) -> list[Chunk]:
-        return []
-
     def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]:
         return [
             Chunk(one.choice, self._part(one.choice, [one]) if isinstance(one, Token) else self._end(one, []))

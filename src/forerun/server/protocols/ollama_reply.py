@@ -27,9 +27,6 @@ class OllamaReply(Reply):
     def __init__(self, chats: bool, context: ReplyContext) -> None:
         self._chats, self._context = chats, context
 
-    def opening(self) -> list[Chunk]:
-        return []
-
     def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]:
         parts = []
         for event in events:
