@@ -4,11 +4,6 @@
 
 #include <nanobind/stl/string.h>
 
-#include <climits>
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 #include "checks.h"
 #include "runtime/dispatch.h"
 #include "weights/repack.h"
@@ -141,24 +136,6 @@ void stream(Cpu& cpu, Array<const uint8_t, 1> data) {
   });
 }
 
-// glibc hands large blocks back to the system at once. Training frees and takes the same ones at every step,
-// and would spend a fifth of its time on page faults.
-void keep_freed_memory() {
-#ifdef __GLIBC__
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, INT_MAX);
-#endif
-}
-
-// Left to itself, glibc raises its threshold to the largest block ever freed. A server's draft tables and request
-// bodies then fragment its heaps, which grow by hundreds of megabytes.
-void return_large_blocks() {
-#ifdef __GLIBC__
-  mallopt(M_MMAP_THRESHOLD, 2 << 20);
-  mallopt(M_TRIM_THRESHOLD, 8 << 20);
-#endif
-}
-
 }  // namespace
 
 Cpu::Cpu(const std::string& isa, int threads, bool spin)
@@ -196,8 +173,6 @@ void bind_cpu(nb::module_& module) {
       .value("q5_k", Format::q5_k)
       .value("q6_k", Format::q6_k);
   module.def("packed_bytes", checked_bytes);
-  module.def("keep_freed_memory", keep_freed_memory);
-  module.def("return_large_blocks", return_large_blocks);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);

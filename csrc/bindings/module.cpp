@@ -2,7 +2,7 @@
 
 namespace forerun {
 void bind_cpu(nanobind::module_& module);
-void bind_mapping_guard(nanobind::module_& module);
+void bind_system(nanobind::module_& module);
 void bind_layers(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
 void bind_heads(nanobind::module_& module);
@@ -15,7 +15,7 @@ void bind_drafter(nanobind::module_& module);
 NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // the engine's thread still holds its model when Python exits
   forerun::bind_cpu(module);
-  forerun::bind_mapping_guard(module);
+  forerun::bind_system(module);
   forerun::bind_layers(module);
   forerun::bind_model(module);
   forerun::bind_heads(module);

@@ -96,7 +96,7 @@ void split(IntegerBlock block, const Ints (&factors)[kFactors][kParts], SplitWei
       Ints codes = codes_of<Kind>(block.codes, block.plane, quad);
       Ints even = MM(maddubs_epi16)(codes, factor), odd = MM(maddubs_epi16)(codes, MM(slli_epi16)(factor, 8));
       if (code_zero(Kind)) {
-        Ints zero = MM(maddubs_epi16)(MM(set1_epi8)(code_zero(Kind)), factor);
+        Ints zero = MM(maddubs_epi16)(MM(set1_epi8)(static_cast<char>(code_zero(Kind))), factor);
         even = MM(sub_epi16)(even, zero), odd = MM(sub_epi16)(odd, zero);
       }
       out.low[index * kQuads + quad] = MM_BITS(or)(MM_BITS (and)(low_bytes, even), MM(slli_epi16)(odd, 8));

@@ -2,8 +2,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#ifdef __linux__
 #include <sys/syscall.h>
 #include <unistd.h>
+#endif
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -29,22 +31,40 @@ FORERUN_DECLARE(neon)
 }
 
 #if defined(__x86_64__)
+// Asked of the CPU itself: the compiler's own test needs a library that clang does not link on Windows.
+struct X86Features {
+  bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false, amx = false;
+
+  X86Features() {
+    auto has = [](unsigned found, unsigned wanted) { return (found & wanted) == wanted; };
+    unsigned basic = 0, saved = 0, b7 = 0, c7 = 0, d7 = 0, a7_1 = 0, unused;
+    __get_cpuid(1, &unused, &unused, &basic, &unused);
+    if (!has(basic, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return;
+    asm volatile("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));  // the registers that the system keeps for a thread
+    __get_cpuid_count(7, 0, &unused, &b7, &c7, &d7);
+    __get_cpuid_count(7, 1, &a7_1, &unused, &unused, &unused);
+    avx2 = has(saved, 0x06) && has(b7, bit_AVX2);
+    avx_vnni = avx2 && has(a7_1, 1 << 4);
+    avx512 = avx2 && has(saved, 0xE0) && has(b7, bit_AVX512F | bit_AVX512BW | bit_AVX512VL);
+    avx512_vnni = avx512 && has(c7, bit_AVX512VNNI);
+    amx = avx512_vnni && has(d7, 1 << 25);
+  }
+};
+
 namespace amx {
 
 void multiply(const Product& product, int panel);
 static const Kernels kernels = with_product(avx512vnni::kernels, "amx", multiply);
 
 // Linux lends the tiles only to a process that asks. Older headers lack these numbers.
-constexpr int kGetSupported = 0x1021, kRequestPermission = 0x1023, kTileData = 18;
+[[maybe_unused]] constexpr int kGetSupported = 0x1021, kRequestPermission = 0x1023, kTileData = 18;
 
-[[maybe_unused]] static bool supported() {
-  unsigned features = 0, unused;
-  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+[[maybe_unused]] static bool lent() {
   uint64_t states = 0;
 #ifdef __linux__
   syscall(SYS_arch_prctl, kGetSupported, &states);
 #endif
-  return features & 1 << 25 && states & 1 << kTileData;
+  return states & 1 << kTileData;
 }
 
 }  // namespace amx
@@ -69,17 +89,12 @@ std::vector<const Kernels*> usable_kernels() {
 #if defined(FORERUN_EMULATED)
   usable = {&avx512vnni::kernels, &amx::kernels, &avx512::kernels, &avxvnni::kernels, &avx2::kernels};
 #elif defined(__x86_64__)
-  // Every CPU with AVX2 has F16C, which older compilers cannot ask for.
-  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512vnni::kernels);
-  if (!usable.empty() && amx::supported()) usable.push_back(&amx::kernels);  // not first until it has been timed
-  if (has_avx512) usable.push_back(&avx512::kernels);
-  unsigned features = 0, unused;  // older compilers do not know AVX-VNNI by name
-  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-  if (has_avx2 && features & 1 << 4) usable.push_back(&avxvnni::kernels);
-  if (has_avx2) usable.push_back(&avx2::kernels);
+  X86Features cpu;
+  if (cpu.avx512_vnni) usable.push_back(&avx512vnni::kernels);
+  if (cpu.amx && amx::lent()) usable.push_back(&amx::kernels);  // not first until it has been timed
+  if (cpu.avx512) usable.push_back(&avx512::kernels);
+  if (cpu.avx_vnni) usable.push_back(&avxvnni::kernels);
+  if (cpu.avx2) usable.push_back(&avx2::kernels);
 #elif defined(__aarch64__) && defined(__APPLE__)
   usable.push_back(&neon::kernels);  // every Arm Mac has the dot product
   int has_i8mm = 0;

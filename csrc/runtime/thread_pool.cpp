@@ -1,19 +1,16 @@
 #include "runtime/thread_pool.h"
 
-#include <pthread.h>
-
 #include <chrono>
 #include <cstdint>
 #include <stdexcept>
+
+#include "system/system.h"
 
 namespace forerun {
 namespace {
 
 // Outlasts the Python between two passes, so that workers sleep only when decoding stops.
 constexpr auto kSpinTime = std::chrono::milliseconds(3);
-
-// How many forks lie between the first process and this one. Written only while a child has a single thread.
-unsigned fork_depth = 0;
 
 void relax() {
 #if defined(__x86_64__)
@@ -38,13 +35,12 @@ bool spin_until(Ready ready) {
 
 ThreadPool::ThreadPool(int threads, bool spin) : spin_(spin) {
   if (threads < 1) throw std::invalid_argument("a thread pool needs at least one thread");
-  [[maybe_unused]] static int registered = pthread_atfork(nullptr, nullptr, [] { ++fork_depth; });
   shares_ = std::vector<Share>(threads);
   start();
 }
 
 ThreadPool::~ThreadPool() {
-  if (started_at_depth_ == fork_depth)
+  if (started_at_depth_ == fork_depth())
     stop();
   else
     static_cast<void>(workers_.release());
@@ -63,7 +59,7 @@ void ThreadPool::start() {
     stop();
     throw;
   }
-  started_at_depth_ = fork_depth;
+  started_at_depth_ = fork_depth();
 }
 
 void ThreadPool::stop() {
@@ -74,11 +70,12 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::dispatch(int count, const void* context, Call call) {
+  run_at_full_speed();
   if (count <= 1 || size() == 1) {
     for (int task = 0; task < count; ++task) call(context, task, 0);
     return;
   }
-  if (started_at_depth_ != fork_depth) start();
+  if (started_at_depth_ != fork_depth()) start();
   context_ = context;
   call_ = call;
   for (int thread = 0; thread < size(); ++thread) {
@@ -106,6 +103,7 @@ void ThreadPool::work(int thread) {
 }
 
 void ThreadPool::serve(int thread) {
+  run_at_full_speed();
   for (unsigned seen = 0; !stopping_;) {
     if (!spin_ || !spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
     seen = epoch_;

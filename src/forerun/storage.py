@@ -3,8 +3,10 @@
 import errno
 import os
 import shutil
+import sys
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -13,11 +15,17 @@ import platformdirs
 from filelock import FileLock
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_IN_USE_SECONDS = 2  # readers of small files, and virus scanners, are done by then
 _unwritable_homes: set[Path] = set()
 
 
+class FileInUseError(OSError):
+    """Windows neither replaces nor deletes a file that a program has open."""
+
+
 def home() -> Path:
-    return Path(os.path.expanduser(os.environ.get("FORERUN_HOME") or platformdirs.user_cache_path("forerun")))
+    chosen = os.environ.get("FORERUN_HOME")
+    return Path(os.path.expanduser(chosen or platformdirs.user_cache_path("forerun", appauthor=False)))
 
 
 def free_bytes(path: Path) -> int:
@@ -37,6 +45,8 @@ def if_writable() -> Iterator[None]:
     """
     try:
         yield
+    except FileInUseError as error:
+        warnings.warn(f"{error}, so its new version is not stored", stacklevel=3)
     except OSError as error:
         if error.errno in _FULL:
             raise
@@ -52,11 +62,14 @@ def locked(path: Path, timeout: float = -1) -> FileLock:
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True, mode: int = 0o600) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, *, durable: bool = True, mode: int = 0o600, modified: int | None = None
+) -> Iterator[BinaryIO]:
     """A private file that takes the place of `path` once it is whole. Hold `locked(path)` meanwhile.
 
     The temporary name is fixed, so what a killed process leaves is overwritten by the next.
-    `durable=False` skips the wait for the disk, for files that carry their own check.
+    `durable=False` skips the wait for the disk, for files that carry their own check. `modified` dates it.
+    On Windows it is as private as its folder, and a folder made with the mode 0o700 is its owner's alone.
     """
     partial = _partial(path)
     try:
@@ -65,7 +78,10 @@ def replacing(path: Path, *, durable: bool = True, mode: int = 0o600) -> Iterato
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
+        if modified is not None:
+            with suppress(OSError):  # some file systems keep their own times
+                os.utime(partial, (modified, modified))
+        _once_free(path, lambda: partial.replace(path))
     except OSError as error:
         if error.errno and not error.filename:  # a failed write does not say to which file
             raise OSError(error.errno, error.strerror, str(path)) from None
@@ -99,8 +115,28 @@ def remove(path: Path) -> None:
 
 def discard(path: Path) -> None:
     """As `remove`, for a file that is written only once, and so has no lock."""
-    path.unlink(missing_ok=True)
+    _once_free(path, lambda: path.unlink(missing_ok=True))
     _partial(path).unlink(missing_ok=True)
+
+
+def check_replaceable(path: Path) -> None:
+    """Raises the FileInUseError that `replacing` would, before its work is done."""
+    with suppress(FileNotFoundError):
+        _once_free(path, lambda: path.replace(path))
+
+
+def _once_free(path: Path, change: Callable[[], object]) -> None:
+    deadline = time.monotonic() + _IN_USE_SECONDS
+    while True:
+        try:
+            change()
+            return
+        except PermissionError:
+            if sys.platform != "win32" or not (path.is_file() and os.access(path, os.W_OK)):
+                raise
+            if time.monotonic() > deadline:
+                raise FileInUseError(f"{path} is in use by a running program") from None
+            time.sleep(0.02)
 
 
 def _partial(path: Path) -> Path:

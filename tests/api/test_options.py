@@ -145,7 +145,8 @@ def test_token_ids_are_a_prompt(llm):
     ids, expected = llm.tokenize(user("one")), llm.generate(user("one"), **SEEDED).token_ids
     for prompt in ids, tuple(ids), np.array(ids):
         assert llm.generate(prompt, **SEEDED).token_ids == expected
-    llm.tokenizer.enable_truncation(1)
+    if hasattr(llm.tokenizer, "enable_truncation"):  # from tokenizers 1.0 on, it cannot be changed
+        llm.tokenizer.enable_truncation(1)
     assert llm.tokenize(user("one")) == ids
     assert llm.max_context == 320
 

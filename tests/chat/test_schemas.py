@@ -6,9 +6,10 @@ import threading
 
 import jsonschema
 import pytest
-from support.models import byte_tokenizer, load, write_model
+from support.models import load, write_model
 from support.runners import answers, jobs_for, runner_for
 from support.schemas import ENDLESS, chain, random_schema
+from support.vocabularies import byte_tokenizer
 
 from forerun import InputError
 from forerun.chat.grammar import Grammar, try_grammar

@@ -1,5 +1,6 @@
 import pytest
-from support.models import byte_tokenizer, edit_json, load, write_model
+from support.models import edit_json, load, write_model
+from support.vocabularies import byte_tokenizer
 
 from forerun import InputError, ModelError
 from forerun.chat.request import ChatRequest, as_prompt
@@ -58,7 +59,7 @@ def test_where_templates_are_found(tmp_path):
 
 def test_a_saved_truncation_never_cuts_a_prompt(tmp_path):
     folder, core = write_model(tmp_path / "model"), byte_tokenizer()
-    core.enable_truncation(4)
+    core.settings["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     core.save(str(folder / "tokenizer.json"))
     assert len(load(folder).encode("x" * 50)) == 50
 

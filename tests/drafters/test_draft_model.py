@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from support.fakes import FakeBackend, new_request
 from support.gguf_models import write_gguf
-from support.models import byte_tokenizer, load, write_model
+from support.models import load, write_model
 from support.runners import answers, jobs_for, runner_for
+from support.vocabularies import byte_tokenizer
 
 from forerun import LLM, InputError, ModelError
 from forerun.core.protocols import Query, TopK

@@ -7,8 +7,9 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from support.families import reference, tiny_model
 from support.gguf_models import byte_vocabulary, write_gguf
-from support.models import byte_tokenizer, edit_json, load, logits_of, write_model
+from support.models import edit_json, load, logits_of, write_model
 from support.servers import CHAT, serving, user
+from support.vocabularies import byte_tokenizer
 
 from forerun import LLM, InputError, ModelError
 from forerun.chat.request import ChatRequest

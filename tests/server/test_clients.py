@@ -8,10 +8,11 @@ import ollama
 import openai
 import pytest
 from support.chats import write_family
-from support.models import TEMPLATE, byte_tokenizer, forerun, write_model
+from support.models import TEMPLATE, forerun, write_model
 from support.scripted import FAILS, say, scripted_command
 from support.servers import CHAT, COMPLETE, serving, user
 from support.turns import ARGUMENTS, CALL, CALLS_TWICE, FUNCTION, PARAMETERS, TEXT, THOUGHT, TOOL, thinks
+from support.vocabularies import byte_tokenizer
 
 UNUSED = "X-Forerun-Unused"
 

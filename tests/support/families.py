@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 import transformers
-from support.models import TEMPLATE, byte_tokenizer, load
+from support.models import TEMPLATE, load
+from support.vocabularies import byte_tokenizer
 
 _SHAPE = {
     "vocab_size": 261,
@@ -88,5 +89,5 @@ def error(found, expected):
 
 def tiny_tokenizer():
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=byte_tokenizer(), eos_token="</s>", pad_token="</s>", padding_side="left"
+        tokenizer_object=byte_tokenizer().core(), eos_token="</s>", pad_token="</s>", padding_side="left"
     )

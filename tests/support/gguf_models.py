@@ -6,7 +6,8 @@ from gguf import GGMLQuantizationType as Type
 from support.families import tiny_model
 from support.gguf_delta import delta_header, delta_tensor
 from support.gguf_families import gemma4_header, own_tensors
-from support.models import TEMPLATE, byte_tokenizer
+from support.models import TEMPLATE
+from support.vocabularies import byte_tokenizer
 
 _ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
 _ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
@@ -50,7 +51,7 @@ def mixed(name):
 
 
 def byte_vocabulary():
-    ids = byte_tokenizer().get_vocab()
+    ids = byte_tokenizer().ids
     return {
         "model": "gpt2",
         "pre": "gpt-2",

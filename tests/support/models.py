@@ -6,8 +6,8 @@ import sys
 
 import ml_dtypes
 import numpy as np
-import tokenizers
 from safetensors.numpy import save_file
+from support.vocabularies import byte_tokenizer
 
 from forerun.config import LoadConfig
 from forerun.core.protocols import Feed
@@ -37,15 +37,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-
-
-def byte_tokenizer():
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    return tokenizer
 
 
 def random_tensors(config, seed=0):

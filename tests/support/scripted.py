@@ -10,13 +10,13 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import tokenizers
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
 
 from support.fakes import FakeBackend
-from support.models import CONFIG, byte_tokenizer
+from support.models import CONFIG
+from support.vocabularies import byte_tokenizer
 
 from forerun.cli import main
 from forerun.text.tokenizer import Tokenizer
@@ -32,20 +32,12 @@ def say(text):
 
 def write_scripted(folder, template, *, tags=(), controls=(), words=True):
     """With `words`, some tokens span the edges of markers and of JSON's parts."""
-    settings = json.loads(byte_tokenizer().to_str())
-    model, spelled = settings["model"], tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    settings["pre_tokenizer"]["use_regex"], settings["added_tokens"] = False, []
-    for word in (spelled.pre_tokenize_str(word)[0][0] for word in _WORDS * words):
-        for end in range(2, len(word) + 1):
-            if word[:end] not in model["vocab"]:
-                model["vocab"][word[:end]] = len(model["vocab"])
-                model["merges"].append([word[: end - 1], word[end - 1]])
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
-    tokenizer.add_special_tokens(["<s>", "</s>", *controls])
+    tokenizer = byte_tokenizer(_WORDS * words, cut_into_words=False)
+    tokenizer.add_special_tokens(controls)
     tokenizer.add_tokens(list(tags))
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": tokenizer.token_to_id("</s>")}))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": tokenizer.ids["</s>"]}))
     named = {"chat_template": template, "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
     return folder

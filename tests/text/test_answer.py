@@ -2,8 +2,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-import tokenizers
-from support.models import byte_tokenizer
+from support.vocabularies import TokenizerFile, byte_tokenizer
 
 from forerun import InputError
 from forerun.config import GenerationConfig
@@ -29,9 +28,8 @@ def streamed(core, tokens, stops=(), follows=()):
 def words():
     """Tokens of several characters, and SentencePiece's habit of dropping a text's first space."""
     vocabulary = ["a", "b", "ab", "▁a", "▁ba", "bab", "▁"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(vocabulary)}, "a"))
-    tokenizer.decoder = tokenizers.decoders.Metaspace()
-    return tokenizer
+    decoder = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    return TokenizerFile(vocabulary, decoder=decoder).core()
 
 
 def test_the_text_ends_before_the_first_stop_string(words):
@@ -51,7 +49,7 @@ def test_a_continuation_keeps_its_first_space(words):
 
 
 def test_characters_of_several_tokens_arrive_whole():
-    core = byte_tokenizer()
+    core = byte_tokenizer().core()
     tokens = core.encode("a😀日本語é").ids
     for count in range(len(tokens) + 1):
         assert streamed(core, tokens[:count])[0] == core.decode(tokens[:count])
@@ -59,7 +57,7 @@ def test_characters_of_several_tokens_arrive_whole():
 
 
 def test_any_bytes_stream_to_the_whole_text():
-    core, rng = byte_tokenizer(), random.Random(1)
+    core, rng = byte_tokenizer().core(), random.Random(1)
     for _ in range(300):
         tokens = rng.choices(range(261), k=10)
         follows = core.encode(rng.choice(["", "x", "日本語", "\ufffd"])).ids
@@ -67,9 +65,8 @@ def test_any_bytes_stream_to_the_whole_text():
 
 
 def test_a_stray_byte_from_a_sentencepiece_model_is_one_bad_character():
-    vocabulary = {"<0x0A>": 0, "<0xE2>": 1, "a": 2}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "a"))
-    core.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    core = TokenizerFile(["<0x0A>", "<0xE2>", "a"], decoder=decoder).core()
     assert streamed(core, [2, 0, 1, 2, 2])[0] == "a\n\ufffdaa"
 
 

@@ -8,11 +8,13 @@ import pytest
 import sentencepiece
 from gguf import TokenType
 from support.models import REAL_MODEL
+from support.vocabularies import SPELLING
 
 from forerun import ModelError
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.metadata import Metadata
 from forerun.prompts import built_in, read_prompts
+from forerun.text.core import added_tokens
 from forerun.text.gguf_vocabulary import GgufVocabulary
 from forerun.text.tokenizer import Tokenizer
 
@@ -28,13 +30,13 @@ def vocabulary(architecture=None, **lists):
 
 def test_byte_level_bpe_equals_the_real_tokenizer():
     original = Tokenizer(ModelFiles(REAL_MODEL)).core
-    tokens, added = list(map(original.id_to_token, range(49152))), original.get_added_tokens_decoder()
+    tokens, added = list(map(original.id_to_token, range(49152))), added_tokens(original)
     made = vocabulary(
         model="gpt2",
         pre="smollm",
         tokens=tokens,
         token_type=[TokenType.CONTROL if at in added else TokenType.NORMAL for at in range(len(tokens))],
-        merges=[" ".join(pair) for pair in json.loads(original.to_str())["model"]["merges"]],
+        merges=json.loads(ModelFiles(REAL_MODEL).require("tokenizer.json").read_bytes())["model"]["merges"],
     )
     assert made.end_ids == {0, 2}
     for text in [*TEXTS, "<|im_start|>user\nhi<|im_end|>\n"]:
@@ -57,9 +59,14 @@ def test_byte_level_bpe_equals_the_real_tokenizer():
     ],
 )
 def test_each_family_cuts_words_its_own_way(pre, words):
-    text = "".join(words)
-    cutter = vocabulary(model="gpt2", pre=pre, tokens=["a"], merges=[]).core.pre_tokenizer
-    assert [text[start:end] for _, (start, end) in cutter.pre_tokenize_str(text)] == words
+    """In a vocabulary where any stretch of the text merges into one token, only the cuts keep tokens apart."""
+    text = "".join(map(SPELLING.get, "".join(words).encode()))
+    tokens = sorted(
+        {text[start:end] for end in range(len(text) + 1) for start in range(end)}, key=lambda t: (len(t), t)
+    )
+    merges = [f"{token[:at]} {token[at:]}" for token in tokens for at in range(1, len(token))]
+    core = vocabulary(model="gpt2", pre=pre, tokens=tokens, merges=merges).core
+    assert [core.decode([token]) for token in core.encode("".join(words)).ids] == words
 
 
 @pytest.mark.parametrize("spaced", [True, False], ids=["as Llama 2", "as Gemma"])

@@ -9,8 +9,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-import tokenizers
-
 from forerun.api.call import ApiCall
 from forerun.api.options import EngineOptions, GenerationOptions, KeywordOptions, Stop, TemplateOptions, check_names
 from forerun.api.streams import AsyncStream, Stream
@@ -22,6 +20,7 @@ from forerun.progress import progress_bar
 from forerun.runtime.build import Builder
 from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
+from forerun.text.core import Core
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -160,7 +159,7 @@ class LLM:
         return self._model.tokenize(rendered.prompts[0])
 
     @cached_property
-    def tokenizer(self) -> tokenizers.Tokenizer:
+    def tokenizer(self) -> Core:
         """A copy of the model's, so changing it changes no answer."""
         return copy.deepcopy(self._model.tokenizer.core)
 

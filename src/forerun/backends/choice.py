@@ -12,7 +12,8 @@ from forerun.core.protocols import Backend
 from forerun.errors import InputError, ModelError, UnsupportedError
 from forerun.models.checkpoint import Checkpoint
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and Windows's for Linux
+# NVIDIA's, AMD's, Windows's for Linux, and NVIDIA's on Windows
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", os.path.expandvars("${SYSTEMROOT}/System32/nvcuda.dll"))
 
 
 def _has_torch() -> bool:

@@ -74,7 +74,7 @@ class Vocabulary:
         self._names = {number: token.encode() for token, number in tokenizer.special.ids.items()}
         try:
             self._core = LLTokenizer(
-                tokenizer.aliased.to_str(), max(size, tokenizer.core.get_vocab_size()), self.ends or None
+                tokenizer.aliased_json, max(size, tokenizer.core.get_vocab_size()), self.ends or None
             )
         except ValueError as error:
             raise InputError(f"schemas, tools and logprobs are not supported with this tokenizer: {error}") from None

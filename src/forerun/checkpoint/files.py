@@ -31,7 +31,7 @@ def _within(name: LocalName) -> LocalName:
     """A folder that holds only GGUF files stands for one of them."""
     folder = name.path
     if os.path.isdir(folder) and not any(os.path.exists(folder / file) for file in (WHOLE, INDEX)):
-        models = gguf_models(os.listdir(folder))
+        models = gguf_models(os.listdir(folder), local=True)
         return LocalName(folder / choose_gguf(models, "", str(folder))) if models else name
     return name
 

@@ -117,9 +117,10 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
 
 
-def gguf_models(files: Iterable[str]) -> list[str]:
-    """Those of the files that are a model, or its first part."""
-    models = (name for name in files if re.fullmatch(_FILE, name, re.ASCII | re.IGNORECASE))
+def gguf_models(files: Iterable[str], *, local: bool = False) -> list[str]:
+    """Those of the files that are a model, or its first part. A name from the hub must be safe in any path."""
+    pattern = r"[^.].*\.gguf" if local else _FILE
+    models = (name for name in files if re.fullmatch(pattern, name, re.ASCII | re.IGNORECASE))
     return sorted(name for name in models if not (_LATER_PART.search(name) or _COMPANION.search(Path(name).name)))
 
 

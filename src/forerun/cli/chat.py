@@ -1,6 +1,7 @@
 """`forerun chat`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator
 
@@ -8,14 +9,13 @@ from forerun.api.llm import LLM
 from forerun.cli.answering import generation_options, load
 from forerun.cli.conversation import COMMANDS, Conversation
 from forerun.cli.display import Display
-from forerun.cli.standard_input import is_terminal
-from forerun.cli.terminal import has_styles, note
+from forerun.cli.terminal import has_styles, is_terminal, note
 from forerun.errors import ContextError, ForerunError, InputError
 
 
 def chat(options: argparse.Namespace) -> None:
     """At a terminal, an error or Ctrl-C ends one turn. With piped input it ends the program."""
-    interactive = is_terminal()
+    interactive = is_terminal(sys.stdin)
     conversation = Conversation(generation_options(options), options.system, options.raw, options.explain, interactive)
     with load(options) as llm:
         if interactive:
@@ -39,6 +39,8 @@ def chat(options: argparse.Namespace) -> None:
 
 
 def _piped_turns() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8")  # whatever the system's code page is
     try:
         for line in sys.stdin or ():
             yield line.removeprefix("\ufeff").strip()

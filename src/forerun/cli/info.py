@@ -1,7 +1,6 @@
 """`forerun info` and `forerun weights`."""
 
 import argparse
-import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from forerun import _native, storage
-from forerun.backends.native.cpu import instruction_set, thread_count
+from forerun.backends.native.cpu import instruction_set, memory_bytes, thread_count
 from forerun.backends.native.weights import stored_weights
 from forerun.bench.machine import bandwidth, cpu_name
 from forerun.drafters.table_store import stored_tables
@@ -22,7 +21,7 @@ _PACKAGES = ("forerun", "numpy", "tokenizers", "gguf", "torch", "transformers", 
 def info(options: argparse.Namespace) -> None:
     isa, threads = instruction_set(), thread_count(None)
     versions = [f"{name} {found.version}" for name in _PACKAGES for found in metadata.distributions(name=name)]
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = memory_bytes()
     print(f"Versions: {', '.join(dict.fromkeys(versions))}")
     print(f"System: {platform.platform()}, Python {platform.python_version()}")
     print(f"CPU: {cpu_name()}")

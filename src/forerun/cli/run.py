@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from contextlib import suppress
 
 from forerun.checkpoint.files import CONFIG
@@ -10,7 +11,8 @@ from forerun.checkpoint.names import HubName, LocalName, has_hub_prefix, parse_n
 from forerun.checkpoint.notes import Note
 from forerun.cli.answering import generation_options, load, opening
 from forerun.cli.display import Display
-from forerun.cli.standard_input import OptionalInput, is_terminal, read_all
+from forerun.cli.standard_input import OptionalInput, read_all
+from forerun.cli.terminal import is_terminal
 from forerun.errors import ForerunError, InputError
 from forerun.prompts import read_text
 
@@ -21,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
     prompt = next(iter(options.words), None)
     if prompt and "model" not in options and _names_a_model(prompt):
         options.model, prompt = prompt, None
-        if is_terminal() and not options.prediction and options.stdin is None:  # as in Ollama
+        if is_terminal(sys.stdin) and not options.prediction and options.stdin is None:  # as in Ollama
             from forerun.cli.chat import chat
 
             return chat(options)
@@ -54,9 +56,9 @@ def _names_a_model(word: str) -> bool:
     with suppress(ForerunError, OSError, ValueError):
         match parse_name(word):
             case LocalName(ollama=None, path=path):
-                return path.suffix.lower() == ".gguf" or (os.sep in word and (path / CONFIG).is_file())
+                return path.suffix.lower() == ".gguf" or (bool(os.path.dirname(word)) and (path / CONFIG).is_file())
             case LocalName():
-                return ":" in word or is_terminal()
+                return ":" in word or is_terminal(sys.stdin)
             case HubName() as name:
                 has_run = "/" in word and Note.read(name.label).path.exists()
                 return bool(has_hub_prefix(word) or name.file or _QUANT.search(name.tag) or has_run)

@@ -3,6 +3,8 @@
 import argparse
 import os
 import shlex
+import subprocess
+import sys
 from time import monotonic
 from typing import Any
 
@@ -51,9 +53,13 @@ def train(options: argparse.Namespace) -> None:
     if plan.out:
         note(
             "Use the heads with:\n  "
-            + shlex.join(["forerun", "run", "--model", str(plan.load.model), "--heads", str(plan.out)])
+            + _as_typed(["forerun", "run", "--model", str(plan.load.model), "--heads", str(plan.out)])
         )
         return
     before = f", against {result.before.expected_tokens:.2f} for those in use" if result.before else ""
     fate = f"They are installed in {result.folder}" if result.folder else "They are no better, and are not installed"
     note(f"A chain of their first choices gives {accuracy.expected_tokens:.2f} tokens a step{before}. {fate}.")
+
+
+def _as_typed(command: list[str]) -> str:
+    return subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)

@@ -75,7 +75,7 @@ def add_record(folder: Path, model: str, nodes: Nodes, most_bytes: float) -> Non
     folder.mkdir(exist_ok=True, mode=0o700)
     content, total = save(vars(nodes), {"version": str(VERSION), "model": model}), 0
     for path in reversed(storage.written(folder, "*.safetensors")):
-        with suppress(FileNotFoundError):  # another process makes room too
+        with suppress(FileNotFoundError, storage.FileInUseError):  # another process makes room too, or reads it
             if len(content) + (total := total + storage.size(path)) > most_bytes:
                 storage.discard(path)
     if len(content) <= most_bytes:

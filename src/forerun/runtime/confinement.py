@@ -2,17 +2,18 @@
 
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from pathlib import Path
 from typing import TypeVar
+
+import psutil
 
 from forerun.chat.request import GenerationRequest, Schema
 from forerun.chat.rules import Rules
@@ -25,28 +26,49 @@ TOO_COMPLEX = (
     f"or {STACK_BYTES >> 20} MiB of stack"
 )
 _SAFE_CHARACTERS = 16_384  # a shorter schema cannot nest deeply enough
+_LOOK_SECONDS = 0.02
+_OVER_LIMIT = 3  # an exit status
+
+# They often go to a server's whole group of processes, while it drains. The last is Ctrl-Break on Windows.
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
 
 _Result = TypeVar("_Result")
 
 
 @cache
-def _confine() -> None:
-    os.nice(5)
-    for number in signal.SIGINT, signal.SIGTERM:  # they often go to the whole group, while a server drains
+def _confine() -> int:
+    """Returns the bytes of memory that the process may fill."""
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.stack_size(STACK_BYTES)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold the request's text
-    with suppress(OSError, ValueError):  # only Linux says how large the process is
-        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + _MEMORY_BYTES
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    process = psutil.Process()
+    # A crash must leave no dump, which would hold the request's text.
+    if sys.platform == "win32":
+        import msvcrt
+
+        process.nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+        msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)
+    else:
+        import resource
+
+        os.nice(5)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError, ValueError):  # macOS may refuse
+            resource.setrlimit(resource.RLIMIT_AS, (process.memory_info().vms + _MEMORY_BYTES,) * 2)
+    return int(process.memory_info().rss + _MEMORY_BYTES)
 
 
 def within_limits(work: Callable[[], _Result]) -> _Result:
-    """For a process that can die alone."""
-    _confine()
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
+    """For a process that can die alone. Where the system does not hold it to a limit, this thread does."""
+    most_bytes, deadline = _confine(), time.process_time() + CPU_SECONDS
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+        working = thread.submit(work)
+        while not wait([working], _LOOK_SECONDS).done:
+            if time.process_time() > deadline or psutil.Process().memory_info().rss > most_bytes:
+                os._exit(_OVER_LIMIT)
+        return working.result()
 
 
 def check_survivable(request: GenerationRequest) -> None:

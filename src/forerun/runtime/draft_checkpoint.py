@@ -9,6 +9,7 @@ from forerun.core.protocols import Backend
 from forerun.drafters.draft_model import LEAST_CONTEXT
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
+from forerun.text.core import added_tokens
 from forerun.text.tokenizer import Tokenizer
 
 # Tokenizers number their tokens about by frequency, and a small model's output layer is much of its time.
@@ -20,7 +21,7 @@ class DraftCheckpoint:
         self._checkpoint = Checkpoint(name)
         tokenizer = Tokenizer(self._checkpoint.files)
         self._digest, self._size = tokenizer.digest, tokenizer.core.get_vocab_size()
-        self._added = list(tokenizer.core.get_added_tokens_decoder())
+        self._added = list(added_tokens(tokenizer.core))
 
     def load(self, target: Backend[Any], tokenizer_digest: str, progress: bool) -> Backend[Any]:
         """The digest is empty for a model that was made in memory, of which only the size is known."""

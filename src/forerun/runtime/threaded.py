@@ -2,12 +2,13 @@
 
 import atexit
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from forerun.chat.events import Event
 from forerun.core.engine import Engine
@@ -17,6 +18,8 @@ from forerun.runtime.job import Job
 from forerun.runtime.recorder import FeatureRecorder
 from forerun.runtime.runner import Runner, Sink
 from forerun.runtime.tenants import SAVE_SECONDS, TenantDrafters
+
+_WAKE_SECONDS = 0.1 if sys.platform == "win32" else None  # there, Ctrl-C does not end a wait
 
 
 class EngineStoppedError(ForerunError):
@@ -122,7 +125,11 @@ class ThreadedRunner(Runner):
 
     def _next(self, arrived: SimpleQueue[Event]) -> Event:
         # After the pause at exit, another exit handler may still want an answer.
-        return super()._next(arrived) if self._paused_by == threading.get_ident() else arrived.get()
+        if self._paused_by == threading.get_ident():
+            return super()._next(arrived)
+        while True:
+            with suppress(Empty):
+                return arrived.get(timeout=_WAKE_SECONDS)
 
 
 _RUNNERS = weakref.WeakSet[ThreadedRunner]()
@@ -133,11 +140,12 @@ def _for_all(method: Callable[[ThreadedRunner], None]) -> None:
         method(runner)
 
 
-os.register_at_fork(
-    before=partial(_for_all, ThreadedRunner.pause),
-    after_in_parent=partial(_for_all, ThreadedRunner.resume),
-    after_in_child=partial(_for_all, ThreadedRunner.restart_in_child),
-)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=partial(_for_all, ThreadedRunner.pause),
+        after_in_parent=partial(_for_all, ThreadedRunner.resume),
+        after_in_child=partial(_for_all, ThreadedRunner.restart_in_child),
+    )
 atexit.register(_for_all, ThreadedRunner.save)
 # This one runs first. Python aborts if it shuts down while a daemon thread is inside a pass.
 atexit.register(_for_all, ThreadedRunner.pause)

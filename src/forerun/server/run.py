@@ -15,6 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from forerun.config import ServerConfig
 from forerun.errors import ForerunError, check_integer
+from forerun.runtime.confinement import STOP_SIGNALS
 from forerun.server.app import create_app
 from forerun.server.service import Service
 
@@ -78,7 +79,8 @@ def run(config: ServerConfig, host: str, port: int, tenants: Collection[str], or
             )
         )
         # uvicorn raises the signal again once it has drained, which by default would end the process unsaved.
-        signal.signal(signal.SIGTERM, server.handle_exit)
+        for number in set(STOP_SIGNALS) - {signal.SIGINT}:
+            signal.signal(number, server.handle_exit)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         log.info("serving on %s/v1\nchat in a browser at %s/", url, url)
         server.run([listener])

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from tokenizers.decoders import DecodeStream
-
+from forerun.text.core import Step, decode_stream
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -27,7 +26,7 @@ class AnswerText:
         self.rest = ""  # what the reader had held back at the end
         self._tokenizer = tokenizer.core
         self._stops, self._reader = stops, reader
-        self._stream = self._stream_after(list(follows[-8:]))
+        self._step = self._stream_after(list(follows[-8:]))
         self._undecoded: list[int] = []
         self._held: list[str] = []  # one for each token whose text is not wholly released
         self.stopped: str | None = None  # by this string
@@ -40,10 +39,10 @@ class AnswerText:
     def push(self, token: int) -> bool:
         """Takes the next token, and tells whether it completes a stop string."""
         try:
-            text = self._stream.step(self._tokenizer, token)
+            text = self._step(token)
         except Exception:  # nothing narrower is raised when a stray byte spoils bytes that were already released
             text = self._tokenizer.decode([*self._undecoded, token], skip_special_tokens=True)
-            self._stream = self._stream_after([token])
+            self._step = self._stream_after([token])
         silent = not text and not self._tokenizer.decode([*self._undecoded, token])  # as a control token is
         self._undecoded = [] if text or silent else [*self._undecoded, token]
         self._held.append(self._reader.feed(token, text or "") if self._reader else text or "")
@@ -61,12 +60,12 @@ class AnswerText:
         if self._reader:
             self.rest = self.pieces.pop()
 
-    def _stream_after(self, tokens: list[int]) -> DecodeStream:
-        stream = DecodeStream(skip_special_tokens=True)
+    def _stream_after(self, tokens: list[int]) -> Step:
+        step = decode_stream(self._tokenizer)
         # The stream would hold back a last U+FFFD as unfinished, and hand it to the answer.
         if tokens and not self._tokenizer.decode(tokens).endswith("\ufffd"):
-            stream.step(self._tokenizer, tokens)
-        return stream
+            step(tokens)
+        return step
 
     def _release(self, *, final: bool) -> None:
         held = "".join(self._held)

@@ -1,20 +1,19 @@
 """A tokenizer from the vocabulary in a GGUF file: byte-level BPE, or SentencePiece's."""
 
+import json
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
-import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 from forerun import _native
 from forerun.checkpoint.metadata import Metadata
 from forerun.errors import ModelError
 from forerun.models.family import PLAIN, Family
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
-from forerun.text.pre_tokenizers import PRE_TOKENIZERS
+from forerun.text.core import Json, added_token, build_core
+from forerun.text.pre_tokenizers import BYTE_LEVEL, PRE_TOKENIZERS
 
 MAX_TOKEN_CHARACTERS, MAX_ADDED_CHARACTERS = 1024, 1_000_000  # of one token, and of all that are matched whole
 _BYTE_LEVEL, _SENTENCE_PIECE, _WITH_MERGES = "gpt2", "llama", "gemma4"  # GGUF's names for the kinds of tokenizer
@@ -50,14 +49,17 @@ class GgufVocabulary:
         model = settings.text("model")
         if model not in (_BYTE_LEVEL, _SENTENCE_PIECE, _WITH_MERGES):
             settings.refuse("model", "gpt2 (byte-level BPE), llama (SentencePiece) or gemma4")
-        self.core, bos = self._byte_level() if model == _BYTE_LEVEL else (self._sentence_piece(model), True)
+        spec, bos = self._byte_level() if model == _BYTE_LEVEL else (self._sentence_piece(model), True)
         self.family = family = BY_GGUF_ARCHITECTURE.get(header.text("general.architecture", ""), PLAIN)
-        self._add_whole_tokens(family if model == _SENTENCE_PIECE else PLAIN)
+        spec["added_tokens"] = self._whole_tokens(family if model == _SENTENCE_PIECE else PLAIN)
         bos = settings.get("add_bos_token", bos) or model == _WITH_MERGES  # the first such files wrongly say no
         wanted = {"bos": bos, "eos": settings.get("add_eos_token")}
-        around = [(name, named[name]) for name in wanted if wanted[name] and named[name] is not None]
-        pieces = [piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in dict(around)]
-        self.core.post_processor = processors.TemplateProcessing(single=pieces, special_tokens=around)
+        around = {name: at for name in wanted if wanted[name] and (at := named[name]) is not None}
+        self.json = json.dumps({"version": "1.0", "post_processor": _post_processor(around)} | spec, ensure_ascii=False)
+        try:
+            self.core = build_core(self.json)
+        except Exception:  # the library raises nothing narrower
+            raise self._wrong_merge(spec["model"]["merges"]) from None
 
     def _id(self, name: str) -> int | None:
         key = f"{name}_token_id"
@@ -68,10 +70,8 @@ class GgufVocabulary:
     def _places_of(self, *kinds: TokenType) -> list[int]:
         return list(np.flatnonzero(np.isin(self._first_kinds, kinds)).tolist())
 
-    def _bpe(self, merges: Sequence[tuple[str, str]], **options: object) -> tokenizers.Tokenizer:
-        with suppress(Exception):  # the library raises nothing narrower
-            return tokenizers.Tokenizer(models.BPE(self._ids, merges, **options))
-        raise self._wrong_merge(merges)
+    def _bpe(self, merges: Sequence[tuple[str, str]], **options: object) -> Json:
+        return {"type": "BPE", "vocab": self._ids, "merges": merges} | options
 
     def _wrong_merge(self, merges: Sequence[tuple[str, str]]) -> ModelError:
         wrong = next((" ".join(pair) for pair in merges if not self._ids.keys() >= {*pair, "".join(pair)}), "")
@@ -85,17 +85,18 @@ class GgufVocabulary:
             raise self._wrong_merge(merges)
         return merges
 
-    def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
+    def _byte_level(self) -> tuple[Json, bool]:
         if self._settings.get("pre") is None:
             warnings.warn(f"{self._settings.where}pre is missing, so words may be cut wrongly", stacklevel=2)
         pre = PRE_TOKENIZERS.get(self._settings.text("pre", "default"))
         if not pre:
             self._settings.refuse("pre", f"one of {', '.join(PRE_TOKENIZERS)}")
-        core = self._bpe(self._listed_merges(), ignore_merges=pre.whole_words)
-        core.pre_tokenizer, core.decoder = pre.built(), decoders.ByteLevel()
-        if pre.composed:
-            core.normalizer = normalizers.NFC()
-        return core, pre.bos
+        return {
+            "normalizer": {"type": "NFC"} if pre.composed else None,
+            "pre_tokenizer": pre.described(),
+            "decoder": BYTE_LEVEL,
+            "model": self._bpe(self._listed_merges(), ignore_merges=pre.whole_words),
+        }, pre.bos
 
     def _scored_merges(self) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the token of the highest score: BPE, with those as merges."""
@@ -103,33 +104,48 @@ class GgufVocabulary:
         places = sorted(self._places_of(TokenType.NORMAL), key=scores.__getitem__, reverse=True)
         return _native.last_merges([self._tokens[at] for at in places], list(self._ids))
 
-    def _sentence_piece(self, model: str) -> tokenizers.Tokenizer:
+    def _sentence_piece(self, model: str) -> Json:
         merges, ids = self._listed_merges() if model == _WITH_MERGES else self._scored_merges(), self._ids
         unknown = next((self._tokens[at] for at in reversed(self._places_of(TokenType.UNKNOWN))), None)
         if not unknown and not all(f"<0x{byte:02X}>" in ids for byte in range(256)):  # text would be dropped
             self._settings.refuse("tokens", "a vocabulary with every byte, or with a token for the unknown")
-        core = self._bpe(merges, byte_fallback=True, fuse_unk=True, **({"unk_token": unknown} if unknown else {}))
         spaced = bool(self._settings.get("add_space_prefix", model == _SENTENCE_PIECE))
-        core.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * spaced + [normalizers.Replace(" ", "▁")])
-        core.decoder = decoders.Sequence(
-            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()] + [decoders.Strip(" ", 1)] * spaced
-        )
-        return core
+        first_space: list[Json] = [{"type": "Prepend", "prepend": "▁"}] * spaced
+        decoders = [_replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * spaced
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": [*first_space, _replace(" ", "▁")]},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+            "model": self._bpe(merges, byte_fallback=True, fuse_unk=True, unk_token=unknown or None),
+        }
 
-    def _add_whole_tokens(self, family: Family) -> None:
+    def _whole_tokens(self, family: Family) -> list[Json]:
         special = {
             *self._places_of(TokenType.CONTROL, TokenType.UNKNOWN),
             *(self._ids[end] for end in _END_TEXTS & self._ids.keys()),
         }
-        added = [
-            AddedToken(
-                token := self._tokens[at],
-                special=at in special,
-                normalized=False,
-                rstrip=family.gguf_strips_space_after(token),
-            )
-            for at in special.union(self._places_of(TokenType.USER_DEFINED))
-        ]
-        if sum(len(token.content) for token in added) > MAX_ADDED_CHARACTERS:
+        whole = {at: self._tokens[at] for at in sorted(special.union(self._places_of(TokenType.USER_DEFINED)))}
+        if sum(map(len, whole.values())) > MAX_ADDED_CHARACTERS:
             raise ModelError(f"{self._settings.where}tokens has over {MAX_ADDED_CHARACTERS} characters of special ones")
-        self.core.add_tokens(added)
+        return [
+            added_token(at, token, special=at in special, rstrip=family.gguf_strips_space_after(token))
+            for at, token in whole.items()
+            if token
+        ]
+
+
+def _replace(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _post_processor(around: dict[str, int]) -> Json:
+    """It puts the tokens `bos` and `eos`, where they are given, around a text."""
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    bos, eos = ([{"SpecialToken": {"id": name, "type_id": 0}}] * (name in around) for name in ("bos", "eos"))
+    special = {name: {"id": name, "ids": [at], "tokens": [name]} for name, at in around.items()}
+    return {
+        "type": "TemplateProcessing",
+        "single": [*bos, first, *eos],
+        "pair": [first, second],
+        "special_tokens": special,
+    }

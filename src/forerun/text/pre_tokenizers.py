@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from tokenizers import Regex, pre_tokenizers
+from forerun.text.core import Json
 
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 _SHORT_FORMS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = rf"{_SHORT_FORMS}|{_LEAD}\p{{L}}+"
@@ -28,9 +29,12 @@ class PreTokenizer(NamedTuple):
     whole_words: bool = False  # a word in the vocabulary is taken without merging
     bos: bool = False  # if the file does not say
 
-    def built(self) -> pre_tokenizers.PreTokenizer:
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.cuts]
-        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+    def described(self) -> Json:
+        """As `tokenizer.json` has it."""
+        splits = [
+            {"type": "Split", "pattern": {"Regex": cut}, "behavior": "Isolated", "invert": False} for cut in self.cuts
+        ]
+        return {"type": "Sequence", "pretokenizers": [*splits, BYTE_LEVEL]}
 
 
 PRE_TOKENIZERS = {

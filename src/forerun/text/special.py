@@ -12,10 +12,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-if TYPE_CHECKING:
-    import tokenizers
+from forerun.text.core import Core, added_tokens
 
 
 @dataclass(frozen=True)
@@ -26,16 +25,16 @@ class SpecialTokens:
     secret: str
 
     @classmethod
-    def of(cls, tokenizer: "tokenizers.Tokenizer") -> Self:
+    def of(cls, core: Core, tokenizer_json: str) -> Self:
         added = {
             number: token
-            for number, token in tokenizer.get_added_tokens_decoder().items()
+            for number, token in added_tokens(core).items()
             if token.special or token.content[:1] + token.content[-1:] in ("<>", "[]")
         }
         return cls(
             {token.content: number for number, token in added.items()},
             frozenset(token.content for token in added.values() if token.special),
-            bool(tokenizer.normalizer) and any(token.normalized for token in added.values()),
+            any(token.normalized for token in added.values()) and bool(json.loads(tokenizer_json).get("normalizer")),
             str(secrets.randbits(96)),
         )
 
@@ -51,9 +50,9 @@ def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
     def renamed(token: str) -> str:
         return special.alias(token) if token in special.ids else token
 
-    settings = json.loads(tokenizer_json)
+    settings = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
     model, ids = settings["model"], special.ids
-    for token in settings["added_tokens"]:
+    for token in settings.get("added_tokens", ()):
         token["content"] = renamed(token["content"])
     # The model's own vocabulary may hold them too, and its merges may build them.
     if isinstance(model["vocab"], dict):
@@ -63,7 +62,8 @@ def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
     if model.get("unk_token"):
         model["unk_token"] = renamed(model["unk_token"])
     if "merges" in model:
-        model["merges"] = [(a, b) for a, b in model["merges"] if a not in ids and b not in ids and a + b not in ids]
+        merges = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [(a, b) for a, b in merges if a not in ids and b not in ids and a + b not in ids]
     return json.dumps(settings)
 
 

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import tokenizers
-
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.metadata import Metadata
 from forerun.errors import InputError, ModelError
+from forerun.text.core import Core, build_core, encode
 from forerun.text.special import SpecialTokens, with_aliases
 
 MAX_CHARACTERS = 4_000_000  # in one text; tokenizing more would take long only to overflow the context
@@ -45,19 +44,17 @@ class Tokenizer:
 
         with _no_collections():
             vocabulary = GgufVocabulary(header)
-        self.core, self.end_ids = vocabulary.core, vocabulary.end_ids
+        self._json, self.core, self.end_ids = vocabulary.json, vocabulary.core, vocabulary.end_ids
         self.chat_template: str | None = header.text("tokenizer.chat_template", vocabulary.family.gguf_template)
         self.named_tokens, self._in_order = vocabulary.special, vocabulary.in_order
 
     def _read_json(self, files: ModelFiles) -> None:
         path = files.require("tokenizer.json")
         try:
-            self.core = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            self._json = path.read_text("utf-8-sig")
+            self.core = build_core(self._json)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{path} is not a tokenizer: {error}") from None
-        # A tokenizer saved during training can carry these, and would cut or pad prompts silently.
-        self.core.no_truncation()
-        self.core.no_padding()
 
         settings = files.read_json("tokenizer_config.json", required=False)
         texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
@@ -74,13 +71,17 @@ class Tokenizer:
 
     @cached_property
     def special(self) -> SpecialTokens:
-        return SpecialTokens.of(self.core)
+        return SpecialTokens.of(self.core, self._json)
 
     @cached_property
-    def aliased(self) -> tokenizers.Tokenizer:
+    def aliased_json(self) -> str:
         """The same tokenizer, except that only its alias makes a special token."""
         with _no_collections():
-            return tokenizers.Tokenizer.from_str(with_aliases(self.core.to_str(), self.special))
+            return with_aliases(self._json, self.special)
+
+    @cached_property
+    def aliased(self) -> Core:
+        return build_core(self.aliased_json)
 
     def encode(self, text: str, *, add_special_tokens: bool = False, aliased: bool = False) -> list[int]:
         if len(text) > MAX_CHARACTERS:
@@ -89,10 +90,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
-        # Unlike `encode`, this lets other threads run meanwhile.
-        core = self.aliased if aliased else self.core
-        ids: list[int] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        return encode(self.aliased if aliased else self.core, text, add_special_tokens)
 
 
 def _template_source(files: ModelFiles, settings: dict[str, Any]) -> str | None:

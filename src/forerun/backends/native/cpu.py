@@ -3,8 +3,11 @@
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from forerun import _native
 from forerun.errors import InputError
@@ -25,22 +28,26 @@ def thread_count(threads: int | None) -> int:
     """By default, one for each core that this process may really use. A core's second thread adds no bandwidth."""
     if threads is not None:
         return threads
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    return usable_cores(os.sched_getaffinity(0), Path("/"))
+    if sys.platform == "linux":
+        return usable_cores(os.sched_getaffinity(0), Path("/"))
+    return cores_worth_using(*_native.core_counts()) or os.cpu_count() or 1
+
+
+def cores_worth_using(cores: int, performance_cores: int) -> int:
+    """Every loop of a pass would end by waiting for an efficiency core."""
+    return performance_cores if performance_cores >= _LEAST_PERFORMANCE_CORES else cores
 
 
 def usable_cores(cpus: set[int], root: Path) -> int:
     def count_cores(cpus: set[int]) -> int:
         return len({_about(cpu, "topology/thread_siblings_list", root) or cpu for cpu in cpus})
 
-    performance = count_cores(cpus - _efficiency_cpus(cpus, root))
-    cores = performance if performance >= _LEAST_PERFORMANCE_CORES else count_cores(cpus)
+    cores = cores_worth_using(count_cores(cpus), count_cores(cpus - _efficiency_cpus(cpus, root)))
     return max(1, math.floor(min(cores, _quota(root))))
 
 
 def _efficiency_cpus(cpus: set[int], root: Path) -> set[int]:
-    """Arm's little cores and Intel's E-cores. Every loop of a pass would end by waiting for one of them."""
+    """Arm's little cores and Intel's E-cores."""
     slow = {cpu for cpu in cpus if int(_about(cpu, "cpu_capacity", root) or _LITTLE_CAPACITY) < _LITTLE_CAPACITY}
     for first, last in re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_atom/cpus")):
         slow.update(range(int(first), int(last or first) + 1))
@@ -53,7 +60,7 @@ def _about(cpu: int, name: str, root: Path) -> str:
 
 def memory_bytes(root: Path = Path("/")) -> int:
     limits = (_read(folder / name) for folder in _groups(root) for name in ("memory.max", "memory.limit_in_bytes"))
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdigit, limits))])
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
 
 
 def _groups(root: Path) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import sys
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
@@ -68,13 +69,17 @@ class PackedWeights(PackedParts):
         with storage.if_writable(), storage.locked(self.path):
             if mapped := self._find():  # another process got there first
                 return mapped
+            storage.check_replaceable(self.path)
             with closing(self._convert(cpu, progress)) as chunks:  # clears the bar before an error is shown
                 write_weights(self.path, chunks)
             return MappedWeights(self.path, self._header, self._size)
         return None
 
     def _in_memory(self, cpu: _native.Cpu, progress: bool) -> NDArray[np.uint8]:
-        memory = with_huge_pages(mmap.mmap(-1, self._size, mmap.MAP_PRIVATE))
+        # Private memory gets huge pages. On Windows it would be charged twice.
+        memory = with_huge_pages(
+            mmap.mmap(-1, self._size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
+        )
         for chunk in self._convert(cpu, progress):
             memory.write(chunk)
         return np.frombuffer(memory, np.uint8)

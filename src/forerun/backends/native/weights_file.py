@@ -3,6 +3,7 @@
 import mmap
 import os
 import struct
+import sys
 import time
 import weakref
 import zlib
@@ -19,37 +20,47 @@ _TRAILER = struct.Struct("<QI")  # the file's time of modification in seconds, a
 
 
 def with_huge_pages(mapping: mmap.mmap) -> mmap.mmap:
-    with suppress(AttributeError, OSError):  # only a hint, and only on Linux
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # only a hint
+            mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping
 
 
 def write_weights(path: Path, chunks: Iterable[memoryview]) -> None:
     # Dated back, so that any later write moves the time, even where it is kept in steps of two seconds.
     checksum, modified = 0, int(time.time()) // 2 * 2 - 2
-    with storage.replacing(path) as file:
+    with storage.replacing(path, modified=modified) as file:
         for chunk in chunks:
             file.write(chunk)
             checksum = zlib.crc32(chunk, checksum)
         file.write(_TRAILER.pack(modified, checksum))
-        file.flush()
-        with suppress(OSError):  # then each start verifies the checksum
-            os.utime(file.fileno(), (modified, modified))
+
+
+def _open_for_mapping(path: Path) -> int:
+    """Windows can keep writers out. Elsewhere `reading` finds what they have done."""
+    if sys.platform == "win32":
+        from forerun.windows import open_unchangeable
+
+        return open_unchangeable(path)
+    return os.open(path, os.O_RDONLY)
 
 
 class MappedWeights:
     """Raises a ModelError unless the file has this header and size, and is as it was written."""
 
     def __init__(self, path: Path, header: bytes, size: int) -> None:
-        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        self._path, self._descriptor = path, _open_for_mapping(path)
         weakref.finalize(self, os.close, self._descriptor).atexit = False  # passes may go on while Python exits
         self._stat, self._changed = os.fstat(self._descriptor), False
-        trailer = os.pread(self._descriptor, _TRAILER.size + 1, size)
-        if len(trailer) != _TRAILER.size or os.pread(self._descriptor, len(header), 0) != header:
+        with open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            start = file.read(len(header))
+            file.seek(size)
+            trailer = file.read(_TRAILER.size + 1)
+        if len(trailer) != _TRAILER.size or start != header:
             raise ModelError(f"{path} does not hold this model's converted weights")
         modified, self._checksum = _TRAILER.unpack(trailer)
         try:
-            mapping = mmap.mmap(self._descriptor, size, prot=mmap.PROT_READ)
+            mapping = mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ)
         except ValueError:
             raise ModelError(f"{path} was truncated while it was being opened") from None
         self.bytes = np.frombuffer(with_huge_pages(mapping), np.uint8)

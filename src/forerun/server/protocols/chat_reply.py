@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import ClassVar
 
-from tokenizers.decoders import DecodeStream
-
 from forerun.chat.events import Finished, Progress, Token
 from forerun.chat.scanner import CallPiece
 from forerun.core.sampling import Logprobs
@@ -17,6 +15,7 @@ from forerun.core.tree import Source
 from forerun.server.call import Chunk, Json, Reply, ReplyContext
 from forerun.server.protocols.figures import logprob_entries, prompt_progress, timings, timings_so_far, token_name
 from forerun.server.protocols.wire import PADDED_TO
+from forerun.text.core import decode_stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,8 +236,8 @@ class CompletionReply(_OpenAIReply):
     def _all_logprobs(self, end: Finished) -> Json:
         """With the end token too: evaluations drop the last entry, taking it for the answer's."""
         tokens = [*self._context.prompts[end.choice], *end.output.token_ids]
-        stream, core = DecodeStream(skip_special_tokens=True), self._context.tokenizer.core
-        offsets = accumulate((len(stream.step(core, token) or "") for token in tokens[:-1]), initial=0)
+        step = decode_stream(self._context.tokenizer.core)
+        offsets = accumulate((len(step(token) or "") for token in tokens[:-1]), initial=0)
         return self._columns(tokens, [None, *end.prompt_logprobs, *(end.output.logprobs or ())], list(offsets))
 
     def _columns(self, tokens: Sequence[int], scores: Sequence[Logprobs | None], offsets: list[int]) -> Json:

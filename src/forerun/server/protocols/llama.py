@@ -15,6 +15,7 @@ from forerun.server.protocols.chat_request import RawPrompts, parse_chat
 from forerun.server.protocols.fields import Fields, Items
 from forerun.server.protocols.figures import logprob_entries, timings
 from forerun.server.protocols.options import Constraints, Options
+from forerun.text.core import decode_all
 
 _NO_PROMPT = chat.GenerationRequest(prompts=[], config=GenerationConfig())
 
@@ -116,7 +117,7 @@ class _DetokenizeBody(Fields):
         core = context.tokenizer.core
         for extreme in min, max:
             check_integer("a token", extreme(self.tokens, default=0), 0, core.get_vocab_size() - 1)
-        [text] = core.decode_batch([self.tokens], skip_special_tokens=False)  # which lets other threads run
+        text = decode_all(core, self.tokens)
         return {"content": text, "prompt": text}
 
 
