@@ -25,7 +25,8 @@ template <Format Kind, int Eight = 0>
 [[gnu::always_inline]] inline void pair_up(const IntegerBlock& block, int part, PairedBlock& out) {
   int8x16_t quads[2] = {codes_of<Kind, 2 * Eight>(block, part), codes_of<Kind, 2 * Eight + 1>(block, part)};
   auto levels = [&](int i) {
-    return vreinterpretq_s32_s8(loads_levels(Kind) ? quads[i] : vsubq_s8(quads[i], vdupq_n_s8(code_zero(Kind))));
+    return vreinterpretq_s32_s8(
+        loads_levels(Kind) ? quads[i] : vsubq_s8(quads[i], vdupq_n_s8(static_cast<int8_t>(code_zero(Kind)))));
   };
   Ints even = vtrn1q_s32(levels(0), levels(1)), odd = vtrn2q_s32(levels(0), levels(1));
   if constexpr (Eight + 1 < kEights) pair_up<Kind, Eight + 1>(block, part, out);

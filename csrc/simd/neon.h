@@ -57,6 +57,14 @@ inline int32_t offset_for(Format format, uint32_t first_sum, uint32_t second_sum
   return loads_levels(format) ? 0 : -code_zero(format) * (first_sum + second_sum);
 }
 
+// Without this clang puts off the products until all the codes are loaded, and spills those to the stack.
+inline Ints pinned(Ints value) {
+#ifdef __clang__
+  asm volatile("" : "+w"(value));
+#endif
+  return value;
+}
+
 template <Format Kind, int Quad>
 [[gnu::always_inline]] inline int8x16_t codes_of(const IntegerBlock& block, int part) {
   auto line = [&](int plane) { return vld1q_u8(block.codes + plane * block.plane + part * sizeof(Ints)); };
@@ -88,7 +96,7 @@ template <Format Kind, int Quad, int End, int Rows, class Input>
     int8x16_t codes = codes_of<Kind, Quad>(block, part);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row)
-      sums[row][part] = vdotq_laneq_s32(sums[row][part], codes, values[row], Quad % 4);
+      sums[row][part] = pinned(vdotq_laneq_s32(sums[row][part], codes, values[row], Quad % 4));
   }
   asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
   if constexpr (Quad + 1 < End) dot_from<Kind, Quad + 1, End>(block, inputs, index, values, sums);

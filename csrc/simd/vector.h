@@ -130,7 +130,9 @@ inline Vector load_some(const float* from, int count, float filler) {
 // Into the second-level cache. The address need not be valid, so it is formed as an integer.
 inline void prefetch(const void* base, ptrdiff_t ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead), 0, 2);
+#ifndef __clang__    // which would read everything again from memory
   asm volatile("");  // or GCC finds that this function has no effect, and drops its calls
+#endif
 }
 
 }  // namespace forerun::FORERUN_ISA

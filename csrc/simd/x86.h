@@ -109,19 +109,28 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
                       _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+// Four values, for every lane. Read once for all the parts: clang would read them again after each `pinned`.
+#if defined(FORERUN_AVX512) && defined(FORERUN_VNNI) && !defined(FORERUN_EMULATED)
+using Quad = const int8_t*;  // the product itself broadcasts them
+inline Quad quad_at(const int8_t* values) { return values; }
+#else
+using Quad = Ints;
+inline Quad quad_at(const int8_t* values) { return broadcast(values); }
+#endif
+
 // Adds the products of each lane's four codes with the same four values.
 #ifdef FORERUN_VNNI
 constexpr bool kWideSums = true;
 // In assembly, since compilers copy the sums around these intrinsics, and broadcast by an instruction of its own.
-inline Ints add_products(Ints sums, Ints codes, const int8_t* values) {
+inline Ints add_products(Ints sums, Ints codes, Quad values) {
 #if defined(FORERUN_EMULATED)
-  sums = MM(dpbusd_epi32)(sums, codes, broadcast(values));
+  sums = MM(dpbusd_epi32)(sums, codes, values);
 #elif defined(FORERUN_AVX512)
   asm volatile("vpdpbusd %2%{1to16%}, %1, %0"
                : "+v"(sums)
                : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(values)));
 #else
-  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(broadcast(values)));
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(values));
 #endif
   return sums;
 }
@@ -141,8 +150,8 @@ inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
 // The sums stay 16 bits wide for the whole block, which halves the work.
 // They may wrap on the way; the formats see to it that they end in range.
 constexpr bool kWideSums = false;
-inline Ints add_products(Ints sums, Ints codes, const int8_t* values) {
-  return pinned(MM(add_epi16)(sums, MM(maddubs_epi16)(codes, broadcast(values))));
+inline Ints add_products(Ints sums, Ints codes, Quad values) {
+  return pinned(MM(add_epi16)(sums, MM(maddubs_epi16)(codes, values)));
 }
 inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
   return MM(add_epi32)(total, MM(madd_epi16)(sums, factors));
@@ -213,12 +222,11 @@ template <Format Kind, Take Bits, int First, int End, int Rows, class Input>
       codes[part] = pinned(codes_of<Kind, Bits>(block.codes + part * sizeof(Ints), block.plane, quad));
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
-      for (int part = 0; part < kParts; ++part) {
-        Ints sum = quad > First ? sums[row][part]
-                   : kFromZero  ? MM_BITS(setzero)()
-                                : broadcast(inputs[row].offsets + 2 * index + (First > 0));
-        sums[row][part] = add_products(sum, codes[part], inputs[row].values + index * kBlock + quad * 4);
-      }
+      Quad values = quad_at(inputs[row].values + index * kBlock + quad * 4);
+      Ints start =
+          quad > First || kFromZero ? MM_BITS(setzero)() : broadcast(inputs[row].offsets + 2 * index + (First > 0));
+      for (int part = 0; part < kParts; ++part)
+        sums[row][part] = add_products(quad > First ? sums[row][part] : start, codes[part], values);
     }
     asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
   }
