@@ -20,8 +20,7 @@ endif()
 # Without a target, zig would use every instruction of the CPU that it runs on.
 set(CMAKE_CXX_COMPILER ${FORERUN_ZIG} c++ -target ${FORERUN_TARGET})
 set(CMAKE_CXX_FLAGS_INIT -g0)
-set(CMAKE_CXX_ARCHIVE_CREATE "\"${FORERUN_ZIG}\" ar qcs <TARGET> <OBJECTS>")
-set(CMAKE_CXX_ARCHIVE_FINISH "")
+set(CMAKE_CXX_CREATE_STATIC_LIBRARY "\"${FORERUN_ZIG}\" ar qcs <TARGET> <OBJECTS>")
 set(CMAKE_CXX_LINKER_DEPFILE_SUPPORTED OFF)
 set(CMAKE_RC_COMPILER ${FORERUN_ZIG}) # CMake insists on one, though nothing here needs it
 set(FORERUN_ARMV82 -mcpu=generic+v8_2a)

@@ -40,6 +40,7 @@ SLOW = (
     "bench/",
     "chat/test_real_templates",
     "checkpoint/test_hub",
+    "portable/",
     *(f"cli/test_{name}" for name in ("chat", "info", "library")),
     "api/test_examples",
     "drafters/test_draft_model.py::test_tokens_are",

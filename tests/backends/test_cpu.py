@@ -1,7 +1,10 @@
+import os
+from types import SimpleNamespace
+
 import pytest
 
 from forerun import InputError
-from forerun.backends.native.cpu import instruction_set, usable_cores
+from forerun.backends.native.cpu import instruction_set, thread_count, usable_cores
 
 SIBLINGS = {
     f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)
@@ -48,3 +51,11 @@ def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", "altivec")
     with pytest.raises(InputError, match=r"altivec.*scalar"):
         instruction_set()
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+@pytest.mark.parametrize(("counts", "threads"), [((10, 6), 6), ((10, 2), 10), ((8, 8), 8), ((0, 0), os.cpu_count())])
+def test_other_systems_use_their_performance_cores_if_there_are_enough(monkeypatch, system, counts, threads):
+    monkeypatch.setattr("forerun.backends.native.cpu.sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr("forerun._native.core_counts", lambda: counts)
+    assert thread_count(None) == threads

@@ -9,9 +9,6 @@ import subprocess
 import time
 from functools import cached_property
 
-import anthropic
-import ollama
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 from support.models import command
 
@@ -31,19 +28,29 @@ def until(condition, seconds=60):
 
 
 class Endpoint:
+    """Each client is imported on first use, as the tests of a wheel have none."""
+
     def __init__(self, port, key="unused"):
         self.port, self.key = port, key
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        url = f"http://127.0.0.1:{port}/v1"
-        self.client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=120, http_client=direct)
+
+    @cached_property
+    def client(self):
+        import openai
+
+        url, direct = f"http://127.0.0.1:{self.port}/v1", openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(base_url=url, api_key=self.key, max_retries=0, timeout=120, http_client=direct)
 
     @cached_property
     def anthropic(self):
+        import anthropic
+
         url, direct = f"http://127.0.0.1:{self.port}", anthropic.DefaultHttpxClient(trust_env=False)
         return anthropic.Anthropic(base_url=url, api_key=self.key, max_retries=0, timeout=120, http_client=direct)
 
     @cached_property
     def ollama(self):
+        import ollama
+
         headers = {"Authorization": f"Bearer {self.key}"}
         return ollama.Client(f"http://127.0.0.1:{self.port}", headers=headers, timeout=120, trust_env=False)
 
@@ -93,11 +100,18 @@ def serving(folder, *arguments, key="unused", command=command):
     folder.mkdir(exist_ok=True)
     log, environment = folder / "log", os.environ | {"FORERUN_HOME": str(folder), "CUDA_VISIBLE_DEVICES": ""}
     with log.open("w") as file:
-        process = subprocess.Popen(command("serve", "--port", 0, *arguments), stdout=file, stderr=file, env=environment)
+        own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # on Windows, so that it can be sent Ctrl-Break
+        process = subprocess.Popen(
+            command("serve", "--port", 0, *arguments),
+            stdout=file,
+            stderr=file,
+            env=environment,
+            creationflags=own_group,
+        )
     try:
-        until(lambda: "serving on" in log.read_text() or process.poll() is not None, 300)
-        assert process.poll() is None, log.read_text()
-        endpoint = Endpoint(int(re.search(r"serving on http://127.0.0.1:(\d+)/v1", log.read_text())[1]), key)
+        until(lambda: "serving on" in log.read_text("utf-8") or process.poll() is not None, 300)
+        assert process.poll() is None, log.read_text("utf-8")
+        endpoint = Endpoint(int(re.search(r"serving on http://127.0.0.1:(\d+)/v1", log.read_text("utf-8"))[1]), key)
         endpoint.process, endpoint.log = process, log
         yield endpoint
     finally:

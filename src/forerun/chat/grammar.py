@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from time import monotonic, thread_time
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
+from forerun.chat.deep_stack import deep_thread, on_deep_stack
 from forerun.core.sampling import Mask
 from forerun.core.tree import Source, Tree
 from forerun.errors import InputError
@@ -85,7 +86,7 @@ class Vocabulary:
     def compile(self, lark: str) -> LLMatcher:
         if not self.ends:
             raise InputError("schemas and tools need a model with an end token")
-        return _compile(self._core, lark)
+        return on_deep_stack(partial(_compile, self._core, lark))
 
 
 class Grammar:
@@ -97,11 +98,14 @@ class Grammar:
     def __init__(self, vocabulary: Vocabulary, start: LLMatcher) -> None:
         self._vocabulary, self._start = vocabulary, start
         self._behind: list[int] = []  # tokens that the second matcher has yet to see
-        self._thread = ThreadPoolExecutor(1, "grammar")
         self._mask: Future[Mask] | None = None
         self._deadline, self._slow = 0.0, False
 
-    # A copy can take megabytes, so it is made only once the answer has left the queue.
+    # A thread or a copy can take megabytes, so each is made only once the answer has left the queue.
+    @cached_property
+    def _thread(self) -> ThreadPoolExecutor:
+        return deep_thread()
+
     @cached_property
     def _answer(self) -> LLMatcher:
         return self._start.deep_copy()
