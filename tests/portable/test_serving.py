@@ -1,7 +1,6 @@
 """The server as a real process, and the limits on the processes that compile its schemas."""
 
 import json
-import signal
 import subprocess
 import sys
 
@@ -17,6 +16,19 @@ CITY = {
     "required": ["city"],
     "additionalProperties": False,
 }
+# It signals itself, since Windows can send Ctrl-Break only through a console.
+STOPPABLE = """
+import os, signal, sys, threading, time
+from forerun.cli import main
+
+def stop():
+    while not os.path.exists(os.environ["FORERUN_HOME"] + "/stop"):
+        time.sleep(0.05)
+    signal.raise_signal(getattr(signal, "SIGBREAK", signal.SIGTERM))
+
+threading.Thread(target=stop, daemon=True).start()
+sys.exit(main())
+"""
 
 
 def chained_rules(length):
@@ -26,12 +38,14 @@ def chained_rules(length):
 
 def test_the_server_answers_and_saves_when_it_is_stopped(tiny, home):
     home.parent.mkdir()
-    with serving(home, "--model", tiny) as server:
+    with serving(
+        home, "--model", tiny, command=lambda *words: [sys.executable, "-c", STOPPABLE, *map(str, words)]
+    ) as server:
         form = {"type": "json_schema", "json_schema": {"name": "x", "schema": CITY, "strict": True}}
         _, _, reply = server.exchange(CHAT, {"messages": user("hi"), "max_tokens": 60, "response_format": form})
         assert json.loads(reply["choices"][0]["message"]["content"]) == {"city": "Zürich"}
         assert "<title>" in server.ask("/", Accept="text/html")[1]
-        server.process.send_signal(signal.CTRL_BREAK_EVENT if sys.platform == "win32" else signal.SIGTERM)
+        (home / "stop").touch()
         assert server.process.wait(60) == 0
     assert len(list(home.glob("tables/*.npz"))) == 1
 
@@ -51,7 +65,7 @@ def test_an_overflow_of_the_stack_ends_only_the_trial(tiny):
     [
         ("time.sleep(1)", True),
         ("any(False for _ in itertools.count())", False),
-        ("time.sleep(len(b'x' * 10**8) / 1e7)", False),
+        ("[b'x' * 10**8, time.sleep(10)]", False),
     ],
     ids=["waiting", "time", "memory"],
 )

@@ -100,14 +100,7 @@ def serving(folder, *arguments, key="unused", command=command):
     folder.mkdir(exist_ok=True)
     log, environment = folder / "log", os.environ | {"FORERUN_HOME": str(folder), "CUDA_VISIBLE_DEVICES": ""}
     with log.open("w") as file:
-        own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # on Windows, so that it can be sent Ctrl-Break
-        process = subprocess.Popen(
-            command("serve", "--port", 0, *arguments),
-            stdout=file,
-            stderr=file,
-            env=environment,
-            creationflags=own_group,
-        )
+        process = subprocess.Popen(command("serve", "--port", 0, *arguments), stdout=file, stderr=file, env=environment)
     try:
         until(lambda: "serving on" in log.read_text("utf-8") or process.poll() is not None, 300)
         assert process.poll() is None, log.read_text("utf-8")
