@@ -1,6 +1,7 @@
 """The C++ core by itself: under sanitizers, and under emulation of the kernels that this CPU cannot run."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import kernel_checks
@@ -15,12 +16,14 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture
-def x86_digest(checks_of_kernels):
-    return checks_of_kernels["x86"].result()[1]
+def x86_digest():
+    """The builds for other systems are held to it too. It changes only with the arithmetic, or the check."""
+    return (Path(__file__).parents[2] / "csrc/tests/kernel_check.digest").read_text().strip()
 
 
-def test_avx512_vnni_and_amx_equal_the_scalar_kernels(checks_of_kernels):
-    assert checks_of_kernels["x86"].result()[0] == ["avx512vnni", "amx", "avx512", "avxvnni", "avx2", "scalar"]
+def test_avx512_vnni_and_amx_equal_the_scalar_kernels(checks_of_kernels, x86_digest):
+    names = ["avx512vnni", "amx", "avx512", "avxvnni", "avx2", "scalar"]
+    assert checks_of_kernels["x86"].result() == (names, x86_digest)
 
 
 def test_neon_and_i8mm_equal_the_scalar_kernels_and_x86(checks_of_kernels, x86_digest):
