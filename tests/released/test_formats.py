@@ -22,3 +22,14 @@ def test_a_table_of_format_1_still_knows_its_answer_and_stays_whole(tiny):
 def test_heads_of_format_1_still_guess_well(tiny):
     chat = [{"role": "user", "content": "one"}]
     assert ask(tiny, chat, drafter="clover2", heads=HERE / "heads-1").stats.steps < 42
+
+
+def test_heads_of_format_2_still_guess_well(tiny):
+    assert ask(tiny, drafter="sprig", heads=HERE / "heads-2").stats.steps < 55  # 59 with no guess right
+
+
+def test_heads_still_learn_from_a_record_of_format_1(tiny, home, cli, tmp_path):
+    shutil.copytree(HERE / "records-1", home / "records")
+    assert "192 tokens" in cli("records", "info")[1]
+    assert cli("train", "-m", tiny, "--recorded", "--width", 32, "--epochs", 1, "--out", tmp_path / "heads")[0] == 0
+    assert ask(tiny, drafter="sprig", heads=tmp_path / "heads").stats.drafted_tokens
