@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(forerun LANGUAGES CXX)
 
 option(FORERUN_EMULATE_AVX512 "Build the AVX-512 kernels on emulated intrinsics, for tests" OFF)
+set(FORERUN_UNUSED_KERNELS "" CACHE STRING "Instruction sets that this CPU lacks, to leave out of a test's build")
 
 if(MSVC)
   message(FATAL_ERROR "On Windows, Forerun builds with the clang that pip fetches. See cmake/zig.cmake.")
@@ -24,11 +25,13 @@ add_library(core STATIC csrc/runtime/dispatch.cpp $<TARGET_OBJECTS:portable>)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_kernels isa)
-  set(source kernels.cpp)
-  if(isa MATCHES "amx|i8mm") # these replace only another set's product
-    set(source ${isa}.cpp)
+  set(source kernels/kernels.cpp)
+  if(isa IN_LIST FORERUN_UNUSED_KERNELS)
+    set(source tests/unused_kernels.cpp)
+  elseif(isa MATCHES "amx|i8mm") # these replace only another set's product
+    set(source kernels/${isa}.cpp)
   endif()
-  add_library(${isa} OBJECT csrc/kernels/${source})
+  add_library(${isa} OBJECT csrc/${source})
   target_compile_options(${isa} PRIVATE -DFORERUN_ISA=${isa} ${ARGN})
   target_sources(core PRIVATE $<TARGET_OBJECTS:${isa}>)
 endfunction()

@@ -35,7 +35,7 @@ def compiles(folder: Path) -> None:
     run("cmake", "-S", ROOT, "-B", folder, *toolchain, f"-DCMAKE_CXX_FLAGS=-g0 {' '.join(strict)}")
     run("cmake", "--build", folder, "--parallel", os.cpu_count(), "--target", "core")
     headers = conda_python(folder, STABLE_ABI, "osx-arm64") / "include" / f"python{STABLE_ABI}"
-    flags = "-std=c++20", "-g0", "-Wall", "-Wextra", *strict, "-DPy_LIMITED_API=0x030C0000", "-Icsrc"
+    flags = "-std=c++20", "-g0", "-Wall", "-Wextra", *strict, "-DPy_LIMITED_API=0x030C0000", "-DFORERUN_ISA=scalar", "-Icsrc"
     includes = "-isystem", headers, "-isystem", nanobind.include_dir()
     jobs = [(mac, file) for part in ("bindings", "draft", "tests") for file in ROOT.glob(f"csrc/{part}/*.cpp")]
     jobs += [(_WINDOWS, file) for file in (ROOT / "csrc/system/windows.cpp", *ROOT.glob("csrc/runtime/*.cpp"))]

@@ -21,8 +21,8 @@ from tools import (
 )
 
 # Those that use the dependencies most, need no PyTorch, and take seconds.
-_TESTS = ("tests/portable", "tests/text", "tests/chat/test_special_tokens.py", "tests/server/test_guards.py")
-_TEST_PACKAGES = (*TEST_TOOLS, "openai", "sentencepiece")
+_TESTS = ("tests/portable", "tests/text", "tests/chat/test_special_tokens.py", "tests/released/test_release_2.py")
+_TEST_PACKAGES = (*TEST_TOOLS, "sentencepiece")
 _QUESTION = "run", "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?", "--no-stdin"
 _WITHOUT_EXTRAS = """
 from importlib.util import find_spec

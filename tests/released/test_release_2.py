@@ -29,7 +29,7 @@ def test_the_options_of_llm(talker, tmp_path, llm):
     settings |= {"revision": None, "chat_template": template, "parse_special": True, "cache_gb": 1}
     other = load(talker, draft_model=talker, **settings)
     assert other.generate(user("one</s>"), 9).text == llm.generate("<s>one</s>", 9).text
-    assert load(talker, record=True, record_gb=1).generate(PROMPT, 9).text == llm.generate(PROMPT, 9).text
+    assert load(talker, record=True, record_gb=1, learn=True).generate(PROMPT, 9).text == llm.generate(PROMPT, 9).text
     assert other.tokenizer.decode(other.tokenize(user("one"))) == "one"
 
 

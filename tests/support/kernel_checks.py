@@ -21,7 +21,9 @@ _ARM = [
     "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
     "-DCMAKE_EXE_LINKER_FLAGS=-static",
 ]
+_LACKING = {"avx2", "avxvnni", "avx512", "avx512vnni", "amx"} - set(_native.instruction_sets())
 _ASAN = [
+    f"-DFORERUN_UNUSED_KERNELS={';'.join(sorted(_LACKING))}",
     "-DCMAKE_CXX_FLAGS_RELEASE=-Og -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     " -D_GLIBCXX_ASSERTIONS"  # ASan does not see an overflow from one member of a struct into the next
 ]
@@ -75,7 +77,7 @@ def start_sanitizers(pool, folder):
 def start(pool, folder):
     """A future for each check of the kernels."""
     return {
-        "x86": pool.submit(_check, folder / "x86", ["-DFORERUN_EMULATE_AVX512=ON"]),
+        "x86": pool.submit(_check, folder / "x86", ["-DFORERUN_EMULATE_AVX512=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]),
         "arm": pool.submit(_check, folder / "arm", _ARM, ["qemu-aarch64", "-cpu", "max"]),
         "older arms": pool.submit(_on_older_arms, folder / "arm"),
         "sanitized": pool.submit(_check, folder / "sanitized", _ASAN),
