@@ -35,7 +35,16 @@ def compiles(folder: Path) -> None:
     run("cmake", "-S", ROOT, "-B", folder, *toolchain, f"-DCMAKE_CXX_FLAGS=-g0 {' '.join(strict)}")
     run("cmake", "--build", folder, "--parallel", os.cpu_count(), "--target", "core")
     headers = conda_python(folder, STABLE_ABI, "osx-arm64") / "include" / f"python{STABLE_ABI}"
-    flags = "-std=c++20", "-g0", "-Wall", "-Wextra", *strict, "-DPy_LIMITED_API=0x030C0000", "-DFORERUN_ISA=scalar", "-Icsrc"
+    flags = (
+        "-std=c++20",
+        "-g0",
+        "-Wall",
+        "-Wextra",
+        *strict,
+        "-DPy_LIMITED_API=0x030C0000",
+        "-DFORERUN_ISA=scalar",
+        "-Icsrc",
+    )
     includes = "-isystem", headers, "-isystem", nanobind.include_dir()
     jobs = [(mac, file) for part in ("bindings", "draft", "tests") for file in ROOT.glob(f"csrc/{part}/*.cpp")]
     jobs += [(_WINDOWS, file) for file in (ROOT / "csrc/system/windows.cpp", *ROOT.glob("csrc/runtime/*.cpp"))]
@@ -81,7 +90,6 @@ def windows(folder: Path) -> None:
         python / "bcryptprimitives.dll",
     )
     (packages / "wine.pth").write_text("import _winapi; del _winapi.CopyFile2\n")  # Wine 8 lacks that too
-    run("cmake", "--build", folder / "build", "--target", "kernel_check")
     _expect_the_digest(run("wine", folder / "build" / "kernel_check.exe", **settings))
     # At an overflow of the stack, Wine ends the thread where Windows ends the process.
     tests = "tests/portable", "-k", "not overflow_of_the_stack"
@@ -96,7 +104,6 @@ def aarch64(folder: Path) -> None:
     _install(wheel, "aarch64-manylinux_2_28", python / "lib" / f"python{STABLE_ABI}" / "site-packages")
     # `max` has i8mm. Without SVE, which Forerun does not use, the other libraries are emulated far faster.
     qemu = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "max,sve=off,pauth=off"
-    run("cmake", "--build", folder / "build", "--target", "kernel_check")
     _expect_the_digest(run(*qemu, folder / "build" / "kernel_check"))
     show_last_line(run(*qemu, python / "bin" / "python", *PYTEST, "tests/portable/test_same_bits.py"))
 

@@ -57,11 +57,15 @@ def conda_python(folder: Path, version: str, platform: str = "linux-64") -> Path
 
 
 def build_wheel(folder: Path, target: str, tag: str, **definitions: object) -> Path:
-    """A stable-ABI wheel for zig's `target`. `definitions` tell CMake of that system's Python."""
+    """A stable-ABI wheel for zig's `target`. `definitions` tell CMake of that system's Python.
+
+    The kernel check is left in `folder / "build"`.
+    """
     python = conda_python(folder, STABLE_ABI) / "bin" / "python"
     definitions |= {"FORERUN_TARGET": target, "FORERUN_ZIG": ZIG}
     settings = [f"-Ccmake.define.{name}={value}" for name, value in definitions.items()]
     settings += [f"-Ccmake.toolchain-file={TOOLCHAIN}", f"-Cbuild-dir={folder / 'build'}", "-Cinstall.strip=false"]
+    settings += ["-Cbuild.targets=_native;kernel_check"]
     run(UV, "build", "--wheel", "-p", python, "-o", folder / "built", *settings, _PYTHON_HOST_PLATFORM=tag)
     [wheel] = (folder / "built").glob("*.whl")
     return wheel

@@ -8,7 +8,7 @@ AWKWARD = "Zoë's files 日本"  # in no single code page of Windows
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("tiny") / AWKWARD)
+    return write_model(tmp_path_factory.mktemp("tiny") / AWKWARD, "float16")  # ml_dtypes has changed how it rounds
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from support.servers import user
 
 from forerun import LLM, _native
 
-TINY_DIGESTS = {"none": "5d328259fe618c66", "q8": "8f1a740c884cb404", "q4": "8985584ba05e07da"}
+TINY_DIGESTS = {"none": "e421d09ac3e2d42e", "q8": "11f36c3f4b547a33", "q4": "07a71602fc8dfd12"}
 
 
 def digest(logits):

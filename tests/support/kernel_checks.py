@@ -25,7 +25,7 @@ _LACKING = {"avx2", "avxvnni", "avx512", "avx512vnni", "amx"} - set(_native.inst
 _ASAN = [
     f"-DFORERUN_UNUSED_KERNELS={';'.join(sorted(_LACKING))}",
     "-DCMAKE_CXX_FLAGS_RELEASE=-Og -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-    " -D_GLIBCXX_ASSERTIONS"  # ASan does not see an overflow from one member of a struct into the next
+    " -D_GLIBCXX_ASSERTIONS",  # ASan does not see an overflow from one member of a struct into the next
 ]
 _TSAN = ["-DCMAKE_CXX_FLAGS_RELEASE=-O1 -fsanitize=thread"]
 
