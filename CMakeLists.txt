@@ -66,6 +66,7 @@ endif()
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
+  add_compile_options("SHELL:-include cstdio") # nanobind 3.1 counts on Python.h for it, which the stable ABI leaves out
   file(GLOB python_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${python_sources} ${draft_sources})
   target_link_libraries(_native PRIVATE core)

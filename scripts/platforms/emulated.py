@@ -101,7 +101,7 @@ def aarch64(folder: Path) -> None:
     python = conda_python(folder, STABLE_ABI, "linux-aarch64")
     headers = python / "include" / f"python{STABLE_ABI}"
     wheel = build_wheel(folder, "aarch64-linux-gnu.2.28", "linux-aarch64", Python_INCLUDE_DIR=headers)
-    _install(wheel, "aarch64-manylinux_2_28", python / "lib" / f"python{STABLE_ABI}" / "site-packages")
+    _install(wheel, "aarch64-manylinux_2_31", python / "lib" / f"python{STABLE_ABI}" / "site-packages")
     # `max` has i8mm. Without SVE, which Forerun does not use, the other libraries are emulated far faster.
     qemu = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "max,sve=off,pauth=off"
     _expect_the_digest(run(*qemu, folder / "build" / "kernel_check"))
