@@ -70,10 +70,13 @@ def manylinux(folder: Path) -> None:
 
 
 def source(folder: Path) -> None:
-    """Installing from the sdist, and from the last commit by its URL."""
+    """Installing from the sdist on the newest Python, and from the last commit by its URL."""
     run(UV, "build", "--sdist", "-o", folder)
-    for name, place in {"sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}.items():
-        python = _environment(folder / name, sys.executable)
+    for name, place, base in (
+        ("sdist", next(folder.glob("*.tar.gz")), conda_python(folder, NEWEST_PYTHON) / "bin" / "python"),
+        ("git", f"git+{ROOT.as_uri()}", sys.executable),
+    ):
+        python = _environment(folder / name, base)
         with timed(f"Building and installing from {name}, with nothing cached"):
             run(UV, "pip", "install", "-p", python, "--no-cache", place, cwd=folder)
         _expect_an_answer(python)

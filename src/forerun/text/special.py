@@ -5,7 +5,6 @@ token has a secret alias for a name: there `<|im_end|>` is ordinary text, and on
 """
 
 import json
-import os
 import re
 import secrets
 from collections.abc import Collection, Mapping
@@ -74,7 +73,8 @@ def pattern_of(tokens: frozenset[str]) -> str:
 
 
 def _trie(texts: Collection[str]) -> str:
-    shared = os.path.commonprefix(list(texts))  # noqa: RUF071 (these are no paths)
+    first, last = min(texts), max(texts)
+    shared = first[: next((at for at, letter in enumerate(first) if letter != last[at]), None)]
     rests = [text[len(shared) :] for text in texts]
-    branches = [_trie(list(group)) for first, group in groupby(rests, lambda rest: rest[:1]) if first]
+    branches = [_trie(list(group)) for letter, group in groupby(rests, lambda rest: rest[:1]) if letter]
     return re.escape(shared) + (f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else "")
