@@ -55,7 +55,9 @@ class GgufVocabulary:
         bos = settings.get("add_bos_token", bos) or model == _WITH_MERGES  # the first such files wrongly say no
         wanted = {"bos": bos, "eos": settings.get("add_eos_token")}
         around = {name: at for name in wanted if wanted[name] and (at := named[name]) is not None}
-        self.json = json.dumps({"version": "1.0", "post_processor": _post_processor(around)} | spec, ensure_ascii=False)
+        self.json = json.dumps(
+            {"version": "1.0", "post_processor": _post_processor(around)} | spec, check_circular=False
+        )
         try:
             self.core = build_core(self.json)
         except Exception:  # the library raises nothing narrower
