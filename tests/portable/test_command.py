@@ -1,12 +1,16 @@
-"""The real command, with pipes."""
+"""The real command with pipes, and Ctrl-C."""
 
 import os
 import re
+import signal
 import subprocess
+import sys
+import threading
+from functools import partial
 
 import psutil
 import pytest
-from support.models import REAL_MODEL, command, forerun
+from support.models import REAL_MODEL, command, forerun, write_model
 
 from forerun import LLM
 
@@ -64,3 +68,12 @@ def test_a_reader_that_leaves_ends_the_command_quietly(tiny):
         process.stdout.close()
         errors = process.stderr.read()
     assert (process.returncode, b"rror" in errors, b"forerun:" in errors) == (141, False, False), errors
+
+
+def test_ctrl_c_ends_a_long_wait_for_an_answer(tmp_path):
+    llm = LLM(write_model(tmp_path / "model", max_position_embeddings=1_000_000), learn=False)
+    press = signal.raise_signal if sys.platform == "win32" else partial(os.kill, os.getpid())
+    threading.Timer(0.5, press, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([1], None, ignore_eos=True)  # it would take hours
+    assert len(llm.generate([1], 3, ignore_eos=True).token_ids) == 3

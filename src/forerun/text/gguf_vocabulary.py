@@ -60,8 +60,8 @@ class GgufVocabulary:
         )
         try:
             self.core = build_core(self.json)
-        except Exception:  # the library raises nothing narrower
-            raise self._wrong_merge(spec["model"]["merges"]) from None
+        except Exception as error:  # the library raises nothing narrower
+            raise self._refusal(spec["model"]["merges"], str(error)) from None
 
     def _id(self, name: str) -> int | None:
         key = f"{name}_token_id"
@@ -75,8 +75,10 @@ class GgufVocabulary:
     def _bpe(self, merges: Sequence[tuple[str, str]], **options: object) -> Json:
         return {"type": "BPE", "vocab": self._ids, "merges": merges} | options
 
-    def _wrong_merge(self, merges: Sequence[tuple[str, str]]) -> ModelError:
-        wrong = next((" ".join(pair) for pair in merges if not self._ids.keys() >= {*pair, "".join(pair)}), "")
+    def _refusal(self, merges: Sequence[tuple[str, str]], cause: str = "") -> ModelError:
+        wrong = next((" ".join(pair) for pair in merges if not self._ids.keys() >= {*pair, "".join(pair)}), None)
+        if wrong is None:
+            return ModelError(f"{self._settings.where}tokens make no tokenizer: {cause[:200]}")
         return ModelError(f"{self._settings.where}merges holds {wrong[:80]!r}, which is no token")
 
     def _listed_merges(self) -> list[tuple[str, str]]:
@@ -84,7 +86,7 @@ class GgufVocabulary:
         merges = [line.partition(" ")[::2] for line in lines]
         # The library raises at a merge that is not of the vocabulary, but panics if that is longer than any token.
         if max(map(len, map(str.encode, lines)), default=0) > 1 + max(map(len, map(str.encode, self._ids)), default=0):
-            raise self._wrong_merge(merges)
+            raise self._refusal(merges)
         return merges
 
     def _byte_level(self) -> tuple[Json, bool]:
