@@ -70,7 +70,10 @@ def test_a_reader_that_leaves_ends_the_command_quietly(tiny):
     assert (process.returncode, b"rror" in errors, b"forerun:" in errors) == (141, False, False), errors
 
 
-def test_ctrl_c_ends_a_long_wait_for_an_answer(tmp_path):
+@pytest.mark.timeout(120)
+def test_ctrl_c_ends_a_long_wait_for_an_answer(tmp_path, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, inherited))
     llm = LLM(write_model(tmp_path / "model", max_position_embeddings=1_000_000), learn=False)
     press = signal.raise_signal if sys.platform == "win32" else partial(os.kill, os.getpid())
     threading.Timer(0.5, press, [signal.SIGINT]).start()
