@@ -10,16 +10,17 @@ from support.models import load, logits_of
 
 from forerun import storage
 from forerun.checkpoint.files import ModelFiles
+from forerun.ownership import TABLE
 
 
 @pytest.mark.parametrize("size", [2000, 200_000], ids=["when flushed", "at once"])
 @pytest.mark.parametrize("durable", [True, False])
 def test_a_full_disk_names_the_file_and_keeps_its_old_version(tmp_path, size, durable):
-    storage.publish(path := tmp_path / "result", b"old")
+    storage.publish(path := tmp_path / "result", TABLE, b"old")
     with (
         pytest.raises(OSError, match=f"{path}'") as caught,
         full_disk(1000),
-        storage.replacing(path, durable=durable) as file,
+        storage.replacing(path, TABLE, durable=durable) as file,
     ):
         file.write(bytes(size))
     assert caught.value.errno == errno.EFBIG

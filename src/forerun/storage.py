@@ -1,6 +1,7 @@
 """Where Forerun keeps its state, and how it writes there."""
 
 import errno
+import functools
 import os
 import shutil
 import sys
@@ -13,6 +14,9 @@ from typing import BinaryIO
 
 import platformdirs
 from filelock import FileLock
+
+from forerun.errors import InputError
+from forerun.ownership import ForeignFileError, Kind, lock_of, own_versions, writable_target
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _IN_USE_SECONDS = 2  # readers of small files, and virus scanners, are done by then
@@ -33,6 +37,17 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if os.path.exists(place))).free
 
 
+def read_at_most(path: Path, most_bytes: int) -> bytes:
+    """A pipe tells no size beforehand, so it is refused once it has passed the limit."""
+    data = bytearray()
+    with path.open("rb") as file:
+        while os.fstat(file.fileno()).st_size <= most_bytes >= len(data):
+            if not (piece := file.read(1 << 20)):
+                return bytes(data)
+            data += piece
+    raise InputError(f"{path} is larger than the limit of {most_bytes:,} bytes")
+
+
 def gb(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
 
@@ -45,8 +60,8 @@ def if_writable() -> Iterator[None]:
     """
     try:
         yield
-    except FileInUseError as error:
-        warnings.warn(f"{error}, so its new version is not stored", stacklevel=3)
+    except (FileInUseError, ForeignFileError) as error:
+        warnings.warn(f"{error}; a new version is not stored", stacklevel=3)
     except OSError as error:
         if error.errno in _FULL:
             raise
@@ -58,22 +73,24 @@ def if_writable() -> Iterator[None]:
 def locked(path: Path, timeout: float = -1) -> FileLock:
     """The lock that a writer of `path` holds. Readers need none."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    return FileLock(path.with_name(path.name + ".lock"), timeout=timeout)
+    return FileLock(lock_of(path), timeout=timeout)
 
 
 @contextmanager
 def replacing(
-    path: Path, *, durable: bool = True, mode: int = 0o600, modified: int | None = None
+    path: Path, kind: Kind, *, durable: bool = True, mode: int = 0o600, modified: int | None = None
 ) -> Iterator[BinaryIO]:
     """A private file that takes the place of `path` once it is whole. Hold `locked(path)` meanwhile.
 
-    The temporary name is fixed, so what a killed process leaves is overwritten by the next.
-    `durable=False` skips the wait for the disk, for files that carry their own check. `modified` dates it.
+    What lies at `path` must be of this kind. The temporary name is fixed, so the next process removes what a killed one
+    leaves. `durable=False` skips the wait for the disk, for files that carry their own check. `modified` dates it.
     On Windows it is as private as its folder, and a folder made with the mode 0o700 is its owner's alone.
     """
-    partial = _partial(path)
+    target = writable_target(path, kind)
+    partial = target.with_name(target.name + kind.partial_suffix)
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        partial.unlink(missing_ok=True)  # it may have other permissions
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             if durable:
                 file.flush()
@@ -81,7 +98,7 @@ def replacing(
         if modified is not None:
             with suppress(OSError):  # some file systems keep their own times
                 os.utime(partial, (modified, modified))
-        _once_free(path, lambda: partial.replace(path))
+        _once_free(target, lambda: partial.replace(target))
     except OSError as error:
         if error.errno and not error.filename:  # a failed write does not say to which file
             raise OSError(error.errno, error.strerror, str(path)) from None
@@ -91,32 +108,57 @@ def replacing(
             partial.unlink()
 
 
-def publish(path: Path, content: bytes) -> None:
-    """Writes a result for the user, whole or not at all, with the usual permissions."""
-    with replacing(path, mode=0o666) as file:
+def publish(path: Path, kind: Kind, content: bytes, *, private: bool = False) -> None:
+    """Writes a result for the user, whole or not at all, and with the usual permissions unless it is `private`."""
+    if is_stream(path):
+        path.write_bytes(content)
+        return
+    with replacing(path, kind, mode=0o600 if private else 0o666) as file:
         file.write(content)
 
 
-def written(folder: Path, pattern: str) -> list[Path]:
-    """The files that match, and those of which a killed writer left only a part."""
-    return sorted({*folder.glob(pattern), *(path.with_suffix("") for path in folder.glob(pattern + ".partial"))})
+def is_stream(path: Path) -> bool:
+    """As /dev/stdout is. It holds nothing that could be lost."""
+    return path.is_fifo() or path.is_char_device()
 
 
-def size(path: Path) -> int:
+def written(folder: Path, kind: Kind, pattern: str = "*") -> list[Path]:
+    """Forerun's files of a kind that match, and those of which a killed writer left only a part."""
+    parts = (path.with_suffix("") for path in folder.glob(pattern + kind.partial_suffix))
+    return sorted(path for path in {*folder.glob(pattern), *parts} if own_versions(path, kind))
+
+
+def size(path: Path, kind: Kind) -> int:
     """The bytes of a file, and of what a writer has made of its next version."""
-    return sum(version.stat().st_size for version in (path, _partial(path)) if version.exists())
+    return sum(version.stat().st_size for version in own_versions(path, kind))
 
 
-def remove(path: Path) -> None:
-    """Deletes a file, and what a killed writer left of its next version."""
+def remove(path: Path, kind: Kind) -> None:
+    """Deletes a file, and what a killed writer left of its next version, as far as they are of this kind."""
+    versions = own_versions(path, kind)  # before there is a lock, which would prove them
     with locked(path):
-        discard(path)
+        _delete(versions)
 
 
-def discard(path: Path) -> None:
-    """As `remove`, for a file that is written only once, and so has no lock."""
-    _once_free(path, lambda: path.unlink(missing_ok=True))
-    _partial(path).unlink(missing_ok=True)
+def discard(path: Path, kind: Kind) -> None:
+    """As `remove`, for a file that has no lock."""
+    _delete(own_versions(path, kind))
+
+
+def _delete(files: list[Path]) -> None:
+    for file in files:
+        _once_free(file, functools.partial(file.unlink, missing_ok=True))
+
+
+def clear_folder(folder: Path, *kinds: Kind) -> None:
+    """Deletes its files of these kinds, and then the folder if it holds nothing else. A link is not followed."""
+    if folder.is_symlink():
+        return
+    for kind in kinds:
+        for path in written(folder, kind):
+            discard(path, kind)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def check_replaceable(path: Path) -> None:
@@ -137,7 +179,3 @@ def _once_free(path: Path, change: Callable[[], object]) -> None:
             if time.monotonic() > deadline:
                 raise FileInUseError(f"{path} is in use by a running program") from None
             time.sleep(0.02)
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(path.name + ".partial")

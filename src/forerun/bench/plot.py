@@ -8,8 +8,10 @@ from matplotlib.figure import Figure
 
 from forerun.bench.machine import CONTEXT
 from forerun.bench.race import BASELINE
+from forerun.ownership import PLOT_MARK
 
 FORMATS = FigureCanvasAgg.get_supported_filetypes().keys() - {"pgf"}  # that one runs LaTeX
+_MARKABLE = ("png", "svg", "pdf", "ps", "eps")  # so that a later run may overwrite the file
 
 
 def draw(report: dict[str, Any], file_format: str) -> bytes:
@@ -44,5 +46,6 @@ def draw(report: dict[str, Any], file_format: str) -> bytes:
     cost.grid(alpha=0.3)
 
     image = io.BytesIO()
-    figure.savefig(image, format=file_format, dpi=110)
+    mark: dict[str, Any] = {"metadata": {"Creator": PLOT_MARK}} if file_format in _MARKABLE else {}
+    figure.savefig(image, format=file_format, dpi=110, **mark)
     return image.getvalue()

@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from forerun import storage
 from forerun.checkpoint.names import USUAL_TAGS, HubName
-from forerun.checkpoint.notes import Note
+from forerun.checkpoint.notes import Note, files_of_others
 from forerun.checkpoint.source_file import SourceFile
 from forerun.errors import ModelError
 
@@ -37,12 +38,11 @@ class Repository:
     def listing(self, tag: str) -> list[str]:
         """Its files. If the hub does not list them: those in its cache, and those that have the usual names."""
         import huggingface_hub as hub
-        from huggingface_hub import constants
 
         with suppress(Exception):  # the HTTP client's own errors, which differ between the hub's releases
             if not self.trouble:
                 return hub.list_repo_files(self.name, revision=self._asked_for)
-        cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]), "snapshots")
+        cache = self._cache / "snapshots"
         cached = {path.relative_to(snapshot).as_posix() for snapshot in cache.glob("*") for path in snapshot.rglob("*")}
         files = [name for name in cached if isinstance(self._cached(name), str)]
         stem = re.sub("[-_.]gguf$", "", self.name.rpartition("/")[2], flags=re.IGNORECASE)
@@ -106,7 +106,8 @@ class Repository:
         if needed > free:
             raise ModelError(f"{self.name} needs {storage.gb(needed)} in {place}, which has {storage.gb(free)} free")
         try:
-            path = str(hub.hf_hub_download(self.name, name, revision=self._asked_for))
+            with self._sparing_other_programs(name) as revision:
+                path = str(hub.hf_hub_download(self.name, name, revision=revision))
             if not self._moved and self._ask(name) and self._moved:  # so what came may be of a later commit
                 path = str(hub.hf_hub_download(self.name, name, revision=self._commit, force_download=True))
         except Exception as error:
@@ -115,6 +116,35 @@ class Repository:
         self.note.add_download(Path(path))
         self._sizes.pop(name, None)
         return Path(path)
+
+    @property
+    def _cache(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+
+    @contextmanager
+    def _sparing_other_programs(self, name: str) -> Iterator[str | None]:
+        """Yields the revision to download.
+
+        A download by a branch's name moves the cache's ref of that branch, by which another program finds its own
+        files without a network. A download by the commit does not, but some mirrors know branches only.
+        """
+        import huggingface_hub as hub
+
+        ref = self._cache / "refs" / (self._revision or "main")
+        held = ref.read_text().strip() if ref.is_file() else ""
+        if held in ("", self._commit) or not files_of_others(self._cache / "snapshots" / held):
+            yield self._asked_for
+            return
+        revision = self._asked_for
+        with suppress(Exception):  # the HTTP client's own errors, which differ between the hub's releases
+            revision = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name, revision=self._commit)).commit_hash
+        try:
+            yield revision
+        finally:
+            if ref.read_text().strip() != held:
+                ref.write_text(held)
 
     def _cached(self, name: str) -> object:
         """Its path in the hub's cache, or None if the cache knows nothing of it."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from forerun import storage
+from forerun.ownership import DOWNLOADS, NOTE, is_as_downloaded
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Note:
             if self.path.read_bytes() == content:
                 return
         try:
-            with storage.if_writable(), storage.locked(self.path), storage.replacing(self.path) as file:
+            with storage.if_writable(), storage.locked(self.path), storage.replacing(self.path, NOTE) as file:
                 file.write(content)
         except OSError as error:
             warnings.warn(f"the next start will ask the hub again: {error}", stacklevel=2)
@@ -46,18 +47,29 @@ class Note:
 
     @property
     def downloads(self) -> set[Path]:
-        """The files of the hub's cache that Forerun put there for this name. All others are another program's."""
+        """The files of the hub's cache that Forerun put there for this name, and that are still as it left them."""
         with suppress(OSError, ValueError, TypeError):
-            return set(map(Path, json.loads(self.downloads_path.read_bytes())))
+            listed = map(Path, json.loads(self.downloads_path.read_bytes()))
+            return {file for file in listed if is_as_downloaded(file, self.downloads_path)}
         return set()
 
     def add_download(self, file: Path) -> None:
         path = self.downloads_path
-        with suppress(OSError), storage.if_writable(), storage.locked(path), storage.replacing(path) as written:
+        with (
+            suppress(OSError),
+            storage.if_writable(),
+            storage.locked(path),
+            storage.replacing(path, DOWNLOADS) as written,
+        ):
             written.write(json.dumps(sorted(map(str, {*self.downloads, file}))).encode())
 
 
 def all_notes() -> list[Note]:
     """Also those of a download whose model never loaded."""
-    paths = (path for pattern in ("*.json", "*.downloads") for path in (storage.home() / "models").glob(pattern))
+    paths = (path for kind in (NOTE, DOWNLOADS) for path in storage.written(storage.home() / "models", kind))
     return [Note.read(label) for label in sorted({path.stem for path in paths})]
+
+
+def files_of_others(folder: Path) -> set[Path]:
+    """Those in a folder of the hub's cache that another program has put there."""
+    return {path for path in folder.rglob("*") if path.is_file()}.difference(*(note.downloads for note in all_notes()))

@@ -50,6 +50,15 @@ class OllamaModel:
         except (ValueError, TypeError, RecursionError):
             raise ModelError(f"the parameters of Ollama's {self.name} are damaged") from None
 
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """Those with which its Modelfile opens every conversation."""
+        try:
+            listed = json.loads(self._text("messages") or "[]")
+            return [{"role": str(one["role"]), "content": str(one["content"])} for one in listed]
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise ModelError(f"the messages of Ollama's {self.name} are damaged") from None
+
     @cached_property
     def _blobs(self) -> dict[str, Path]:
         try:

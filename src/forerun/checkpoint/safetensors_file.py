@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,12 +28,13 @@ def weight_files(files: ModelFiles) -> list[SourceFile]:
     return [files.open(name) for name in sorted(set(places.values()))]
 
 
-def _read_header(file: SourceFile) -> dict[str, Tensor]:
+def _read_header(file: SourceFile) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the metadata."""
     length = int.from_bytes(file.read(0, min(8, file.size)).tobytes(), "little")
     if length > min(file.size - 8, _MAX_HEADER_BYTES):
         raise ValueError("its header runs past its end, or is too long")
     entries = json.loads(file.read(8, length).tobytes().decode())
-    entries.pop("__metadata__", None)
+    metadata = dict(entries.pop("__metadata__", None) or {})
     tensors, position = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
@@ -44,14 +46,16 @@ def _read_header(file: SourceFile) -> dict[str, Tensor]:
         tensors[name], position = Tensor.stored(name, dtype, shape, file, 8 + length + start, end - start), end
     if 8 + length + position != file.size:
         raise ValueError(f"it has {file.size} bytes, and its tensors end at byte {8 + length + position}")
-    return tensors
+    return tensors, metadata
 
 
 def read_safetensors(files: list[SourceFile]) -> Tensors:
     by_name: dict[str, Tensor] = {}
+    metadata: dict[str, Any] = {}
     for file in files:
         try:
-            by_name |= _read_header(file)
+            tensors, metadata = _read_header(file)
+            by_name |= tensors
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:  # JSON of any shape
             raise ModelError(f"{file.path} is truncated or damaged: {str(error)[:300]}") from None
-    return Tensors(files, by_name)
+    return Tensors(files, by_name, metadata)

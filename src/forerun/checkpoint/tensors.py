@@ -2,8 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ FLOATS = ("F32", "F16", "BF16")
 REPACKED = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
 WIDENED = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4")
 QUANTISED = REPACKED + WIDENED
+_ROWS_COMPARED = 1024  # at once
 NUMBERS: dict[str, DTypeLike] = {
     "F32": np.float32,
     "F16": np.float16,
@@ -46,25 +48,35 @@ class Tensor:
             values: NDArray[Any] = file.read(offset + start * row_bytes, (stop - start) * row_bytes).view(
                 NUMBERS.get(dtype, np.uint8)
             )
-            if dtype == "BF16":  # the upper half of a float32. ml_dtypes knows it, but is slow to import.
+            if dtype == "BF16":  # the upper half of a float32
                 values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
             return values if len(shape) == 1 else values.reshape(stop - start, -1)
 
         return cls(name, dtype, shape, read)
 
 
+def _joined(digests: Iterable[str]) -> str:
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
+
+
 class Tensors:
-    def __init__(self, files: list[SourceFile], by_name: Mapping[str, Tensor]) -> None:
-        self.files, self.by_name = files, by_name
+    def __init__(
+        self, files: list[SourceFile], by_name: Mapping[str, Tensor], metadata: Mapping[str, Any] = {}
+    ) -> None:
+        self.files, self.by_name, self.metadata = files, by_name, metadata
 
     @property
     def paths(self) -> list[Path]:
         return [file.whole().path for file in self.files]
 
     @property
-    def revision(self) -> str:
-        """A digest that changes when the files do."""
-        return hashlib.sha256(repr([file.whole().version for file in self.files]).encode()).hexdigest()[:16]
+    def stamp(self) -> str:
+        """It changes when the files do."""
+        return _joined(file.whole().stamp() for file in self.files)
+
+    def digest(self) -> str:
+        """Of the files' content, all of which it reads."""
+        return _joined(file.whole().digest() for file in self.files)
 
     def dtype(self, name: str, shape: tuple[int, ...]) -> str:
         """The tensor's type, once it is known to exist in this shape and a type that is read."""
@@ -86,6 +98,13 @@ class Tensors:
                 raise ModelError(
                     f"the weights hold the tensor {self.by_name[name].name}, which their config does not account for"
                 )
+
+    def are_equal(self, first: str, second: str) -> bool:
+        one, other = self.by_name[first], self.by_name[second]
+        if one.shape != other.shape or len(one.shape) != 2:
+            return False
+        parts = pairwise([*range(0, one.shape[0], _ROWS_COMPARED), one.shape[0]])
+        return all(np.array_equal(one.read(*rows), other.read(*rows)) for rows in parts)
 
     def integers(self, name: str) -> NDArray[np.signedinteger]:
         tensor = self.by_name.get(name)

@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from forerun import storage
 from forerun.bench import machine
 from forerun.bench.race import BASELINE, Contender, batches, race
 from forerun.bench.report import OVERALL, rows_of, table_of
@@ -15,6 +16,7 @@ from forerun.errors import InputError, ModelError, check_integer
 from forerun.heads.files import TrainedHeads, read_heads
 from forerun.heads.installed import find_heads
 from forerun.models.checkpoint import Checkpoint
+from forerun.ownership import BENCH_PLOT, BENCH_REPORT, writable_target
 from forerun.progress import progress_bar
 from forerun.prompts import built_in, check_lengths, distinct, read_prompts
 from forerun.runtime.build import Builder
@@ -67,9 +69,9 @@ def bench(options: argparse.Namespace) -> int:
         from forerun.bench import plot
 
         report["step_seconds"] = machine.step_seconds(model.backend)
-        options.plot.write_bytes(plot.draw(report, options.plot.suffix[1:].lower()))
+        storage.publish(options.plot, BENCH_PLOT, plot.draw(report, options.plot.suffix[1:].lower()))
     if options.json:
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
+        storage.publish(options.json, BENCH_REPORT, json.dumps(report, indent=2).encode() + b"\n")
     if not report["all_equal"]:
         note("forerun: a drafter changed the tokens; please report this as a bug")
     return 0 if report["all_equal"] else 1
@@ -130,9 +132,11 @@ def _check(options: argparse.Namespace) -> None:
     if options.per_task is not None:
         check_integer("--per-task", options.per_task, 1)
     inputs = [path.resolve() for path in (options.prompts, options.warm_up) if path]
-    for path in filter(None, (options.json, options.plot)):
-        if path.is_dir() or not path.parent.is_dir() or path.resolve() in inputs:
+    for path, kind in (options.json, BENCH_REPORT), (options.plot, BENCH_PLOT):
+        if path and (path.is_dir() or not path.parent.is_dir() or path.resolve() in inputs):
             raise InputError(f"cannot write {path}: it must be a file in an existing folder, and not the prompts")
+        if path and not storage.is_stream(path):
+            writable_target(path, kind)
     if options.plot:
         try:
             from forerun.bench.plot import FORMATS

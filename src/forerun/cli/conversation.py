@@ -13,8 +13,9 @@ from forerun import storage
 from forerun.chat.template import plain_messages
 from forerun.cli.answering import opening, read_json
 from forerun.cli.terminal import note
-from forerun.config import ADVISED, EFFORTS, GenerationConfig
+from forerun.config import EFFORTS, GenerationConfig
 from forerun.errors import InputError
+from forerun.ownership import SAVED_CHAT
 
 VERSION = 1  # of a saved conversation
 COMMANDS = {
@@ -115,8 +116,8 @@ class Conversation:
             self.options |= {"think": True, "reasoning_effort": text.lower()}
         elif text:
             self.options |= {"think": _switch("thinking", text), "reasoning_effort": None}
-        state = {None: "on, if the model can", True: "on", False: "off"}[self.options["think"]]
-        note(f"Thinking is {self.options['reasoning_effort'] or state}.")
+        state = {None: "on, if the model can", True: "on", False: "off"}[self.options.get("think")]
+        note(f"Thinking is {self.options.get('reasoning_effort') or state}.")
 
     def _do_set(self, text: str) -> None:
         name, _, value = re.sub(r"^parameter\s+", "", text, flags=re.IGNORECASE).partition(" ")  # Ollama's word
@@ -154,22 +155,15 @@ class Conversation:
         else:
             with suppress(ValueError):  # the config then says what it takes
                 options[name] = kind(options[name])
-        if options[name] is None and name in ADVISED:
-            del options[name]
-        GenerationConfig.among(options)
+        GenerationConfig(**GenerationConfig.given_in(options))
         self.options = options
 
     def _do_save(self, text: str) -> None:
-        if os.path.lexists(path := _path(text)):
-            try:
-                _read(path)
-            except InputError:
-                raise InputError(f"{path} exists, and is not a saved conversation; choose another name") from None
+        path = _path(text)
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}")
         saved = json.dumps({"version": VERSION, "messages": [*self._system, *self._turns]}, ensure_ascii=False)
-        with storage.replacing(path) as file:
-            file.write(saved.encode(errors="replace") + b"\n")
+        storage.publish(path, SAVED_CHAT, saved.encode(errors="replace") + b"\n", private=True)
         note(f"Saved {len(self._system + self._turns)} messages in {path}.")
 
     def _do_load(self, text: str) -> None:

@@ -12,6 +12,7 @@ from forerun.backends.native.cpu import instruction_set, memory_bytes, thread_co
 from forerun.backends.native.weights import stored_weights
 from forerun.bench.machine import bandwidth, cpu_name
 from forerun.drafters.table_store import stored_tables
+from forerun.ownership import TABLE, WEIGHTS, Kind
 from forerun.runtime.library import label_of
 
 _PROBE_BYTES = 1 << 29  # more than most CPUs' caches hold
@@ -29,10 +30,10 @@ def info(options: argparse.Namespace) -> None:
     print(f"Threads: {threads}")
     speed = bandwidth(_native.Cpu(isa, threads), np.ones(min(_PROBE_BYTES, memory // 8), np.uint8))
     print(f"Memory: {memory / 1e9:.1f} GB, read at {speed / 1e9:.1f} GB/s")
-    paths = stored_weights() + stored_tables()
+    paths = dict.fromkeys(stored_weights(), WEIGHTS) | dict.fromkeys(stored_tables(), TABLE)
     print(f"Stored in {storage.home()}:{'' if paths else ' nothing'}")
-    for path in paths:
-        print(f"{_size(path)}  {path.relative_to(storage.home())}")
+    for path, kind in paths.items():
+        print(f"{_size(path, kind)}  {path.relative_to(storage.home())}")
 
 
 def weights(options: argparse.Namespace) -> None:
@@ -42,9 +43,9 @@ def weights(options: argparse.Namespace) -> None:
         print(f"No converted weights are stored in {storage.home() / 'weights'}{whose}")
     for path in paths:
         if options.action == "clear":
-            storage.remove(path)
-        print(f"Removed {path}" if options.action == "clear" else f"{_size(path)}  {path}")
+            storage.remove(path, WEIGHTS)
+        print(f"Removed {path}" if options.action == "clear" else f"{_size(path, WEIGHTS)}  {path}")
 
 
-def _size(path: Path) -> str:
-    return f"{storage.size(path) / 1e6:10,.1f} MB"
+def _size(path: Path, kind: Kind) -> str:
+    return f"{storage.size(path, kind) / 1e6:10,.1f} MB"

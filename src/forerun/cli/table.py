@@ -9,6 +9,7 @@ from forerun.drafters.auto import TABLE_SLOTS
 from forerun.drafters.table_file import TableFile
 from forerun.drafters.table_store import stored_tables
 from forerun.errors import ForerunError, check_integer
+from forerun.ownership import TABLE
 from forerun.prompts import built_in, read_prompts
 from forerun.runtime.library import label_of
 from forerun.server.auth import tenant_of
@@ -16,7 +17,7 @@ from forerun.warm import warm as run_warm
 
 
 def warm(options: argparse.Namespace) -> None:
-    config = EngineConfig.among(vars(options))
+    config = EngineConfig.among(vars(options), learn=True)
     check_integer("max_tokens", options.max_tokens, 1)
     prompts, tenant = read_prompts(options.prompts or built_in("warm")), options.api_key and tenant_of(options.api_key)
     answered, tokens = run_warm(config, prompts, max_tokens=options.max_tokens, raw=options.raw, tenant=tenant)
@@ -32,7 +33,7 @@ def table(options: argparse.Namespace) -> None:
         )
     for path in paths:
         if options.action == "clear":
-            storage.remove(path)
+            storage.remove(path, TABLE)
             print(f"Removed {path}")
             continue
         try:

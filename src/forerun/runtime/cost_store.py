@@ -7,6 +7,7 @@ from pathlib import Path
 
 from forerun import storage
 from forerun.core.costs import PassCosts
+from forerun.ownership import COSTS
 
 _FORMAT = 1
 _LOCK_SECONDS = 1
@@ -14,7 +15,7 @@ _LEAST_TIMINGS = 24  # new ones, for the file to be worth writing
 
 
 def stored_costs(model_label: str) -> list[Path]:
-    return storage.written(storage.home() / "costs", f"{model_label}.*.json")
+    return storage.written(storage.home() / "costs", COSTS, f"{model_label}.*")
 
 
 class CostStore:
@@ -38,7 +39,7 @@ class CostStore:
             with (
                 storage.if_writable(),
                 storage.locked(self.path, _LOCK_SECONDS),
-                storage.replacing(self.path, durable=False) as file,
+                storage.replacing(self.path, COSTS, durable=False) as file,
             ):
                 file.write(json.dumps(self.costs.shape).encode())
         except OSError as error:

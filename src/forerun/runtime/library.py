@@ -3,18 +3,21 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from forerun import storage
 from forerun.backends.native.weights import stored_weights
 from forerun.checkpoint.files import known_as
+from forerun.checkpoint.findings import stored_findings
 from forerun.checkpoint.names import HubName, LocalName, gguf_models, label_of_path
-from forerun.checkpoint.notes import Note, all_notes
+from forerun.checkpoint.notes import Note, all_notes, files_of_others
 from forerun.checkpoint.ollama import ollama_models
 from forerun.drafters.table_store import stored_tables
 from forerun.errors import ModelError
 from forerun.heads.files import WEIGHTS as HEADS_WEIGHTS
+from forerun.ownership import COSTS, DOWNLOADS, FINDINGS, NOTE, TABLE, WEIGHTS, Kind, own_versions
 from forerun.runtime.cost_store import stored_costs
 
 
@@ -33,8 +36,13 @@ def label_of(model: str) -> str:
         return label_of_path(model)
 
 
-def _stored(label: str) -> list[Path]:
-    return stored_weights(label) + stored_tables(label) + stored_costs(label)
+def _stored(label: str) -> dict[Path, Kind]:
+    finders = {WEIGHTS: stored_weights, TABLE: stored_tables, COSTS: stored_costs, FINDINGS: stored_findings}
+    return {path: kind for kind, find in finders.items() for path in find(label)}
+
+
+def _bytes_of(files: dict[Path, Kind]) -> int:
+    return sum(storage.size(path, kind) for path, kind in files.items())
 
 
 def _in_snapshot(file: Path) -> tuple[str, Path]:
@@ -57,7 +65,7 @@ def _hub_entries() -> Iterator[Entry]:
         name = next((one for one in spellings if one.label == note.path.stem), HubName(repository))
         owner = "Forerun" if weights[0] in _own_downloads(note) else "another program"
         size = sum(file.stat().st_size for file in files)
-        yield Entry(str(name), owner, size, sum(map(storage.size, _stored(name.label))))
+        yield Entry(str(name), owner, size, _bytes_of(_stored(name.label)))
 
 
 def models_here() -> list[Entry]:
@@ -65,21 +73,22 @@ def models_here() -> list[Entry]:
     entries = list(_hub_entries())
     for model in ollama_models():
         with suppress(ModelError):
-            stored = sum(map(storage.size, _stored(LocalName(model.weights).label)))
+            stored = _bytes_of(_stored(LocalName(model.weights).label))
             entries.append(Entry(model.name, "Ollama", model.weights.stat().st_size, stored))
     return sorted(entries, key=lambda entry: entry.name.lower())
 
 
 def _own_downloads(note: Note) -> set[Path]:
     """A GGUF file stands alone. Beside safetensors, a file that Forerun did not fetch shows that others use them."""
-    downloads = set(filter(os.path.exists, note.downloads))
-    ours = {file for other in all_notes() for file in other.downloads}
 
-    def is_shared(file: Path) -> bool:
-        beside = {path for path in _in_snapshot(file)[1].rglob("*") if path.is_file() and not gguf_models([path.name])}
-        return file.suffix.lower() != ".gguf" and bool(beside - ours)
+    @cache
+    def is_shared(snapshot: Path) -> bool:
+        refs = {ref.read_bytes().strip() for ref in (snapshot.parents[1] / "refs").rglob("*") if ref.is_file()}
+        # A program that has an earlier revision is led here, if a ref has been moved.
+        others = files_of_others(snapshot.parent if snapshot.name.encode() in refs else snapshot)
+        return any(not gguf_models([path.name]) for path in others)
 
-    return {file for file in downloads if not is_shared(file)}
+    return {file for file in note.downloads if file.suffix.lower() == ".gguf" or not is_shared(_in_snapshot(file)[1])}
 
 
 def remove_model(model: str) -> tuple[int, str]:
@@ -101,13 +110,14 @@ def remove_model(model: str) -> tuple[int, str]:
         own = set[Path]().union(*map(_own_downloads, notes)) - in_use
         if any(path and os.path.exists(path) and Path(path) not in own for path in note.files.values()):
             left = f"its download stays, as it is not Forerun's alone; `hf cache rm model/{name.repository}` removes it"
-        paths += filter(os.path.exists, (path for one in notes for path in (one.path, one.downloads_path)))
+        noted = {one.path: NOTE for one in notes} | {one.downloads_path: DOWNLOADS for one in notes}
+        paths |= {path: kind for path, kind in noted.items() if own_versions(path, kind)}
     if not (paths or left):
         known = ", ".join(entry.name for entry in models_here()) or "no models"
         raise ModelError(f"nothing is stored for {model}; this machine has {known}")
-    freed = _remove_downloads(own) + sum(map(storage.size, paths))
-    for path in paths:
-        storage.remove(path)
+    freed = _remove_downloads(own) + _bytes_of(paths)
+    for path, kind in paths.items():
+        storage.remove(path, kind)
     return freed, left
 
 
@@ -120,8 +130,8 @@ def _remove_downloads(files: set[Path]) -> int:
     import huggingface_hub as hub  # slow to import
 
     freed = 0
-    for cache in {_in_snapshot(file)[1].parents[2] for file in files}:
-        scan = hub.scan_cache_dir(cache)
+    for folder in {_in_snapshot(file)[1].parents[2] for file in files}:
+        scan = hub.scan_cache_dir(folder)
         wanted = {file.parent.resolve() / file.name for file in files}
         cached = (file for repository in scan.repos for revision in repository.revisions for file in revision.files)
         deletion = scan.delete_files(*(file for file in cached if file.file_path in wanted))

@@ -52,8 +52,8 @@ class NativeBackend(Backend[_native.KvCache]):
             self.cpu = cpu or _native.Cpu(isa, threads)
         except RuntimeError as error:
             raise InputError(f"cannot start {threads} threads: {error}") from None
-        label, parts = f"{checkpoint.files.label}-{quant}", plan_parts(checkpoint, quant)
-        self.weights = weights = PackedWeights(label, parts, checkpoint.tensors, self.cpu, progress, converted)
+        label, parts = checkpoint.files.label, plan_parts(checkpoint, quant)
+        self.weights = weights = PackedWeights(label, quant, parts, checkpoint.tensors, self.cpu, progress, converted)
         head = weights.matrix("head")
         if shortlist is not None:
             with weights.reading():
@@ -61,7 +61,7 @@ class NativeBackend(Backend[_native.KvCache]):
         self._model = _native.Model(
             self.cpu,
             weights.layers(config),
-            embedding=weights.matrix("head" if config.tied_head else "embedding"),
+            embedding=weights.matrix("head" if checkpoint.tied_head else "embedding"),
             embedding_scale=config.embedding_scale,
             final_norm=weights.gains("head") * np.float32(config.logit_scale),
             head=head,

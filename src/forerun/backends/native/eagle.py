@@ -34,8 +34,8 @@ class NativeEagle(MtpLayer):
             raise ModelError(
                 f"the heads {heads.name} differ from the model in width, and lack their own embedding or head"
             )
-        label = f"{heads.files.label}-{quant}-eagle3"
-        self._weights = weights = PackedWeights(label, parts, heads.tensors, cpu, progress, place)
+        label, variant = heads.files.label, f"{quant}-eagle3"
+        self._weights = weights = PackedWeights(label, variant, parts, heads.tensors, cpu, progress, place)
         own_embedding = "embedding" in weights and weights.part("embedding").outputs >= self.vocab_size
         with model.reading(), weights.reading():
             if "head" in weights:
@@ -43,7 +43,7 @@ class NativeEagle(MtpLayer):
             else:
                 kind = Format.q4 if model.quantised else Format.f32
                 head = rows_of(cpu, model.matrix("head"), config.hidden, self._tokens, kind)
-            shared = "head" if target.config.tied_head else "embedding"
+            shared = "head" if target.tied_head else "embedding"
             self._fuse_gains = weights.gains("fuse").copy()
             self._core = _native.Mtp(
                 cpu,

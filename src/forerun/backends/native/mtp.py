@@ -61,16 +61,15 @@ class NativeMtp(MtpLayer):
         self._config = config = checkpoint.config.mtp()
         self.vocab_size, self._cpu, self._model = config.vocab_size, cpu, model
         tensors = checkpoint.mtp_tensors
-        name = f"{checkpoint.files.label}-{quant}-mtp"
         self._weights = weights = PackedWeights(
-            name, plan_mtp(config, tensors, quant), tensors, cpu, progress, converted
+            checkpoint.files.label, f"{quant}-mtp", plan_mtp(config, tensors, quant), tensors, cpu, progress, converted
         )
         with model.reading(), weights.reading():
             self._model_norm = model.gains("head").copy()
             self._core = _native.Mtp(
                 cpu,
                 weights.layers(config),
-                embedding=model.matrix("head" if config.tied_head else "embedding"),
+                embedding=model.matrix("head" if checkpoint.tied_head else "embedding"),
                 head=model.matrix("head"),
                 join=weights.matrix("join"),
                 embedding_norm=weights.vector("embedding_norm"),

@@ -206,7 +206,7 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> Parts:
         # The embedding and the head stay at 8 bits: their errors go straight into the logits.
         return plan_part(tensors, name, *shape, "q8" if quant == "q4" else quant, norm)
 
-    parts: Parts = {} if config.tied_head else {"embedding": outer("model.embed_tokens")}
+    parts: Parts = {} if checkpoint.tied_head else {"embedding": outer("model.embed_tokens")}
     if width := config.layers * config.layer_embedding:
         parts["layer_embedding"] = outer(naming.LAYER_EMBEDDING, shape=(config.vocab_size, width))
         parts["layer_projection"] = outer(naming.LAYER_PROJECTION, shape=(width, config.hidden))

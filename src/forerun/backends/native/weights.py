@@ -2,9 +2,11 @@
 
 import hashlib
 import mmap
+import os
 import sys
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +18,10 @@ from forerun.backends.native.parts import Part
 from forerun.backends.native.plan import Parts
 from forerun.backends.native.room import check_memory, goes_on_disk
 from forerun.backends.native.weights_file import MappedWeights, with_huge_pages, write_weights
+from forerun.checkpoint.findings import remembered
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
+from forerun.ownership import WEIGHTS
 from forerun.progress import progress_bar
 
 _MAGIC = b"forerun weights 3\n"  # a new layout or quantiser takes a new number, and old files are made again
@@ -25,23 +29,24 @@ _ALIGNMENT = 4096
 
 
 def stored_weights(label: str = "*") -> list[Path]:
-    return storage.written(storage.home() / "weights", f"{label}-*.bin")
+    return storage.written(storage.home() / "weights", WEIGHTS, f"{label}-*")
 
 
 class PackedWeights(PackedParts):
     def __init__(
-        self, label: str, parts: Parts, tensors: Tensors, cpu: _native.Cpu, progress: bool, place: str
+        self, label: str, variant: str, parts: Parts, tensors: Tensors, cpu: _native.Cpu, progress: bool, place: str
     ) -> None:
-        """`place` is the option `converted`."""
-        self._parts, self._tensors = parts, tensors
+        """`variant` tells apart the copies of the model with this label. `place` is the option `converted`."""
+        self._label, self._parts, self._tensors = label, parts, tensors
         offsets: dict[str, int] = {}
         self._size = _ALIGNMENT
         for name, part in self._parts.items():
             offsets[name] = self._size
             self._size += part.size + -part.size % _ALIGNMENT
-        check_memory(int(self.bytes_read(1)), self._size, place)  # before the download, which `revision` starts
-        self._header = _MAGIC + hashlib.sha256(repr((self._tensors.revision, self._parts)).encode()).digest()
-        self.path = storage.home() / "weights" / f"{label}.bin"
+        check_memory(int(self.bytes_read(1)), self._size, place)
+        for file in tensors.files:
+            file.whole()  # downloads it, now that it is known to fit
+        self.path = storage.home() / "weights" / f"{label}-{variant}.bin"
         mapped = None if place == "memory" else self._find()
         if not mapped and goes_on_disk(self.path, self._size, place):
             mapped = self._store(cpu, progress)
@@ -60,7 +65,15 @@ class PackedWeights(PackedParts):
             if not name.endswith("embedding")
         )
 
+    @cached_property
+    def _header(self) -> bytes:
+        """A stored copy is known by the content of the model's files: other weights may have their size and date."""
+        source = remembered(self._label, self._tensors, "digest", self._tensors.digest)
+        return _MAGIC + hashlib.sha256(repr((source, self._parts)).encode()).digest()
+
     def _find(self) -> MappedWeights | None:
+        if not os.path.isfile(self.path):
+            return None
         with suppress(OSError, ModelError):
             return MappedWeights(self.path, self._header, self._size)
         return None
@@ -70,7 +83,7 @@ class PackedWeights(PackedParts):
             if mapped := self._find():  # another process got there first
                 return mapped
             storage.check_replaceable(self.path)
-            with closing(self._convert(cpu, progress)) as chunks:  # clears the bar before an error is shown
+            with closing(self._convert(self._header, cpu, progress)) as chunks:  # clears the bar before any error
                 write_weights(self.path, chunks)
             return MappedWeights(self.path, self._header, self._size)
         return None
@@ -80,12 +93,12 @@ class PackedWeights(PackedParts):
         memory = with_huge_pages(
             mmap.mmap(-1, self._size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
         )
-        for chunk in self._convert(cpu, progress):
+        for chunk in self._convert(b"", cpu, progress):
             memory.write(chunk)
         return np.frombuffer(memory, np.uint8)
 
-    def _convert(self, cpu: _native.Cpu, progress: bool) -> Generator[memoryview, None, None]:
-        yield memoryview(self._header.ljust(_ALIGNMENT, b"\0"))
+    def _convert(self, header: bytes, cpu: _native.Cpu, progress: bool) -> Generator[memoryview, None, None]:
+        yield memoryview(header.ljust(_ALIGNMENT, b"\0"))
         with progress_bar(
             "Converting weights", progress, total=self._size, unit="B", unit_scale=True, leave=False
         ) as bar:

@@ -15,6 +15,7 @@ import numpy as np
 
 from forerun import _native, storage
 from forerun.errors import ModelError, ModelLostError
+from forerun.ownership import WEIGHTS
 
 _TRAILER = struct.Struct("<QI")  # the file's time of modification in seconds, and the CRC-32 of all before
 
@@ -29,7 +30,7 @@ def with_huge_pages(mapping: mmap.mmap) -> mmap.mmap:
 def write_weights(path: Path, chunks: Iterable[memoryview]) -> None:
     # Dated back, so that any later write moves the time, even where it is kept in steps of two seconds.
     checksum, modified = 0, int(time.time()) // 2 * 2 - 2
-    with storage.replacing(path, modified=modified) as file:
+    with storage.replacing(path, WEIGHTS, modified=modified) as file:
         for chunk in chunks:
             file.write(chunk)
             checksum = zlib.crc32(chunk, checksum)
