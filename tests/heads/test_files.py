@@ -1,5 +1,6 @@
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -8,7 +9,7 @@ from support.models import edit_json, write_model
 
 from forerun import LLM, InputError, ModelError
 from forerun.heads.design import Design
-from forerun.models.checkpoint import Checkpoint
+from forerun.models.checkpoint import Checkpoint, fingerprint_of
 
 
 @pytest.fixture
@@ -20,11 +21,13 @@ def heads(tiny, tmp_path):
 
 def test_the_config_names_its_model_and_not_its_place(tiny, heads):
     assert json.loads((heads / "heads.json").read_text()) == {
-        "version": 1,
+        "version": 2,
         "model": {"name": tiny.name, "fingerprint": "f85d512d0ade0285"},
         "architecture": "clover",
         "depth": 3,
         "without": [],
+        "width": 0,
+        "private": False,
     }
 
 
@@ -98,3 +101,15 @@ def test_heads_are_never_ignored(tiny, heads, drafter):
 def test_a_drafter_that_needs_heads_says_how_to_get_them(tiny):
     with pytest.raises(InputError, match="forerun train --arch clover2"):
         LLM(tiny, drafter="clover2")
+
+
+def test_the_fingerprint_rounds_as_a_cast_to_bfloat16_does(tiny):
+    config, bits = (
+        Checkpoint(tiny).config,
+        np.random.default_rng(0).integers(0x3000_0000, 0x4700_0000, 10**5, np.uint32),
+    )
+    bits[::2] = bits[::2] >> 15 << 15  # ties, and exact values
+    gains = np.append(bits, bits | 1 << 31).view(np.float32)
+    cast = gains.astype(ml_dtypes.bfloat16).astype(np.float32)
+    assert fingerprint_of(config, lambda _: gains) == fingerprint_of(config, lambda _: cast)
+    assert fingerprint_of(config, lambda _: gains) != fingerprint_of(config, lambda _: cast * 1.01)

@@ -115,8 +115,7 @@ def test_heads_come_change_and_go_in_the_middle_of_an_answer(tmp_path, monkeypat
     stream, ranker = llm.stream("one", None, **options), None
     text = next(stream)
     for number in range(2):
-        folder.mkdir(parents=True, exist_ok=True)
-        installed.install(sprig_for(model, tmp_path / str(number)), folder)
+        installed.install(sprig_for(model, tmp_path / str(number)), Checkpoint(model).fingerprint, None)
         ranker = until(
             lambda last=ranker: drafter._sprig_network._ranker is not last and drafter._sprig_network._ranker
         )

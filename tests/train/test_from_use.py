@@ -1,36 +1,27 @@
 """Heads that are installed, learn from records, and go on from others."""
 
 import json
-import random
-import shutil
 import time
 
 import pytest
-from support.models import write_model
 from support.servers import serving, until
+from support.training import PROMPTS, steps_as_seconds, write_learnable_model
 
 from forerun import LLM
 from forerun.heads.installed import find_heads
 from forerun.models.checkpoint import Checkpoint
 from forerun.server.auth import tenant_of
 
-RANDOM = random.Random(0)
-PROMPTS = ["".join(RANDOM.choices("abcdefghijklmnop", k=6)) for _ in range(80)]
-
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    def sure_of_the_last_token_alone(tensors):
-        tensors["lm_head.weight"] *= 8
-        for layer in range(2):
-            tensors[f"model.layers.{layer}.self_attn.o_proj.weight"].fill(0)
-
-    return write_model(tmp_path_factory.mktemp("model"), edit=sure_of_the_last_token_alone)
+    return write_learnable_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
 def train(cli, model):
-    return lambda *more: cli("train", "-m", model, "--threads", 1, "--device", "cpu", "--batch-tokens", 128, *more)
+    with steps_as_seconds():
+        yield lambda *more: cli("train", "-m", model, "--threads", 1, "--device", "cpu", "--batch-tokens", 128, *more)
 
 
 def tokens_per_step(model, **options):
@@ -81,7 +72,6 @@ def test_a_server_records_each_key_apart_and_takes_up_what_was_learned(train, mo
     with serving(home, *options, key="ann") as server:
         server.complete(PROMPTS, max_tokens=30)
     assert "nothing has been recorded" in train("--recorded", "--api-key", "bob")[2]
-    shutil.rmtree(home / "tables")  # which would leave the heads nothing to add
     with serving(home, *options, key="ann") as server:
         expected = server.complete(list("qrstuvwxyz"), max_tokens=30, extra_body={"draft": False}).choices
         errors = train("--recorded", "--api-key", "ann", "--width", 64, "--learning-rate", 0.01, "--epochs", 4)[2]

@@ -27,6 +27,7 @@ def prompts(tmp_path_factory):
 def arguments(tiny, prompts, tmp_path):
     def arguments(*more, out="heads"):
         usual = ["--threads", 1, "--max-tokens", 30, "--batch-tokens", 200, "--device", "cpu"]
+        usual += [] if "--arch" in more else ["--arch", "clover2"]
         return ["train", "--model", tiny, "--prompts", prompts, "--out", tmp_path / out, *usual, *more]
 
     return arguments

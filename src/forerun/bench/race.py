@@ -78,25 +78,30 @@ def _timed_step(runner: Runner, requests: Sequence[Request]) -> Tally:
 def race(
     model: Model, contenders: dict[str, Contender], batch: Sequence[TaskPrompt], raw: bool, config: GenerationConfig
 ) -> None:
+    prompts, predictions = [as_prompt(one.prompt(raw)) for one in batch], [one.prediction for one in batch]
+    request = GenerationRequest(prompts=prompts, options=vars(config), predictions=predictions)
+    race_request(model, contenders, request, batch[0].task)
+
+
+def race_request(model: Model, contenders: dict[str, Contender], asked: GenerationRequest, task: str) -> None:
     """Adds one batch to each contender's tally. The first one's tokens are those to equal.
 
     Whoever is behind makes the next step, so that a change in the machine's speed hits all alike.
     """
-    prompts, predictions = [as_prompt(one.prompt(raw)) for one in batch], [one.prediction for one in batch]
     requests = {}
     for name, contender in contenders.items():
-        jobs = JobMaker(model).jobs(GenerationRequest(prompts=prompts, config=config, predictions=predictions))
+        jobs = JobMaker(model).jobs(asked)
         requests[name] = [job.request for job in jobs]
         contender.runner.submit(jobs, lambda events: None)
     while busy := [name for name, contender in contenders.items() if contender.runner.busy]:
         name = min(busy, key=lambda name: sum(len(request.tokens) for request in requests[name]))
-        contenders[name].tallies[batch[0].task] += _timed_step(contenders[name].runner, requests[name])
+        contenders[name].tallies[task] += _timed_step(contenders[name].runner, requests[name])
     for name, contender in contenders.items():
         for request, first in zip(requests[name], next(iter(requests.values())), strict=True):
             if request.error:
                 raise request.error
             stats = request.stats
-            contender.tallies[batch[0].task] += Tally(
+            contender.tallies[task] += Tally(
                 prompts=1,
                 equal=request.tokens == first.tokens,
                 prompt_tokens=stats.prompt_tokens,

@@ -22,8 +22,7 @@ def _plan(options: argparse.Namespace) -> Plan:
     given = {"architecture": options.arch, "depth": options.depth, "width": options.width}
     asked: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     asked |= {"without": tuple(sorted(set(options.without)))} if options.without else {}
-    # Before heads could be installed, --out alone gave clover2.
-    architecture = options.arch or ("clover2" if options.out and not (options.recorded or options.width) else "sprig")
+    architecture = options.arch or "sprig"
     usual: dict[str, Any] = {"architecture": architecture, "width": SPRIG_WIDTH * (architecture == "sprig")}
     design = Design(**usual | asked)
     tenant = options.api_key and tenant_of(options.api_key)
@@ -50,15 +49,20 @@ def train(options: argparse.Namespace) -> None:
         f"Measured on {accuracy.positions:,} held-out tokens, after {report['epochs']:.1f} epochs over "
         f"{report['tokens']:,} tokens in {report['seconds'] / 60:.1f} minutes."
     )
-    if plan.out:
+    if trial := result.trial:
+        before = f", against {result.before.expected_tokens:.2f} for those in use" if result.before else ""
         note(
-            "Use the heads with:\n  "
-            + _as_typed(["forerun", "run", "--model", str(plan.load.model), "--heads", str(plan.out)])
+            f"A chain of their first choices gives {accuracy.expected_tokens:.2f} tokens a step{before}.\n"
+            f"On {trial.tokens:,} new tokens, auto made {trial.with_heads} with them, and {trial.without} without."
         )
+    if result.installed:
+        note(f"They are installed in {result.folder}.")
         return
-    before = f", against {result.before.expected_tokens:.2f} for those in use" if result.before else ""
-    fate = f"They are installed in {result.folder}" if result.folder else "They are no better, and are not installed"
-    note(f"A chain of their first choices gives {accuracy.expected_tokens:.2f} tokens a step{before}. {fate}.")
+    if trial:
+        cause = "are no better than those in use" if trial.heads_pay else "do not make it faster"
+        note(f"They {cause}, and are not installed. To go on from them with more data, give --from.")
+    command = ["forerun", "run", "--model", str(plan.load.model), "--heads", str(result.folder)]
+    note(f"Use the heads with:\n  {_as_typed(command)}")
 
 
 def _as_typed(command: list[str]) -> str:

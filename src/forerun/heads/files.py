@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +18,12 @@ from forerun.heads.design import Design
 from forerun.heads.eagle import EagleHeads, is_eagle
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.config import ModelConfig
+from forerun.ownership import CURVES, HEADS_CONFIG, HEADS_WEIGHTS, TRAINING_REPORT
 
 VERSION = 2
 CONFIG, WEIGHTS = "heads.json", "heads.safetensors"
+REPORT, PLOT = "training.json", "curves.png"
+FILES = {WEIGHTS: HEADS_WEIGHTS, CONFIG: HEADS_CONFIG, REPORT: TRAINING_REPORT, PLOT: CURVES}
 VOCABULARY = "vocabulary"
 
 
@@ -29,7 +33,10 @@ class TrainedHeads:
     def __init__(self, source: str | Path, files: ModelFiles | None = None) -> None:
         self.name = str(source)
         self._files = files or ModelFiles(source, "heads", CONFIG)
-        config = self._files.read_json(CONFIG)
+        if not self._files.has(WEIGHTS):
+            self._files.require(CONFIG)  # which a wrong folder is told that it lacks
+        self.tensors = read_safetensors([self._files.open(WEIGHTS).whole()])
+        self.config = config = self._own_config() or self._files.read_json(CONFIG)
         version, model, without = config.get("version"), config.get("model"), config.get("without")
         if isinstance(version, int) and version > VERSION:
             raise ModelError(f"the heads {source} have format {version}, which needs a newer Forerun")
@@ -43,7 +50,13 @@ class TrainedHeads:
             raise ModelError(f"{CONFIG} of {source} is damaged: {error}") from None
         self.architecture, self.private = self.design.architecture, bool(config.get("private"))
         self.model_name, self._fingerprint = model.get("name"), model.get("fingerprint")
-        self.tensors = read_safetensors([self._files.open(WEIGHTS).whole()])
+
+    def _own_config(self) -> dict[str, Any]:
+        """Installed weights carry their config, so that one rename replaces both."""
+        try:
+            return dict(json.loads(self.tensors.metadata.get(CONFIG, "{}")))
+        except (ValueError, TypeError, RecursionError):
+            raise ModelError(f"the config in {WEIGHTS} of {self.name} is damaged") from None
 
     def vocabulary_for(self, model: str, fingerprint: str, config: ModelConfig) -> NDArray[np.int32]:
         """The tokens that the heads draft among, most frequent first. Refuses another model than theirs."""
@@ -74,15 +87,18 @@ def write_heads(
     vocabulary: NDArray[np.integer],
     private: bool = False,
 ) -> None:
-    """`private` heads have learned from records. The first architectures keep format 1, which every release reads."""
+    """`private` heads have learned from records, so their files are their owner's alone."""
     tensors: dict[str, NDArray[np.generic]] = {name: values.astype(np.float16) for name, values in weights.items()}
     config = {
-        "version": VERSION if design.width else 1,
+        "version": VERSION,
         "model": {"name": checkpoint.files.public_name, "fingerprint": checkpoint.fingerprint},
         "architecture": design.architecture,
         "depth": design.depth,
         "without": design.without,
-    } | ({"width": design.width, "private": private} if design.width else {})
+        "width": design.width,
+        "private": private,
+    }
     # The config comes last: a folder that has one is whole.
-    storage.publish(folder / WEIGHTS, save(tensors | {VOCABULARY: vocabulary.astype(np.int32)}))
-    storage.publish(folder / CONFIG, json.dumps(config, indent=2).encode() + b"\n")
+    tensors[VOCABULARY] = vocabulary.astype(np.int32)
+    storage.publish(folder / WEIGHTS, HEADS_WEIGHTS, save(tensors), private=private)
+    storage.publish(folder / CONFIG, HEADS_CONFIG, json.dumps(config, indent=2).encode() + b"\n", private=private)

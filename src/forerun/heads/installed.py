@@ -1,11 +1,21 @@
 """The heads that a model gets with nothing to pass: those that `forerun train` has installed for its fingerprint."""
 
+import json
 import os
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
+from safetensors.numpy import load, save
+
 from forerun import storage
-from forerun.heads.files import CONFIG, WEIGHTS, TrainedHeads
+from forerun.errors import ModelError
+from forerun.heads.files import CONFIG, FILES, WEIGHTS, TrainedHeads
+from forerun.ownership import CHECKPOINT, FEATURES, FEATURES_ORIGIN, JOURNAL, LOCK, writable_target
+
+STORE_NAME = r"[0-9a-f]{16}(\.key-[0-9a-f]{16}|\.private)?"
+# Folders within a folder of heads.
+WORK = "unfinished-training"
+NOT_INSTALLED = "not-installed"  # the latest that were trained and did not pay
 
 
 def store_name(fingerprint: str, tenant: str | None) -> str:
@@ -13,13 +23,14 @@ def store_name(fingerprint: str, tenant: str | None) -> str:
     return fingerprint + (f".key-{tenant[:16]}" if tenant else "")
 
 
-def installed_folder(fingerprint: str, tenant: str | None) -> Path:
-    return storage.home() / "heads" / store_name(fingerprint, tenant)
+def installed_folder(fingerprint: str, tenant: str | None, *, private: bool = False) -> Path:
+    """Without a key, heads that have learned from records lie apart from those that every key gets."""
+    return storage.home() / "heads" / (store_name(fingerprint, tenant) + ".private" * (private and not tenant))
 
 
 def _places(fingerprint: str, tenant: str | None) -> list[Path]:
-    folders = [installed_folder(fingerprint, tenant), installed_folder(fingerprint, None)]
-    return [folder for folder in dict.fromkeys(folders) if os.path.isfile(folder / WEIGHTS)]
+    folders = installed_folder(fingerprint, tenant, private=True), installed_folder(fingerprint, None)
+    return [folder for folder in folders if os.path.isfile(folder / WEIGHTS)]
 
 
 def stamp(fingerprint: str, tenant: str | None) -> object:
@@ -32,15 +43,55 @@ def find_heads(fingerprint: str, tenant: str | None) -> TrainedHeads | None:
     """Heads that have learned from one user's records draft for nobody else: their speed would tell of that text."""
     for folder in _places(fingerprint, tenant):
         heads = TrainedHeads(folder)
-        if not heads.private or folder == installed_folder(fingerprint, tenant):
+        if not (heads.private and tenant and folder == installed_folder(fingerprint, None)):
             return heads
     return None
 
 
-def install(trained: Path, folder: Path) -> None:
-    """The weights come last, in one rename, and are what a running process looks at."""
+def shared_heads(fingerprint: str) -> TrainedHeads | None:
+    """Those of every key that has none of its own."""
+    folder = installed_folder(fingerprint, None)
+    heads = TrainedHeads(folder) if os.path.isfile(folder / WEIGHTS) else None
+    return heads if heads and not heads.private else None
+
+
+def check_writable(folder: Path) -> None:
+    for name, kind in FILES.items():
+        writable_target(folder / name, kind)
+
+
+def install(trained: Path, fingerprint: str, tenant: str | None) -> Path:
+    """Returns their folder."""
+    folder, apart = (
+        installed_folder(fingerprint, tenant, private=one) for one in (TrainedHeads(trained).private, True)
+    )
+    with suppress(ModelError):
+        # Format 2 allows private heads in the shared folder.
+        if folder != apart and not os.path.exists(apart / WEIGHTS) and TrainedHeads(folder).private:
+            copy_heads(folder, apart)
+    copy_heads(trained, folder)
+    return folder
+
+
+def copy_heads(source: Path, folder: Path) -> None:
+    """The weights carry the config and come first, so a kill leaves the old heads or the new."""
+    contents = {name: (source / name).read_bytes() for name in FILES if (source / name).is_file()}
+    contents[WEIGHTS] = save(load(contents[WEIGHTS]), {CONFIG: json.dumps(TrainedHeads(source).config)})
     with storage.locked(folder / WEIGHTS):
-        for name in sorted(os.listdir(trained), key=lambda name: (name == WEIGHTS, name == CONFIG)):
-            if (trained / name).is_file() and not name.endswith(".lock"):
-                with (trained / name).open("rb") as source, storage.replacing(folder / name) as target:
-                    shutil.copyfileobj(source, target)
+        check_writable(folder)
+        for name, content in contents.items():
+            storage.publish(folder / name, FILES[name], content, private=True)
+
+
+def remove_work(work: Path) -> None:
+    if not work.is_symlink():
+        storage.clear_folder(work / "features", FEATURES, FEATURES_ORIGIN, LOCK)
+        storage.clear_folder(work / "heads", *FILES.values())
+        storage.clear_folder(work, JOURNAL, CHECKPOINT, LOCK)
+
+
+def remove_heads(folder: Path) -> None:
+    if not folder.is_symlink():
+        remove_work(folder / WORK)
+        for place in folder / NOT_INSTALLED, folder:
+            storage.clear_folder(place, *FILES.values(), LOCK)

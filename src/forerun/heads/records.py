@@ -1,6 +1,7 @@
 """Recorded features: what the model computed while it was in use. docs/heads.md describes the format."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -16,6 +17,7 @@ from forerun import storage
 from forerun.errors import InputError
 from forerun.heads.design import SPRIG_STATES
 from forerun.heads.installed import store_name
+from forerun.ownership import RECORD
 
 VERSION = 1
 RANKS = 8  # of the model's likeliest tokens, at each position
@@ -66,7 +68,11 @@ def records_folder(fingerprint: str, tenant: str | None) -> Path:
 
 def record_files(folder: Path) -> list[Path]:
     """Oldest first."""
-    return sorted(folder.glob("*.safetensors"))
+    return sorted(path for path in folder.glob("*") if re.fullmatch(RECORD.name, path.name))
+
+
+def remove_records(folder: Path) -> None:
+    storage.clear_folder(folder, RECORD)
 
 
 def add_record(folder: Path, model: str, nodes: Nodes, most_bytes: float) -> None:
@@ -74,12 +80,12 @@ def add_record(folder: Path, model: str, nodes: Nodes, most_bytes: float) -> Non
     folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     folder.mkdir(exist_ok=True, mode=0o700)
     content, total = save(vars(nodes), {"version": str(VERSION), "model": model}), 0
-    for path in reversed(storage.written(folder, "*.safetensors")):
+    for path in reversed(storage.written(folder, RECORD)):
         with suppress(FileNotFoundError, storage.FileInUseError):  # another process makes room too, or reads it
-            if len(content) + (total := total + storage.size(path)) > most_bytes:
-                storage.discard(path)
+            if len(content) + (total := total + storage.size(path, RECORD)) > most_bytes:
+                storage.discard(path, RECORD)
     if len(content) <= most_bytes:
-        with storage.replacing(folder / f"{time.time_ns():020}-{os.getpid()}.safetensors") as file:
+        with storage.replacing(folder / f"{time.time_ns():020}-{os.getpid()}.safetensors", RECORD) as file:
             file.write(content)
 
 

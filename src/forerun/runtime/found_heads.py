@@ -28,7 +28,7 @@ class FoundHeads:
             return None
         if heads.architecture != "sprig":
             raise ModelError(f"{heads.name} holds {heads.architecture} heads, which only --heads can give")
-        key = heads.name, heads.tensors.revision
+        key = heads.name, heads.tensors.stamp
         self._loaded[key] = sprig = self._loaded.get(key) or self._backend.load_sprig(heads)
         return sprig
 

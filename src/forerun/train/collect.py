@@ -14,7 +14,7 @@ from forerun.config import EngineConfig, SamplingParams
 from forerun.core.prefixes import shared_length
 from forerun.core.protocols import MAX_TOP_K, Drafter, TopK
 from forerun.core.request import Request
-from forerun.core.sampling import Floats, Sampler
+from forerun.core.sampling import Floats
 from forerun.core.tree import Tree
 from forerun.heads.records import at_unit_rms
 from forerun.runtime.build import Builder
@@ -127,11 +127,13 @@ def collect(
     max_tokens: int,
     train_tokens: float = math.inf,
     deadline: float = math.inf,
+    least_draftable: int = 0,
     on_progress: Callable[[int], object] = lambda train_tokens: None,
 ) -> None:
     """Adds to the store until the tasks end, `train_tokens` positions are added, or the `monotonic` deadline is past.
 
-    Answers that are under way at the deadline are kept as far as they have come; it waits for the first of them.
+    Answers that are under way at the deadline are kept as far as they have come. It waits for the first of them, and
+    until the answers have `least_draftable` tokens after their first.
     """
     backend, collector = model.backend, _Collector(store.taps)
     runner = Builder(EngineConfig(tree_nodes=1)).build(
@@ -140,14 +142,14 @@ def collect(
     runner.preload()
     running: dict[Request, Task] = {}
     passages: list[Passage] = []
-    added, stored_at = 0, monotonic()
+    added, draftable, stored_at = 0, 0, monotonic()
 
     def job_for(task: Task) -> Job:
         prompt = task.example.tokens.tolist()
         options = SamplingParams(temperature=task.temperature, seed=task.example.digest + task.number)
         request = Request(
             prompt,
-            Sampler(options, prompt, backend.vocab_size, on_device=backend.samples_on_device),
+            model.sampler(options, prompt),
             max_context=backend.max_context,
             max_tokens=1 if task.example.finished else max_tokens,
             stop_ids=model.end_ids,
@@ -155,10 +157,16 @@ def collect(
         running[request] = task
         return Job(request)
 
+    def draftable_in(request: Request) -> int:
+        return len(request.tokens) - 1 - running[request].example.answer_start
+
     wanted = takewhile(lambda _: added < train_tokens, tasks)
     for ended in runner.keep_full(map(job_for, wanted), _CACHED_TOKENS):
         begun = list(filter(collector.is_whole, running)) if monotonic() > deadline else []
+        if draftable + sum(map(draftable_in, begun)) < least_draftable:
+            begun = []
         for request in begun or [job.request for job in ended]:
+            draftable += draftable_in(request)
             passages.append(collector.passage(request, running.pop(request)))
             added += passages[-1].train_tokens
             on_progress(passages[-1].train_tokens)

@@ -14,6 +14,7 @@ from safetensors.numpy import save
 from forerun import storage
 from forerun.errors import InputError
 from forerun.heads.records import Nodes
+from forerun.ownership import FEATURES, FEATURES_ORIGIN
 
 VERSION = 1
 _COLUMNS = ("tokens", "states", "top_tokens", "top_probabilities")
@@ -86,6 +87,11 @@ class PassageShard:
     def answer_tokens(self) -> int:
         return int((self._index[:, _LENGTH] + 1 - self._index[:, _ANSWER]).sum())
 
+    @property
+    def draftable_tokens(self) -> int:
+        """Those of its answers but each first, which is never drafted."""
+        return self.answer_tokens - len(self._index)
+
     def column(self, name: str) -> NDArray[np.generic]:
         with safe_open(self.path, "numpy") as file:
             return np.asarray(file.get_tensor(name))
@@ -111,7 +117,7 @@ class FeatureStore:
         manifest, wanted = folder / "features.json", {"version": VERSION, **origin}
         with storage.locked(manifest):
             if not manifest.exists():
-                with storage.replacing(manifest) as file:
+                with storage.replacing(manifest, FEATURES_ORIGIN) as file:
                     file.write(json.dumps(wanted, indent=2).encode())
         try:
             found = dict(json.loads(manifest.read_bytes()))
@@ -123,11 +129,11 @@ class FeatureStore:
 
     def shards(self, part: str) -> list[PassageShard]:
         """Those of a part, "training" or "held-out", oldest first."""
-        return [PassageShard(path) for path in sorted(self.folder.glob(f"{part}-*.safetensors"))]
+        return [PassageShard(path) for path in sorted(self.folder.glob(f"{part}-{'[0-9]' * 9}.safetensors"))]
 
     def add(self, part: str, passages: Sequence[Passage], scale: float) -> None:
         tensors = {name: np.concatenate([getattr(passage, name) for passage in passages]) for name in _COLUMNS}
         tensors["index"] = np.array([(p.number, len(p.tokens), p.first, p.answer_start) for p in passages], np.int64)
         path = self.folder / f"{part}-{min(passage.number for passage in passages):09}.safetensors"
-        with storage.replacing(path) as file:
+        with storage.replacing(path, FEATURES) as file:
             file.write(save(tensors, {"scale": repr(scale)}))

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from forerun import _native, storage
 from forerun.errors import ForerunError, InputError
+from forerun.ownership import CHECKPOINT
 from forerun.progress import progress_bar
 from forerun.train.features import Shard
 from forerun.train.journal import Journal
@@ -88,7 +89,9 @@ class Trainer:
             self.curve.append((0, sample))
         # The schedule ends in time for the last measurements, which take as long per position as this one.
         share = sum(shard.answer_tokens for shard in held_out) / max(sample.positions, 1) if sample else 0
-        last_step = journal.deadline(1) - _CLOSING_SECONDS - (1 + max(share, 1)) * (monotonic() - start)
+        last_step = (
+            journal.deadline(self._plan.training_share) - _CLOSING_SECONDS - (1 + max(share, 1)) * (monotonic() - start)
+        )
         start, resumed = monotonic(), self._progress
 
         layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -121,7 +124,7 @@ class Trainer:
             tensors[name] = weight.detach()
             tensors |= {f"{name}/{key}": value for key, value in self._optimiser.state[weight].items()}
         curve = [(seen, asdict(accuracy)) for seen, accuracy in self.curve]
-        with storage.replacing(self._state) as file:
+        with storage.replacing(self._state, CHECKPOINT) as file:
             file.write(save(tensors, {"place": json.dumps([self.steps, self.seen, self._progress, curve])}))
 
     def _restore(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from forerun import storage
 from forerun.errors import InputError
+from forerun.ownership import JOURNAL
 
 _VERSION = 1
 _SAVING_SECONDS = 5
@@ -51,7 +52,7 @@ class Journal:
         return names
 
     def save(self) -> None:
-        with storage.replacing(self._path, durable=False) as file:
+        with storage.replacing(self._path, JOURNAL, durable=False) as file:
             file.write(
                 json.dumps({"settings": self._settings, "seconds": self.seconds, "shards": self.shards}).encode()
             )

@@ -13,6 +13,7 @@ USUAL_TOKENS = 1_000_000
 USUAL_EPOCHS = 3
 MOST_TIMED_EPOCHS = 8  # after these, heads mostly learn their data by heart
 SPRIG_EPOCHS = 8  # its dropout lets it see the data more often; twice as many in --minutes
+_TRIAL_SHARE = 0.1  # of --minutes, to time heads before they are installed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,11 @@ class Plan(Config):
         if self.design.architecture == "sprig":
             return self.epochs or SPRIG_EPOCHS * (2 if self.minutes else 1)
         return self.epochs or (MOST_TIMED_EPOCHS if self.minutes else USUAL_EPOCHS)
+
+    @property
+    def training_share(self) -> float:
+        """Of --minutes, by which the training must have ended."""
+        return 1 if self.out else 1 - _TRIAL_SHARE
 
     @property
     def peak_rate(self) -> float:

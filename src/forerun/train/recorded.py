@@ -1,5 +1,6 @@
 """Recorded features as shards to train on."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -9,9 +10,11 @@ from numpy.typing import NDArray
 
 from forerun.errors import InputError
 from forerun.heads.records import Nodes, read_record, record_files
+from forerun.train.features import Shard
 
 _HELD_OUT_ONE_IN = 10
 _HELD_OUT_TOKENS = 16_000  # the newest
+_OPENING_TOKENS = 16
 
 
 class RecordShard:
@@ -57,3 +60,11 @@ def recorded_shards(folder: Path, names: list[str], hidden: int) -> tuple[list[R
             f"too few prompts have been recorded: one in {_HELD_OUT_ONE_IN} is held out, and both parts need some"
         )
     return training, held_out
+
+
+def openings(shards: Sequence[Shard]) -> Iterator[list[int]]:
+    """The first tokens of each recorded answer. They stand in for its prompt, which no record holds."""
+    for shard in shards:
+        tokens, parents, accepted, texts = map(shard.column, ("tokens", "parents", "accepted", "texts"))
+        for text in shard.numbers:
+            yield tokens[(texts == text) & accepted.astype(bool) & (parents != -1)][:_OPENING_TOKENS].tolist()

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -19,31 +17,44 @@ from forerun.backends.choice import needs_native
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.checkpoint.files import ModelFiles
 from forerun.errors import InputError
-from forerun.heads.files import CONFIG, TrainedHeads, write_heads
-from forerun.heads.installed import find_heads, install, installed_folder
+from forerun.heads.files import CONFIG, PLOT, REPORT, TrainedHeads, write_heads
+from forerun.heads.installed import (
+    NOT_INSTALLED,
+    WORK,
+    check_writable,
+    copy_heads,
+    find_heads,
+    install,
+    installed_folder,
+    remove_work,
+    shared_heads,
+)
 from forerun.heads.records import records_folder
 from forerun.models.checkpoint import Checkpoint
+from forerun.ownership import CURVES, TRAINING_REPORT
 from forerun.runtime.model import Model
 from forerun.train.clover_student import CloverStudent
 from forerun.train.features import PassageShard, Shard
 from forerun.train.fit import Trainer, measure, new_accelerator
 from forerun.train.journal import Journal
 from forerun.train.plan import Plan
-from forerun.train.recorded import recorded_names, recorded_shards
+from forerun.train.recorded import openings, recorded_names, recorded_shards
 from forerun.train.report import Accuracy, plot_curves
 from forerun.train.sources import PromptFeatures
 from forerun.train.sprig_student import SprigStudent
 from forerun.train.student import Student, token_frequencies, with_earlier
-
-WORK = "unfinished-training"  # a folder in the output's, until the heads are written
+from forerun.train.trial import Trial, try_heads
 
 
 @dataclass(frozen=True)
 class Result:
     accuracy: Accuracy
     report: dict[str, Any]
-    before: Accuracy | None  # on the same text, of the heads that were in use, if new ones were to be installed
-    folder: Path | None  # None if they were no better, and so were not installed
+    folder: Path
+    # If they were to be installed:
+    before: Accuracy | None = None  # on the same text, of the heads that they would replace
+    trial: Trial | None = None
+    installed: bool = False
 
 
 def train(plan: Plan, started: float) -> Result | None:
@@ -65,7 +76,8 @@ def train(plan: Plan, started: float) -> Result | None:
         raise InputError(f"--features cannot be kept in {run.work}, which is deleted at the end")
     with ExitStack() as stack:
         if accelerator.is_main_process:
-            run.out.mkdir(parents=True, exist_ok=True, mode=0o777 if plan.out else 0o700)
+            check_writable(run.out)
+            run.out.mkdir(parents=True, exist_ok=True, mode=0o777 if plan.out and not run.private else 0o700)
             try:
                 stack.enter_context(storage.locked(run.work / "run", timeout=0))
             except filelock.Timeout:
@@ -78,7 +90,7 @@ def train(plan: Plan, started: float) -> Result | None:
         accelerator.wait_for_everyone()
         accelerator.end_training()
     if result:
-        shutil.rmtree(run.work)
+        remove_work(run.work)
     return result
 
 
@@ -90,22 +102,20 @@ def _load(plan: Plan, accelerator: Accelerator, threads: int) -> Model:
 
 class _Run:
     def __init__(self, plan: Plan, checkpoint: Checkpoint, model: Model | None, accelerator: Accelerator) -> None:
-        self._checkpoint, self._accelerator = checkpoint, accelerator
+        self._checkpoint, self._model, self._accelerator = checkpoint, model, accelerator
         self._records = records_folder(checkpoint.fingerprint, plan.tenant)
         self._record_names = [] if model else recorded_names(self._records)
-        self.out = plan.out or installed_folder(checkpoint.fingerprint, plan.tenant)
+        self._start = TrainedHeads(plan.start) if plan.start else None
+        if not (plan.start or plan.fresh or plan.out):
+            self._start = find_heads(checkpoint.fingerprint, plan.tenant)
+        self.private = plan.recorded or bool(self._start and self._start.private)
+        self.out = plan.out or installed_folder(checkpoint.fingerprint, plan.tenant, private=self.private)
         self.work = self.out / WORK
-        self._in_use = None if plan.out else find_heads(checkpoint.fingerprint, plan.tenant)
-        self._start = TrainedHeads(plan.start) if plan.start else None if plan.fresh else self._in_use
         if self._start:
             self._vocabulary(self._start)  # refuses another model's now
             plan = plan.continuing(self._start.name, self._start.design)
         self._plan = plan
         self._prompts = PromptFeatures(plan, plan.prompts, model, accelerator) if model and plan.prompts else None
-        if not (plan.out or self._in_use) and checkpoint.mtp_tensors.by_name:
-            warnings.warn(
-                "these heads will take the place of the model's MTP layer; `forerun bench` compares them", stacklevel=2
-            )
 
     def finish(self, threads: int, started: float) -> Result | None:
         plan, main = self._plan, self._accelerator.is_main_process
@@ -132,16 +142,25 @@ class _Run:
             "held_out": asdict(accuracy),
             "curve": [{"tokens": seen, **asdict(point)} for seen, point in trainer.curve],
         }
-        self._write(plan.out or self.work / "heads", student, report, trainer.curve)
+        trained = plan.out or self.work / "heads"
+        self._write(trained, student, report, trainer.curve)
         if plan.out:
-            return Result(accuracy, report, None, plan.out)
-        # Another run may have installed some meanwhile.
-        in_use = find_heads(self._checkpoint.fingerprint, plan.tenant)
-        before = measure(self._as_student(in_use), held_out, cpu) if in_use else None
-        if accuracy.expected_tokens <= (before.expected_tokens if before else 1):
-            return Result(accuracy, report, before, None)
-        install(self.work / "heads", self.out)
-        return Result(accuracy, report, before, self.out)
+            return Result(accuracy, report, plan.out)
+        rivals = self._rivals()
+        before = measure(self._as_student(rivals), held_out, cpu) if rivals else None
+        model = self._model or _load(plan, self._accelerator, threads)
+        prompts = self._prompts.trial_prompts if self._prompts else openings(held_out)
+        trial = try_heads(model, trained, prompts, journal.deadline(1))
+        if trial.heads_pay and not (before and accuracy.expected_tokens <= before.expected_tokens):
+            folder = install(trained, self._checkpoint.fingerprint, plan.tenant)
+            return Result(accuracy, report, folder, before, trial, installed=True)
+        copy_heads(trained, self.out / NOT_INSTALLED)
+        return Result(accuracy, report, self.out / NOT_INSTALLED, before, trial)
+
+    def _rivals(self) -> TrainedHeads | None:
+        """The heads whose place these would take. Another run may have installed some meanwhile."""
+        fingerprint, tenant = self._checkpoint.fingerprint, self._plan.tenant
+        return find_heads(fingerprint, tenant) if self.private or tenant else shared_heads(fingerprint)
 
     def _settings(self) -> dict[str, object]:
         plan, free = self._plan, ("out", "load", "design", "asked", "features", "prompts", "start", "tenant")
@@ -152,7 +171,7 @@ class _Run:
         settings |= {"features": plan.features and str(plan.features.resolve()), "quant": plan.load.quant}
         return settings | {
             "processes": self._accelerator.num_processes,
-            "start": self._start and self._start.tensors.revision,
+            "start": self._start and self._start.tensors.digest(),
         }
 
     def _shards(self, journal: Journal) -> tuple[Sequence[Shard], Sequence[Shard]]:
@@ -188,9 +207,9 @@ class _Run:
 
     def _write(self, folder: Path, student: Student, report: dict[str, Any], curve: list[tuple[int, Accuracy]]) -> None:
         folder.mkdir(exist_ok=True)
-        storage.publish(folder / "training.json", json.dumps(report, indent=2).encode() + b"\n")
+        text, private = json.dumps(report, indent=2) + "\n", self.private
+        storage.publish(folder / REPORT, TRAINING_REPORT, text.encode(), private=private)
         title = f"{student.design.architecture} heads for {self._checkpoint.files.public_name}"
-        storage.publish(folder / "curves.png", plot_curves(curve, title))
+        storage.publish(folder / PLOT, CURVES, plot_curves(curve, title), private=private)
         weights = {name: weight.cpu().numpy() for name, weight in student.network.state_dict().items()}
-        private = not self._prompts or bool(self._start and self._start.private)
         write_heads(folder, self._checkpoint, student.design, weights, student.vocabulary.cpu().numpy(), private)

@@ -22,6 +22,7 @@ from forerun.train.plan import USUAL_TOKENS, Plan
 
 _HELD_OUT_EXAMPLES, _HELD_OUT_PER_MINUTE = 64, 4
 _HELD_OUT_TIME, _FEATURES_TIME = 0.1, 0.6  # the shares of --minutes by which each must be computed
+_LEAST_DRAFTABLE = 200  # tokens in each part, however long they take: on fewer, an accuracy means nothing
 
 
 def _total(shards: Sequence[PassageShard]) -> int:
@@ -39,7 +40,13 @@ class PromptFeatures:
         held_out = min(_HELD_OUT_EXAMPLES, math.ceil(len(examples) / 10))
         # A short run answers only a few of them: started all at once, none would get far.
         answered = min(held_out, math.ceil(_HELD_OUT_PER_MINUTE * plan.minutes)) if plan.minutes else held_out
+        self._held_out = examples[:held_out]
         self._examples = {"held-out": examples[:answered], "training": examples[held_out:]}
+
+    @property
+    def trial_prompts(self) -> list[list[int]]:
+        """Those of the held-out examples."""
+        return [example.tokens[: max(example.answer_start, 1)].tolist() for example in self._held_out]
 
     def shards(self, work: Path, journal: Journal) -> tuple[list[PassageShard], list[PassageShard]]:
         """Those to train on, and those held out. Computes those that are missing."""
@@ -55,6 +62,8 @@ class PromptFeatures:
     def _compute(self, store: FeatureStore, journal: Journal) -> list[str]:
         plan = self._plan
         self._collect(store, journal, "held-out", math.inf, _HELD_OUT_TIME, again=False)
+        if not any(shard.draftable_tokens for shard in store.shards("held-out")):
+            raise InputError("heads cannot be measured: each held-out answer has one token; see --max-tokens and --raw")
         if not (plan.tokens or plan.minutes):
             self._collect(store, journal, "training", math.inf, _FEATURES_TIME, again=False)
         wanted = plan.tokens or (math.inf if plan.minutes else USUAL_TOKENS)
@@ -87,7 +96,8 @@ class PromptFeatures:
                 if accelerator.is_main_process:
                     journal.save_if_due()
 
-            if not (shards and journal.is_past(time_share)):
+            lacking = _LEAST_DRAFTABLE - sum(shard.draftable_tokens for shard in shards)
+            if lacking > 0 or not journal.is_past(time_share):
                 collect(
                     self._model,
                     tasks,
@@ -96,6 +106,7 @@ class PromptFeatures:
                     max_tokens=self._plan.max_tokens,
                     train_tokens=(tokens - _total(shards)) / processes,
                     deadline=journal.deadline(time_share),
+                    least_draftable=-(-lacking // processes),
                     on_progress=on_progress,
                 )
         accelerator.wait_for_everyone()
