@@ -1,8 +1,8 @@
 """The values of a JSON schema as rules of a grammar.
 
 llguidance's own translation takes an object's properties only in their declared order, so a model that writes a later
-one first can never give an earlier one. Objects and the arrays around them are therefore written here, and it gets
-the rest.
+one first can never give an earlier one. Objects and the arrays around them are therefore written here, and so are
+strings, for their escapes. It gets the rest.
 """
 
 import json
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from forerun.chat import json_strings
 from forerun.chat.request import Schema, Tool
 from forerun.chat.rules import ANY_TEXT, Rules, one_of, quoted
 from forerun.chat.schema import (
@@ -20,15 +21,20 @@ from forerun.chat.schema import (
     alternatives,
     branches,
     check_depth,
-    containers,
     keywords,
     values_of,
 )
 
 # Free white space lets a model ramble, and leaves the grammar nothing to force.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_STYLE |= {"json_allow_general_unicode_escapes": True}
+OF_EACH_TYPE = [{"type": kind} for kind in ("string", "number", "boolean", "null", "object", "array")]
+_LONGEST = 2**31
 _BITS = 64  # of a rule's parameter, which holds the properties written so far
-_WRITTEN = {"object": {"properties", "required", "additionalProperties"}, "array": {"items", "minItems", "maxItems"}}
+_WRITTEN = {
+    "object": {"properties", "required", "additionalProperties"},
+    "array": {"prefixItems", "items", "minItems", "maxItems"},
+}
 _UNENFORCEABLE = {"propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
 _UNENFORCEABLE |= {"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "not", "if"}
 _PAST_HELP = re.compile("Unsatisfiable|too large|too complex|limit")  # one malformed tool need not stop the others
@@ -52,10 +58,7 @@ def _fault(lark: str) -> str:
 
 def answer_rule(rules: Rules, schema: Schema, *, strict: bool) -> str:
     """For a whole answer. Its required properties keep their order, since a later one may build on an earlier."""
-    values = Values(rules, schema, strict=strict, of_tool=False)
-    objects = [node for node in containers(schema) if isinstance(node, dict) and _properties(node)]
-    in_order = all(len(_properties(node)) == 1 or _properties(node).keys() <= _required(node) for node in objects)
-    return values.leaf(schema) if in_order else values.rule(schema)
+    return Values(rules, schema, strict=strict, of_tool=False).rule(schema)
 
 
 def _properties(node: Schema) -> dict[str, Any]:
@@ -65,6 +68,11 @@ def _properties(node: Schema) -> dict[str, Any]:
 def _required(node: Schema) -> set[str]:
     found = node.get("required")
     return {name for name in found if isinstance(name, str)} if isinstance(found, list) else set()
+
+
+def _prefix_items(node: Schema) -> list[Schema]:
+    found = node.get("prefixItems")
+    return [one if isinstance(one, dict) else {} for one in found] if isinstance(found, list) else []
 
 
 def members_of(node: Schema) -> dict[str, tuple[Any, bool]]:
@@ -119,11 +127,11 @@ class Values:
         return self._names[id(node)][1]
 
     def name(self, name: str) -> str:
-        return quoted(json.dumps(name, ensure_ascii=False) + ": ")
+        return quoted(f'"{name}": ') if json_strings.is_plain(name) else f"/{json_strings.spellings(name)}: /"
 
     def other_name(self, taken: Sequence[str]) -> str:
         others = f" & ~{one_of(list(map(self.name, taken)))}" if taken else ""
-        return self.rules.lexeme(r'/"[^"\\\x00-\x1f\x7f]*": /' + others)
+        return self.rules.lexeme(f'({json_strings.unaliased_string()} ": "){others}')
 
     def writes(self, node: Schema, kind: str) -> bool:
         """Whether an object or an array is written here, or is a leaf."""
@@ -131,22 +139,55 @@ class Values:
         if unwritten - (set() if self._strict else _UNENFORCEABLE):
             return False
         if kind == "object":
-            return isinstance(node.get("properties"), dict) and isinstance(node.get("required", []), list)
-        bounds = node.get("minItems", 0), node.get("maxItems", 2**31)
-        return isinstance(node.get("items"), dict) and set(map(type, bounds)) == {int} and 0 <= bounds[0] < bounds[1]
+            return isinstance(node.get("properties", {}), dict) and isinstance(node.get("required", []), list)
+        prefix, items = node.get("prefixItems", []), node.get("items", {})
+        least, most = node.get("minItems", 0), node.get("maxItems", _LONGEST)
+        if not (prefix == _prefix_items(node) and type(least) is type(most) is int and 0 <= least <= most):
+            return False
+        return isinstance(items, dict) or (items is False and least <= len(prefix))
 
     def leaf(self, node: Any) -> str:
+        if node is True or (isinstance(node, dict) and not keywords(node)):
+            return one_of(list(map(self.rule, OF_EACH_TYPE)))
+        if isinstance(node, dict) and (string := self._string(node)):
+            return string
         node = node if isinstance(node, dict) else {"allOf": [node]}
         schema = node if node is self.schema else self._standing_alone(node)
         rule = _json_rule(schema)
         if not self._strict and (fault := _fault(f"start: {rule}")):
             rule = _json_rule(schema, lenient=True)
+            dropped = set[str]()
             if not (fault_left := _fault(f"start: {rule}")):
-                self.rules.unenforced |= KEYWORDS.intersection(re.findall(r"\w+", fault))
+                dropped |= KEYWORDS.intersection(re.findall(r"\w+", fault))
             elif "regex" in fault_left or (self._of_tool and not _PAST_HELP.search(fault_left)):
                 rule = _json_rule({name: node[name] for name in node.keys() & {"type"}})
-                self.rules.unenforced |= keywords(node) - {"type"}
+                dropped = keywords(node) - {"type"}
+            self.rules.unenforced |= dropped
+            if string := self._string({name: node[name] for name in node.keys() - (dropped - {"type"})}):
+                return string
         return self.rules.rule(rule)
+
+    def _string(self, node: Schema) -> str | None:
+        """None if it is no string, or is one that llguidance must judge."""
+        given, listed = keywords(node), values_of(node)
+        if listed is not None:
+            only_lists = len(given - {"type"}) == 1 and node.get("type", "string") == "string"
+            if not (only_lists and all(isinstance(one, str) for one in listed)):
+                return None
+            if all(map(json_strings.is_plain, listed)):
+                return None
+            return self.rules.lexeme(one_of([f"/{json_strings.spellings(one)}/" for one in listed]))
+        least, most, pattern = node.get("minLength", 0), node.get("maxLength", _LONGEST), node.get("pattern", "")
+        if node.get("type") != "string" or given - {"type", "minLength", "maxLength", "pattern"}:
+            return None
+        if not (type(least) is type(most) is int and 0 <= least <= most <= _LONGEST and isinstance(pattern, str)):
+            return None
+        length = f'/"{json_strings.CHARACTER}{{{least},{"" if most == _LONGEST else most}}}"/'
+        if not pattern:
+            return self.rules.lexeme(length)
+        found = json_strings.matching(pattern)
+        lexeme = f"/{found}/" + f" & {length}" * (least > 0 or most < _LONGEST)
+        return self.rules.lexeme(lexeme) if found and not _fault(f"start: TEXT\nTEXT: {lexeme}") else None
 
     def raw_string(self, node: Schema, end: str) -> str:
         """A string with no escapes, and the marker that ends it."""
@@ -173,7 +214,9 @@ class Values:
         if not (counted or uncounted):
             return ""
         some, more = rules.new_name("members"), rules.new_name("members")
-        choices = [f"{rule} {more}::_" for rule in uncounted]
+        # An answer whose properties are all required begins with those, so that the grammar can force their names.
+        comes_last = required and len(every) == len(required) and not self._of_tool
+        choices = [f"{rule} {more}::_" + f" %if is_ones([0:{len(required)}])" * bool(comes_last) for rule in uncounted]
         for bit, rule in enumerate(counted):
             waits = 0 < bit < len(required) and not self._of_tool
             condition = f"and(bit_clear({bit}), bit_set({bit - 1}))" if waits else f"bit_clear({bit})"
@@ -216,13 +259,19 @@ class Values:
         return f'"{{" {self.any_order(members, other, quoted(self.separator))} "}}"'
 
     def _array(self, node: Schema) -> str:
-        items, least, most = node.get("items"), node.get("minItems", 0), node.get("maxItems")
-        if most == 0:
-            return '"[" "]"'
-        item = self.rule(items if isinstance(items, dict) else True)
-        repeats = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        further = "" if most == 1 else f"({quoted(self.separator)} {item}){repeats}"
-        return f'"[" ({item} {further}){"?" * (not least)} "]"'
+        prefix, items = _prefix_items(node), node.get("items")
+        least, most = node.get("minItems", 0), node.get("maxItems")
+        if items is False:
+            most = len(prefix) if most is None else min(most, len(prefix))
+        others, separator = items if isinstance(items, dict) else True, quoted(self.separator)
+        leading: list[Any] = [*prefix] or [others]
+        leading, rest = leading[:most], ""
+        if most != len(leading):
+            repeats = f"{max(least - len(leading), 0)},{'' if most is None else most - len(leading)}"
+            rest = f"({separator} {self.rule(others)}){{{repeats}}}"
+        for at, item in reversed(list(enumerate(leading))):
+            rest = self.rules.rule(f"{separator * (at > 0)} {self.rule(item)} {rest}") + "?" * (at >= least)
+        return f'"[" {rest} "]"'
 
 
 def _searching(pattern: str) -> str | None:

@@ -13,11 +13,10 @@ from forerun.chat.rules import Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.schema import OF_ANY_TYPE, OF_TYPE, alternatives, keywords, values_of
 from forerun.chat.tool_formats.base import ToolFormat
-from forerun.chat.values import Values
+from forerun.chat.values import OF_EACH_TYPE, Values
 
 _QUOTE, _CALL, _CLOSING = '<|"|>', "call:", "<tool_call|>"
 _BARE_NAME = r"[^\s{}\[\],:<][^\n{}\[\],:<]*"
-_OF_EACH_TYPE = [{"type": kind} for kind in ("string", "number", "boolean", "null", "object", "array")]
 
 
 class _Values(Values):
@@ -49,7 +48,7 @@ class _Values(Values):
             self.rules.unenforced.add("oneOf")
             return one_of(list(map(self.rule, choices or [False])))
         self.rules.unenforced |= keywords(node) & OF_ANY_TYPE.union(*OF_TYPE.values())
-        return one_of(list(map(self.rule, [one for one in _OF_EACH_TYPE if one["type"] == kind] or _OF_EACH_TYPE)))
+        return one_of(list(map(self.rule, [one for one in OF_EACH_TYPE if one["type"] == kind] or OF_EACH_TYPE)))
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, str):
