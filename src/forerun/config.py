@@ -1,6 +1,6 @@
 """Every option, declared once. The command line, `LLM`, the server and Ray fill these configs, which check themselves.
 
-A field that has a help text is also a flag: `top_k` becomes `--top-k`, and `learn`, which is on, `--no-learn`.
+A field that has a help text is also a flag: `top_k` becomes `--top-k`, and `mtp`, which is on, `--no-mtp`.
 """
 
 import math
@@ -18,11 +18,16 @@ BACKENDS = ("auto", "native", "torch")
 QUANTS = ("none", "q8", "q4")
 HEAD_ARCHITECTURES = ("sprig", "clover", "clover2", "medusa")
 DRAFTERS = ("auto", "recycling", "lookup", *HEAD_ARCHITECTURES, "eagle3", "none")
-ADVISED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # by some models' files
+OLLAMA_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_window": 64}  # its defaults
+RANDOM_SEED = -1  # as in llama.cpp and Ollama
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_TREE_NODES = 256
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1024
+
+
+class AnswerTokens(int):
+    """A default for `max_tokens`. Unlike a limit that a caller gives, it leaves the thought uncounted."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,11 @@ class Config:
         """From those of the values that are its fields, such as a command's arguments."""
         return cls(**{one.name: values[one.name] for one in fields(cls) if one.name in values} | changes)
 
+    @classmethod
+    def given_in(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the values that are its fields, and are not None."""
+        return {one.name: values[one.name] for one in fields(cls) if values.get(one.name) is not None}
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadConfig(Config):
@@ -103,12 +113,15 @@ class EngineConfig(LoadConfig):
     draft_model: str | Path | None = option(None, str, "a small model with the same tokens, for the drafter auto")
     mtp: bool = option(True, bool, "do not draft with the model's own MTP layer")
     tree_nodes: int | None = option(None, int, "fix the tree's size, root included", 1, MAX_TREE_NODES)
-    learn: bool = option(True, bool, "store nothing of this text")
+    # None stores only timings and the lines typed in a chat, and False not even those.
+    learn: bool | None = option(None, bool, "store the draft table, from which this text can be read back")
     record: bool = option(
         False, bool, "keep the answers' features, which hold their text, for `forerun train --recorded`"
     )
     record_gb: float = option(2.0, float, "the most that is kept of those, for each key", 0, 100_000, above_low=True)
-    sampling: str = option("fixed", str, "model takes the defaults that its files advise", choices=("fixed", "model"))
+    sampling: str = option(
+        "model", str, "fixed leaves out the defaults that the model advises", choices=("fixed", "model")
+    )
     max_batch: int = option(32, int, "answers at once", 1, 256)
     cache_gb: float | None = option(
         None, float, "for the KV cache (default: a quarter of the memory, at most 4)", 0, 100_000, above_low=True
@@ -116,7 +129,7 @@ class EngineConfig(LoadConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.record and not self.learn:
+        if self.record and self.learn is False:
             raise InputError("--record stores this text, which --no-learn forbids")
         if self.record_gb != EngineConfig.record_gb and not self.record:
             raise InputError("--record-gb needs --record")
@@ -137,11 +150,12 @@ class SamplingParams(Config):
     """How each token is chosen."""
 
     temperature: float = option(0.0, float, "0 is greedy", 0, 100)
-    seed: int | None = option(None, int, "one seed gives one text, with any drafter", -(2**63), 2**64 - 1)
+    seed: int | None = option(None, int, "one seed gives one text, with any drafter; -1 is random", -(2**63), 2**64 - 1)
     top_k: int = option(0, int, "sample among the K likeliest tokens; 0 is all")
     top_p: float = option(1.0, float, "sample among the likeliest tokens that make up this share", 0, 1, above_low=True)
     min_p: float = option(0.0, float, "sample among tokens at least this likely, relative to the best", 0, 1)
     repetition_penalty: float = option(1.0, float, "divides the logits of tokens already in the text", 0.01, 100)
+    repetition_window: int | None = option(None, int, "the last N tokens count for that penalty (default: all)")
     presence_penalty: float = option(0.0, float, "subtracted from tokens already in the answer", -2, 2)
     frequency_penalty: float = option(0.0, float, "subtracted for each time a token is in the answer", -2, 2)
     logit_bias: Mapping[int, float] | None = None

@@ -79,15 +79,15 @@ def test_the_terminal_tells_of_advice_and_takes_it(cli, tmp_path):
     def run(*flags):
         return cli("run", "a", "--model", path, "--max-tokens", 30, "--seed", 1, *flags)[1:]
 
-    (greedy, hint), (advised, notes) = run(), run("--sampling", "model")
-    assert "advises temperature 0.6, top_k 3; --sampling model" in hint
-    assert "advises" not in notes
-    assert advised == run("--temperature", 0.6, "--top-k", 3)[0] != greedy
-    assert run("--sampling", "model", "--temperature", 0)[0] == greedy
+    (greedy, hint), (advised, notes) = run("--sampling", "fixed"), run()
+    assert 'advises temperature 0.6, top_k 3; the sampling "model" takes that' in hint
+    assert "advises temperature 0.6, top_k 3; these are the defaults" in notes
+    assert advised == run("--sampling", "fixed", "--temperature", 0.6, "--top-k", 3)[0] != greedy
+    assert run("--temperature", 0)[0] == greedy
 
 
 def test_the_server_takes_advice(advising, tmp_path):
-    with serving(tmp_path / "served", "--model", advising, "--sampling", "model") as server:
+    with serving(tmp_path / "served", "--model", advising) as server:
 
         def text(**fields):
             body = server.ask(CHAT, {"messages": user("a"), "seed": 1, "max_tokens": 30} | fields)[1]

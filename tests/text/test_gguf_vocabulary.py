@@ -127,8 +127,8 @@ def test_the_end_of_a_thought_does_not_end_gpt_osss_answer():
     }
 
 
-def test_a_file_that_does_not_say_how_it_cuts_words_gets_a_warning():
-    with pytest.warns(UserWarning, match="pre is missing"):
+def test_a_file_that_does_not_say_how_it_cuts_words_is_refused():
+    with pytest.raises(ModelError, match="pre is missing"):
         vocabulary(model="gpt2", tokens=["a"], merges=[])
 
 

@@ -15,7 +15,6 @@ from forerun.runtime.model import Model
 
 _UNUSED = {
     "thinking": "the options for thinking have no effect: this model or prompt has no thought",
-    "suffix": "suffix has no effect: this model has no fill-in-the-middle tokens",
     "ignore_eos": "ignore_eos has no effect with a schema, a grammar or tools",
 }
 _WANTS_MESSAGES = (

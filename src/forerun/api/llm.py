@@ -15,7 +15,7 @@ from forerun.api.streams import AsyncStream, Stream
 from forerun.api.translate import request_of
 from forerun.chat.events import Finished, Output, Token
 from forerun.chat.request import Message
-from forerun.config import EngineConfig, default_model
+from forerun.config import AnswerTokens, EngineConfig, default_model
 from forerun.progress import progress_bar
 from forerun.runtime.build import Builder
 from forerun.runtime.job import Job, JobMaker
@@ -25,7 +25,7 @@ from forerun.text.core import Core
 Prompt = str | Sequence[Message] | Sequence[int]
 
 _PREFIX_GB = 0.25  # of earlier requests' caches; the latest is kept whatever its size
-_MAX_TOKENS = 128
+_MAX_TOKENS = AnswerTokens(128)
 
 
 class LLM:
@@ -44,6 +44,7 @@ class LLM:
         **options: Unpack[EngineOptions],
     ) -> None:
         check_names(options, [field.name for field in fields(EngineConfig)])
+        options.setdefault("sampling", "fixed")
         model = default_model() if model is None else model
         self._config = config = EngineConfig(
             model=model, quant=quant, drafter=drafter, tree_nodes=tree_nodes, threads=threads, **options
@@ -164,7 +165,7 @@ class LLM:
         return copy.deepcopy(self._model.tokenizer.core)
 
     def close(self) -> None:
-        """Stores now what the drafter has learned."""
+        """Stores now what is to be stored: with `learn=True`, the draft table."""
         self._runner.save()
 
     def __enter__(self) -> Self:

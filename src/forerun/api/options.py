@@ -21,7 +21,7 @@ class EngineOptions(TypedDict, total=False):
     sampling: str
     backend: str
     device: str | None
-    learn: bool
+    learn: bool | None
     record: bool
     record_gb: float
     progress: bool
@@ -52,6 +52,7 @@ class KeywordOptions(TemplateOptions, total=False):
     top_p: float
     min_p: float
     repetition_penalty: float
+    repetition_window: int | None
     presence_penalty: float
     frequency_penalty: float
     logit_bias: Mapping[int, float] | None

@@ -12,7 +12,7 @@ from forerun.api.schemas import parser_of, read_format, read_tool
 from forerun.chat.events import Finished, Output, ToolCall
 from forerun.chat.request import MAX_CHOICES, ChatRequest, GenerationRequest, Infill, Message, Prompt, ToolUse
 from forerun.chat.tools import MAX_TOOLS, earlier_call, offer
-from forerun.config import ADVISED, GenerationConfig
+from forerun.config import GenerationConfig
 from forerun.errors import InputError, check_integer
 
 _OF_CHATS = ("tools", "tool_choice", "chat_template_kwargs", "continue_final_message")
@@ -20,7 +20,7 @@ _KINDS: dict[str, type] = {"prediction": str, "grammar": str, "suffix": str, "ch
 
 
 def request_of(prompt: object, options: Mapping[str, Any]) -> GenerationRequest:
-    given = {name: value for name, value in options.items() if value is not None or name != "temperature"}
+    given = {name: value for name, value in options.items() if value is not None}
     for name, kind in _KINDS.items():
         if given.get(name) is not None and not isinstance(given[name], kind):
             raise InputError(
@@ -37,8 +37,7 @@ def request_of(prompt: object, options: Mapping[str, Any]) -> GenerationRequest:
         given["max_tokens"] = None
     return GenerationRequest(
         prompts=[_prompt(prompt, given)],
-        config=GenerationConfig.among(given),
-        unset=set(ADVISED) - given.keys(),
+        options=GenerationConfig.given_in(given),
         n=given["n"],
         schema=schema,
         strict_schema=strict,

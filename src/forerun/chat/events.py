@@ -56,6 +56,8 @@ class Output:
     def parsed(self) -> Any:
         """The text as an instance of `response_format`, if that was a type, or else as JSON."""
         try:
+            if self.finish_reason == "length" and self.text[-1:].isdigit():
+                raise ValueError("a number may go on")
             return vars(self).get("_parse", json.loads)(self.text)
         except ValueError as error:
             cut_off = "it was cut off at max_tokens or the end of the context" * (self.finish_reason == "length")

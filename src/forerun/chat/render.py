@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun.chat.answer_form import AnswerForm
 from forerun.chat.conversation import ConversationFitter
+from forerun.chat.defaults import Defaults
 from forerun.chat.guard import guarded, new_mark, protected_tokens
 from forerun.chat.infill import infill_text, infill_tokens
 from forerun.chat.request import ChatRequest, GenerationRequest, Infill, Prompt, ToolUse
@@ -17,8 +18,11 @@ from forerun.chat.thinking import THINK, Start, start_after, thinking_for, thoug
 from forerun.chat.tool_formats import HERMES, format_of
 from forerun.chat.values import answer_rule
 from forerun.config import GenerationConfig
-from forerun.errors import ForerunError, ModelError
+from forerun.errors import ForerunError, InputError, ModelError
 from forerun.text.special import SpecialTokens
+
+if TYPE_CHECKING:
+    from forerun.text.tokenizer import Tokenizer
 
 
 class ChatText(NamedTuple):
@@ -44,6 +48,12 @@ class RenderedRequest:
     unused: Sequence[str]  # the names of what was asked for and cannot be done with this model
 
 
+def tokens_of(prompt: RenderedPrompt, tokenizer: "Tokenizer") -> list[int]:
+    if isinstance(prompt, ChatText):
+        return tokenizer.encode_prompt(prompt.text, is_chat=bool(prompt.form), aliased=prompt.aliased)
+    return tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+
+
 def end_tokens(template: ChatTemplate, special: SpecialTokens) -> set[int]:
     """Those with which the template ends an answer or its tool calls. Some models' configs do not name them."""
     form, answer = format_of(template.source or ""), new_mark()
@@ -62,10 +72,9 @@ class Renderer:
         special: SpecialTokens,
         end_ids: set[int],
         parse_special: bool,
-        advice: Mapping[str, Any] = {},
+        defaults: Defaults | None = None,
     ) -> None:
-        """`advice` gives the options that a request leaves unset."""
-        self._template, self._special, self._advice = template, special, advice
+        self._template, self._special, self._defaults = template, special, defaults or Defaults()
         self._fitter, source = ConversationFitter(template), template.source or ""
         self.thought, self.infill = thought_tags(source, special.ids), infill_tokens(special)
         tags, thought = special.ids.keys() - special.control, "".join((self.thought or THINK)[:2])
@@ -78,7 +87,7 @@ class Renderer:
             self._markers = {name: at for name, at in self._markers.items() if name in tags or name in thought}
 
     def render(self, request: GenerationRequest, *, with_grammars: bool = True) -> RenderedRequest:
-        config = replace(request.config, **{name: self._advice[name] for name in request.unset if name in self._advice})
+        config = self._defaults.config(request)
         chats = any(isinstance(prompt, ChatRequest) for prompt in request.prompts)
         variables, budget = thinking_for(config, self._template.source or "")
         thinks = chats and bool(self.thought)
@@ -87,8 +96,6 @@ class Renderer:
         config = replace(config, thinking_budget=budget if thinks else None)
         free = request.schema is None and request.grammar is None
         prompts = [self.prompt(prompt, variables, config.think is False, free) for prompt in request.prompts]
-        if not self.infill and any(isinstance(prompt, Infill) for prompt in request.prompts):
-            unused.append("suffix")
         if request.constrained and config.ignore_eos:  # a grammar's answer must end
             config, unused = replace(config, ignore_eos=False), [*unused, "ignore_eos"]
         grammars: list[str | None] = [None] * len(prompts)
@@ -115,13 +122,15 @@ class Renderer:
     ) -> RenderedPrompt:
         """The request's own variables come before `variables`. `free` says that no grammar holds the text."""
         if isinstance(prompt, Infill):
-            return ChatText(infill_text(prompt, self.infill, self._special), True) if self.infill else prompt.prefix
+            if not self.infill:
+                raise InputError("this model has no fill-in-the-middle tokens, so it cannot write up to a suffix")
+            return ChatText(infill_text(prompt, self.infill, self._special), True)
         if not isinstance(prompt, ChatRequest):
             return prompt
-        chat, special = replace(prompt, variables={**variables, **prompt.variables}), self._special
+        messages, special = self._defaults.messages(plain_messages(prompt.messages)), self._special
+        chat = replace(prompt, messages=messages, variables={**variables, **prompt.variables})
         text, aliased = self._chat_text(chat)
         shown, tags = special.without_aliases(text) if aliased else text, self.thought or THINK
-        messages = plain_messages(chat.messages)
         start = start_after(shown, messages[-1]["content"] if chat.continues else None, tags)
         if start is Start.IN_THOUGHT and no_thought:
             closing = special.alias(tags.closing) if aliased and tags.closing in special.ids else tags.closing

@@ -1,6 +1,6 @@
 """What a caller asks for, whether it is Python, the terminal or an HTTP protocol."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -68,8 +68,9 @@ class GenerationRequest:
     """It has `n` choices for each prompt. Choice i of a prompt uses the seed plus i."""
 
     prompts: Sequence[Prompt]
-    config: GenerationConfig
-    unset: Collection[str] = ()  # the fields of the config that hold only a default
+    options: Mapping[str, Any] = field(default_factory=dict)  # the fields of a GenerationConfig that were given
+    customary: Mapping[str, Any] = field(default_factory=dict)  # its protocol's, for those that the model leaves open
+    spare_seed: int | None = None  # in place of a random one
     n: int = 1
     schema: Schema | None = None
     strict_schema: bool = True  # as in Tool
@@ -78,6 +79,9 @@ class GenerationRequest:
     prompt_only: bool = False  # no token is made
     reports_progress: bool = False  # through the prompt
     predictions: Sequence[str | None] = ()  # one for each prompt, or none
+
+    def __post_init__(self) -> None:
+        GenerationConfig(**self.options)  # which checks them
 
     @property
     def tools(self) -> ToolUse | None:
@@ -92,3 +96,11 @@ class GenerationRequest:
 
 def as_prompt(prompt: str | Sequence[Message]) -> Prompt:
     return prompt if isinstance(prompt, str) else ChatRequest(prompt)
+
+
+def joined_parts(texts: Iterable[str]) -> str:
+    """The text parts of one message. A new line comes between two that would run together, as "12" and "34" would."""
+    pieces: list[str] = []
+    for text in filter(None, texts):
+        pieces += ["\n", text] if pieces and not (pieces[-1][-1].isspace() or text[0].isspace()) else [text]
+    return "".join(pieces)

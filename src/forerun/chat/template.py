@@ -1,5 +1,6 @@
 """Chat templates. They come with a model, so they are rendered in a sandbox."""
 
+import io
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -12,7 +13,8 @@ import jinja2.ext
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from forerun.chat.request import Message
+from forerun import storage
+from forerun.chat.request import Message, joined_parts
 from forerun.errors import InputError, ModelError
 
 _MAX_BYTES = 2**20
@@ -34,7 +36,7 @@ def _plain(message: object) -> dict[str, Any]:
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
-        content = "".join(part["text"] for part in content)
+        content = joined_parts(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError("a message's content must be a string or a list of text parts")
     return {**message, "content": content}
@@ -71,9 +73,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 def read_template(path: Path) -> str:
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"the chat template {path} is larger than the limit of {_MAX_BYTES} bytes")
-        _compiled(source := path.read_text("utf-8-sig"))
+        _compiled(source := io.TextIOWrapper(io.BytesIO(storage.read_at_most(path, _MAX_BYTES)), "utf-8-sig").read())
     except OSError as error:
         raise InputError(f"cannot read the chat template {path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -52,13 +52,16 @@ class Request:
         stops_at: Callable[[int], bool] | None = None,
         prediction: Sequence[int] = (),
         respellings: Sequence[int] = (),
-        scores_prompt: bool = False,
+        uncounted: Callable[[], int] = int,
+        prompt_logprobs: list[Logprobs] | None = None,
         tenant: Hashable = None,
         cohort: Hashable = None,
         drafts: bool = True,
         takes_cache: Callable[[Any], object] | None = None,
     ) -> None:
-        """`stops_at` sees every new token but a stop id, and may end the answer there.
+        """`stops_at` sees every new token but a stop id, and may end the answer there. `uncounted` tells how many of
+        the answer's tokens `max_tokens` leaves out. `prompt_logprobs` is filled with the prompt's scores; requests
+        with one prompt may share the list, and so that work.
 
         Only requests of one `tenant` share caches and a drafter. Those of one `cohort` have a caller that waits for
         all of them, so they are steered to end together. `takes_cache` gets the KV cache of a finished answer.
@@ -74,11 +77,12 @@ class Request:
         self.error: BaseException | None = None  # that ended it
         self.sources: list[int] = []  # of the answer's tokens
         self.logprobs: list[Logprobs] = []
-        self.prompt_logprobs: list[Logprobs] = []  # from its second token on
-        self._scores_prompt = scores_prompt
+        self.prompt_logprobs = [] if prompt_logprobs is None else prompt_logprobs  # from its second token on
+        self._scores_prompt = prompt_logprobs is not None
         self.finish_reason: FinishReason | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
-        self._end = max_context if max_tokens is None else min(max_context, len(prompt) + max_tokens)
+        self._max_context, self._uncounted = max_context, uncounted
+        self._end = max_context if max_tokens is None else len(prompt) + max_tokens
         self.stop_ids, self._stops_at, self._takes_cache = stop_ids, stops_at, takes_cache
 
     @property
@@ -88,11 +92,11 @@ class Request:
     @property
     def room(self) -> int:
         """How many more tokens the answer may take."""
-        return self._end - len(self.tokens)
+        return min(self._end + self._uncounted(), self._max_context) - len(self.tokens)
 
     @property
     def owes_scores(self) -> bool:
-        """Whether logits are wanted within its prompt, of which no cache can then stand for a part."""
+        """Whether logits are wanted within its prompt, so that a cache can stand only for the part that is scored."""
         return self._scores_prompt and len(self.prompt_logprobs) < self.prompt_length - 1
 
     def score_prompt(self, start: int, rows: Iterable[Floats | int]) -> None:

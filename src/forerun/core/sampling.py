@@ -2,10 +2,11 @@
 
 import math
 import secrets
-from collections import Counter
+import sys
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +69,16 @@ class Constraint(Protocol):
         """The tree less the draft tokens that are forbidden, and with those that are forced."""
 
 
+class Suppressed(NamedTuple):
+    """The tokens that a model's maker has ruled out."""
+
+    always: NDArray[np.intp] = np.empty(0, np.intp)
+    at_first: NDArray[np.intp] = np.empty(0, np.intp)  # those too, and all that may not begin an answer
+
+
+_NONE_SUPPRESSED = Suppressed()
+
+
 class Sampler:
     """Picks one answer's tokens, in order."""
 
@@ -80,6 +91,7 @@ class Sampler:
         *,
         seed_offset: int = 0,
         on_device: bool = False,
+        suppressed: Suppressed = _NONE_SUPPRESSED,
     ) -> None:
         """`on_device` says that the back end makes the picks that need no history, with noise of its own."""
         bias = options.logit_bias or {}
@@ -94,11 +106,15 @@ class Sampler:
         self._draws: list[Draws] = []  # for this position and the next ones
         self._biased = np.array(list(bias), np.intp)
         self._biases = np.array(list(bias.values()), np.float32)
-        self._seen = set(prompt) if options.repetition_penalty != 1 else None
+        self._suppressed = suppressed
+        self._seen: set[int] | deque[int] | None = None
+        if options.repetition_penalty != 1:
+            window = options.repetition_window
+            self._seen = set(prompt) if window is None else deque(prompt, min(window, sys.maxsize))
         self._counts = Counter[int]() if options.presence_penalty or options.frequency_penalty else None
         # Whether a pick needs nothing but a row and its position, so that a device can make all of a tree's at once.
         needs = bias or None, constraint, self._seen, self._counts, options.logprobs
-        self.stateless = all(need is None for need in needs)
+        self.stateless = all(need is None for need in needs) and not suppressed.at_first.size
         # Whether `draws_ahead` are those that will be used.
         self.noise_is_known = not self.greedy and not (on_device and self.stateless)
 
@@ -129,14 +145,17 @@ class Sampler:
         self._position += 1
         if self.constraint:
             self.constraint.accept(token)
-        if self._seen is not None:
+        if isinstance(self._seen, set):
             self._seen.add(token)
+        elif self._seen is not None:
+            self._seen.append(token)
         if self._counts is not None:
             self._counts[token] += 1
         return token
 
     def _adjusted(self, logits: Floats) -> Floats:
-        if not (self._biased.size or self._seen or self._counts):
+        suppressed = self._suppressed.always if self._position else self._suppressed.at_first
+        if not (self._biased.size or self._seen or self._counts or suppressed.size):
             return logits
         options, scores = self.options, logits.copy()
         scores[self._biased] += self._biases
@@ -149,6 +168,7 @@ class Sampler:
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32)
             scores[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
+        scores[suppressed] = -np.inf
         return scores
 
     def _sample(self, scores: Floats, best: int) -> int:

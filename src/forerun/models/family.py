@@ -61,6 +61,8 @@ class Family:
     gguf_score_divisor: Callable[[Metadata], float | None] = lambda header: None  # None for head_dim
     gguf_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from naming.py's
     gguf_interleaved_rotary: bool = False  # the rows of Q and K are ordered for a RoPE that rotates neighbours
+    # For a file that names no pre-tokenizer: a token by which the family's vocabulary is known, and the one it needs.
+    gguf_pre_tokenizers: Mapping[str, str] = field(default_factory=dict)
     gguf_strips_space_after: Callable[[str], bool] = lambda token: False  # for SentencePiece's added tokens
 
 

@@ -25,6 +25,9 @@ def _gguf_settings(header: Metadata) -> Metadata:
         "rope.freq_base_swa": values.pop("rope.local.freq_base", None),
         "attention.layer_norm_rms_epsilon": 1e-6,
     }
+    # Ollama's converter once wrote Gemma 2's cap for the 1B. It renamed this key when it stopped that.
+    if header.get("rope.global.freq_base"):
+        values.pop("final_logit_softcapping", None)
     if header.get("context_length") == _STRETCHED_CONTEXT and "rope.freq_base" not in values:
         known |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
     return Metadata(known | values, header.where)

@@ -154,7 +154,10 @@ def _rotary(settings: Metadata, tensors: Tensors, family: Family, head_dim: int)
         yarn = settings.under("rope.scaling.yarn_")
         original = settings.size("rope.scaling.original_context_length", max_context, MAX_CONTEXT)
         factors = yarn_factors(yarn, theta, width, stretch, original)
-        rotary = Rotary.of(theta, width).slowed(factors, gain * yarn.positive("attn_factor", yarn_gain(stretch)))
+        # The converter writes here either a config's attention_factor, which is the gain, or its attn_factor, which
+        # multiplies the usual gain. Only the second is known to be 1 or less.
+        stated = yarn.positive("attn_factor", 1)
+        rotary = Rotary.of(theta, width).slowed(factors, gain * stated * (yarn_gain(stretch) if stated <= 1 else 1))
         max_context = yarn_context(max_context, original, stretch)
     if "rope_freqs.weight" in tensors.by_name:  # the rope_type llama3, as factors
         return rotary.slowed(tensors.vector("rope_freqs.weight", width // 2)), max_context

@@ -34,6 +34,7 @@ def _rearranged(by_name: dict[str, Tensor]) -> dict[str, Tensor]:
 FAMILY = Family(
     model_types=("gpt_oss",),
     gguf_architecture="gpt-oss",
+    gguf_pre_tokenizers={"<|return|>": "gpt-4o"},
     activation="clamped_swiglu",
     qkv_bias=True,
     all_biases=True,

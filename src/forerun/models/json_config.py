@@ -26,6 +26,18 @@ _FIXED_OPTIONS = {
 }
 
 
+def with_yarn_gain(config: dict[str, Any]) -> dict[str, Any]:
+    """`attn_factor` is for vLLM and SGLang, which multiply YaRN's gain by it. transformers takes only the product."""
+    config = dict(config)
+    for key in "rope_scaling", "rope_parameters":
+        rope = Metadata(config[key] if isinstance(config.get(key), dict) else {}, f"config.json: {key}.")
+        if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("attn_factor"):
+            gain = rope.get("attention_factor", yarn_gain(rope.positive("factor")) * rope.positive("attn_factor"))
+            others = {name: value for name, value in rope.values.items() if name != "attn_factor"}
+            config[key] = others | {"attention_factor": gain}
+    return config
+
+
 def parse_config(config: dict[str, Any]) -> ModelConfig:
     name = config.get("model_type")
     if not isinstance(name, str) or name not in BY_MODEL_TYPE:

@@ -11,6 +11,7 @@ def _has_window(config: Metadata, layer: int) -> bool:
 FAMILY = Family(
     model_types=("qwen2",),
     gguf_architecture="qwen2",
+    gguf_pre_tokenizers={"<|im_start|>": "qwen2"},
     qkv_bias=True,
     tuned_gpu_path=True,
     defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},

@@ -11,6 +11,7 @@ def _text_config(config: Metadata) -> Metadata:
 FAMILY = Family(
     model_types=("qwen3_5_text", "qwen3_5"),
     gguf_architecture="qwen35",
+    gguf_pre_tokenizers={"<|im_start|>": "qwen35"},
     qk_norm=True,
     partial_rotary=True,
     gated_attention=True,

@@ -12,6 +12,7 @@ def _has_experts(config: Metadata, layer: int) -> bool:
 FAMILY = Family(
     model_types=("qwen3_moe",),
     gguf_architecture="qwen3moe",
+    gguf_pre_tokenizers={"<|im_start|>": "qwen2"},
     qk_norm=True,
     defaults={
         "max_position_embeddings": 32768,

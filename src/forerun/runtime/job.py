@@ -9,9 +9,9 @@ from forerun.chat.render import ChatText, RenderedPrompt, RenderedRequest
 from forerun.chat.request import GenerationRequest
 from forerun.chat.scanner import Aside, Scanner
 from forerun.chat.thinking import ThoughtBudget
-from forerun.config import GenerationConfig
+from forerun.config import AnswerTokens, GenerationConfig
 from forerun.core.request import FinishReason, Request, check_prompt
-from forerun.core.sampling import Constraint, Sampler
+from forerun.core.sampling import Constraint, Logprobs
 from forerun.core.tree import Source
 from forerun.errors import ContextError, check_integer, naming_prompt
 from forerun.runtime.model import Model
@@ -73,7 +73,7 @@ class Job:
             request.stats,
             None if request.sampler.options.logprobs is None else request.logprobs,
             "".join(aside.thought for aside in asides),
-            scanner.thought_tokens if scanner else 0,
+            _thought_tokens(scanner),
         )
         return Finished(
             self.choice,
@@ -90,6 +90,10 @@ class Job:
         )
 
 
+def _thought_tokens(scanner: Scanner | None) -> int:
+    return scanner.thought_tokens if scanner else 0
+
+
 class JobMaker:
     """Safe on any thread, so that tokenizing and compiling a grammar keep off the engine's."""
 
@@ -104,7 +108,7 @@ class JobMaker:
     def cohort(self, requests: Sequence[RenderedRequest], tenant: Hashable = None) -> list[Job]:
         """Their choices are numbered together, and end as nearly together as the budget can arrange."""
         model, vocab_size = self._model, self._model.backend.vocab_size
-        special, on_device = model.tokenizer.special, model.backend.samples_on_device
+        special = model.tokenizer.special
         predicted, constraints, cohort, jobs = cache(self._prediction), cache(self._constraints), object(), list[Job]()
         shared_stop_ids = set[int]()  # or each prompt of a batch would keep a copy
         every = [
@@ -121,6 +125,7 @@ class JobMaker:
                 check_integer("a stop token id", max(config.stop_token_ids or (), default=0), 0, vocab_size - 1)
                 tokens, new_constraint = self._prompt(prompt), constraints(grammar)
                 likely = predicted(prediction) if prediction else ()
+            scores = list[Logprobs]() if request.scores_prompt else None
             for index in range(request.n):
                 scanner = Scanner(form.read, form.markers, special) if form else None
                 text = AnswerText(model.tokenizer, stops, () if form and form.opens_a_turn else tokens, scanner)
@@ -129,14 +134,15 @@ class JobMaker:
                     constraint = self._budgeted(constraint, config, form, scanner, text)
                 one = Request(
                     tokens,
-                    Sampler(config, tokens, vocab_size, constraint, seed_offset=index, on_device=on_device),
+                    model.sampler(config, tokens, constraint, seed_offset=index),
                     max_context=self._max_context,
                     max_tokens=0 if request.prompt_only else config.max_tokens,
                     stop_ids=stop_ids,
                     stops_at=text.push,
                     prediction=likely,
                     respellings=respellings,
-                    scores_prompt=request.scores_prompt,
+                    uncounted=partial(_thought_tokens, scanner) if isinstance(config.max_tokens, AnswerTokens) else int,
+                    prompt_logprobs=scores,
                     tenant=tenant,
                     cohort=cohort,
                     drafts=config.draft,

@@ -2,18 +2,22 @@
 
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.backends.choice import check_backend, load_backend
-from forerun.chat.render import ChatText, RenderedPrompt, Renderer, end_tokens
+from forerun.chat.defaults import Defaults
+from forerun.chat.render import RenderedPrompt, Renderer, end_tokens, tokens_of
 from forerun.chat.request import Prompt
 from forerun.chat.template import ChatTemplate, read_template
 from forerun.checkpoint.files import names_gguf
-from forerun.checkpoint.ollama import OllamaModel
-from forerun.config import LoadConfig, SamplingParams
+from forerun.config import GenerationConfig, LoadConfig, SamplingParams
+from forerun.core.sampling import Constraint, Sampler, Suppressed
 from forerun.drafters.table_store import TableName
 from forerun.errors import InputError, ModelError
 from forerun.models.checkpoint import Checkpoint
@@ -23,57 +27,74 @@ if TYPE_CHECKING:
     from forerun.chat.grammar import Vocabulary
 
 
-def _checked(advice: dict[str, Any]) -> dict[str, Any]:
+def _checked(options: dict[str, Any], what: str, way_on: str = "") -> dict[str, Any]:
     try:
-        SamplingParams(**advice)
+        GenerationConfig(**options)
     except InputError as error:
-        raise ModelError(f"the model's advice on sampling cannot be followed: {error}") from None
-    return advice
+        raise ModelError(f"the model's {what} cannot be followed: {error}{way_on}") from None
+    return options
 
 
-def _warn_of_differences(ollama: OllamaModel, template: ChatTemplate) -> None:
-    if not template.source:
-        warnings.warn(
-            f"the file of {ollama.name} holds no chat template, and Ollama's own is written for Go; "
-            "give the model's Jinja template with --chat-template FILE",
-            stacklevel=4,
-        )
-    elif ollama.system not in template.source:
-        warnings.warn(
-            f"Ollama's system message for {ollama.name} is not used; give it yourself: {ollama.system[:200]!r}",
-            stacklevel=4,
-        )
+def _defaults(checkpoint: Checkpoint, sampling: str | None, options: Mapping[str, Any]) -> Defaults:
+    way_on = "; --sampling fixed leaves it out"
+    advice = _checked(checkpoint.advice, "advice on sampling", way_on) if sampling == "model" else None
+    if not (ollama := checkpoint.files.ollama):
+        return Defaults(options=options, advice=advice)
+    stops = _checked({"stop": ollama.parameters.get("stop")}, "stop strings")
+    return Defaults(options={**options, **stops}, advice=advice, system=ollama.system, examples=ollama.messages)
 
 
 class Model:
     def __init__(
-        self, config: LoadConfig, sampling: str | None = None, think: bool = True, refresh: bool = False
+        self, config: LoadConfig, sampling: str | None = None, defaults: Mapping[str, Any] = {}, refresh: bool = False
     ) -> None:
-        """`sampling` and `think` are the options of those names, where the user could have set them.
+        """`sampling` is that option, where the user could have set it. The model's advice comes before `defaults`.
 
         With `refresh`, the hub is asked for its newest revision.
         """
         check_backend(config, names_gguf(config.model, config.revision))
         own_template = None if config.chat_template is None else read_template(Path(config.chat_template))
         self.checkpoint = checkpoint = Checkpoint(config.model, config.revision, refresh=refresh)
-        advice = _checked(checkpoint.advice) if sampling == "model" else {}
-        advice = advice if think else advice | {"think": False}
+        left_out = _defaults(checkpoint, sampling, defaults)
         self.name, self.public_name = checkpoint.files.name, checkpoint.files.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.files)
         self.table_name = TableName(checkpoint.files.label, tokenizer.digest)
         self.backend = load_backend(config, checkpoint)
         self.template = template = ChatTemplate(own_template or tokenizer.chat_template, tokenizer.named_tokens)
         self.end_ids = checkpoint.end_ids | tokenizer.end_ids | end_tokens(template, tokenizer.special)
-        self.renderer = Renderer(template, tokenizer.special, self.end_ids, config.parse_special, advice)
+        self.renderer = Renderer(template, tokenizer.special, self.end_ids, config.parse_special, left_out)
+        self._suppressed = Suppressed(
+            self._known(checkpoint.suppressed), self._known(checkpoint.suppressed | checkpoint.suppressed_at_first)
+        )
         checkpoint.files.remember()
-        if checkpoint.files.ollama:
-            _warn_of_differences(checkpoint.files.ollama, template)
+        if checkpoint.files.ollama and not template.source:
+            warnings.warn(
+                f"the file of {checkpoint.files.ollama.name} holds no chat template, and Ollama's own is written for "
+                "Go; give the model's Jinja template with --chat-template FILE",
+                stacklevel=3,
+            )
         if config.progress:
             print(f"{self.backend.name} back end: {self.backend.summary}", file=sys.stderr, flush=True)
-        if config.progress and sampling == "fixed" and checkpoint.advice:
-            with suppress(ModelError):
-                listed = ", ".join(f"{name} {value}" for name, value in _checked(checkpoint.advice).items())
-                print(f"the model advises {listed}; --sampling model takes that", file=sys.stderr, flush=True)
+        if config.progress and sampling and checkpoint.advice:
+            listed = ", ".join(f"{name} {value!a}" for name, value in checkpoint.advice.items())
+            used = "these are the defaults" if sampling == "model" else 'the sampling "model" takes that'
+            print(f"the model advises {listed}; {used}", file=sys.stderr, flush=True)
+
+    def _known(self, tokens: set[int]) -> NDArray[np.intp]:
+        return np.array([token for token in tokens if 0 <= token < self.backend.vocab_size], np.intp)
+
+    def sampler(
+        self, options: SamplingParams, prompt: Sequence[int], constraint: Constraint | None = None, seed_offset: int = 0
+    ) -> Sampler:
+        return Sampler(
+            options,
+            prompt,
+            self.backend.vocab_size,
+            constraint,
+            seed_offset=seed_offset,
+            on_device=self.backend.samples_on_device,
+            suppressed=self._suppressed,
+        )
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
@@ -85,6 +106,4 @@ class Model:
         return self.tokenize(self.renderer.prompt(prompt))
 
     def tokenize(self, prompt: RenderedPrompt) -> list[int]:
-        if isinstance(prompt, ChatText):
-            return self.tokenizer.encode(prompt.text, add_special_tokens=not prompt.form, aliased=prompt.aliased)
-        return self.tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+        return tokens_of(prompt, self.tokenizer)

@@ -1,7 +1,6 @@
 """A tokenizer from the vocabulary in a GGUF file: byte-level BPE, or SentencePiece's."""
 
 import json
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,8 +48,8 @@ class GgufVocabulary:
         model = settings.text("model")
         if model not in (_BYTE_LEVEL, _SENTENCE_PIECE, _WITH_MERGES):
             settings.refuse("model", "gpt2 (byte-level BPE), llama (SentencePiece) or gemma4")
-        spec, bos = self._byte_level() if model == _BYTE_LEVEL else (self._sentence_piece(model), True)
         self.family = family = BY_GGUF_ARCHITECTURE.get(header.text("general.architecture", ""), PLAIN)
+        spec, bos = self._byte_level() if model == _BYTE_LEVEL else (self._sentence_piece(model), True)
         spec["added_tokens"] = self._whole_tokens(family if model == _SENTENCE_PIECE else PLAIN)
         bos = settings.get("add_bos_token", bos) or model == _WITH_MERGES  # the first such files wrongly say no
         wanted = {"bos": bos, "eos": settings.get("add_eos_token")}
@@ -89,10 +88,21 @@ class GgufVocabulary:
             raise self._refusal(merges)
         return merges
 
+    def _pre_tokenizer(self) -> str:
+        """Early converters wrote none, and Ollama's writes `default` for one that it does not know."""
+        named = self._settings.text("pre", "")
+        if named not in ("", "default"):
+            return named
+        for token, name in self.family.gguf_pre_tokenizers.items():
+            if token in self._ids:
+                return name
+        if not named:
+            cause = "is missing, so words would be cut wrongly; take a file from a newer converter"
+            raise ModelError(f"{self._settings.where}pre {cause}")
+        return named
+
     def _byte_level(self) -> tuple[Json, bool]:
-        if self._settings.get("pre") is None:
-            warnings.warn(f"{self._settings.where}pre is missing, so words may be cut wrongly", stacklevel=2)
-        pre = PRE_TOKENIZERS.get(self._settings.text("pre", "default"))
+        pre = PRE_TOKENIZERS.get(self._pre_tokenizer())
         if not pre:
             self._settings.refuse("pre", f"one of {', '.join(PRE_TOKENIZERS)}")
         return {

@@ -15,7 +15,9 @@ from forerun.text.core import Core, build_core, encode
 from forerun.text.special import SpecialTokens, with_aliases
 
 MAX_CHARACTERS = 4_000_000  # in one text; tokenizing more would take long only to overflow the context
+MAX_TEXT_BYTES = 4 * MAX_CHARACTERS
 _FILL_IN_ENDS = ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")  # Qwen-Coder's, after the middle that it filled in
+_NOT_PICKLED = ("core", "aliased", "aliased_json", "_in_order")
 
 
 @contextmanager
@@ -33,11 +35,20 @@ def _no_collections() -> Iterator[None]:
 class Tokenizer:
     def __init__(self, files: ModelFiles) -> None:
         self._in_order: Sequence[str | None] | None = None  # its tokens, if they are at hand
+        self._is_gguf = bool(files.gguf)
         if files.gguf:
             self._read_gguf(files.gguf.settings)
         else:
             self._read_json(files)
         self.end_ids |= {token for token in map(self.core.token_to_id, _FILL_IN_ENDS) if token is not None}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker process. The library's objects are built again there, as not every version can pickle them."""
+        _ = self.special  # whose secret both processes must have
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, core=build_core(state["_json"]), _in_order=None)
 
     def _read_gguf(self, header: Metadata) -> None:
         from forerun.text.gguf_vocabulary import GgufVocabulary  # slow to import
@@ -91,6 +102,22 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
         return encode(self.aliased if aliased else self.core, text, add_special_tokens)
+
+    def encode_prompt(self, text: str, *, is_chat: bool = False, aliased: bool = False) -> list[int]:
+        """With exactly one BOS token, if the tokenizer adds that.
+
+        transformers leaves a chat's to the template. llama.cpp adds it, so templates in GGUF files may leave it out.
+        """
+        tokens = self.encode(text, add_special_tokens=not is_chat, aliased=aliased)
+        if self._added_bos is None or (is_chat and not self._is_gguf):
+            return tokens
+        written = next((at for at, token in enumerate(tokens) if token != self._added_bos), len(tokens))
+        return [self._added_bos, *tokens[written:]]
+
+    @cached_property
+    def _added_bos(self) -> int | None:
+        bos = self.core.token_to_id(self.named_tokens.get("bos_token", ""))
+        return bos if self.encode("", add_special_tokens=True)[:1] == [bos] else None
 
 
 def _template_source(files: ModelFiles, settings: dict[str, Any]) -> str | None:
