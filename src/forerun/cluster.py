@@ -54,8 +54,8 @@ class _Replica:
     async def describe(self) -> About:
         return await self._service.describe()
 
-    async def metrics(self) -> tuple[str, list[Metric]]:
-        return serve.get_replica_context().replica_id.unique_id, await self._service.metrics()
+    async def metrics(self, tenant: str | None) -> tuple[str, list[Metric]]:
+        return serve.get_replica_context().replica_id.unique_id, await self._service.metrics(tenant)
 
     async def answer(self, call: Call) -> AsyncIterator[Part | ApiError]:
         try:

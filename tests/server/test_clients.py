@@ -214,7 +214,6 @@ def test_llama_server_s_tokens(real):
     assert b"".join(piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces).decode() == text
     status, _, reply = real.exchange("/detokenize", {"tokens": [-1]})
     assert (status, reply["error"]["code"]) == (400, 400)
-    assert real.exchange(COMPLETE, {"prompt": "a", "suffix": "b"})[1][UNUSED] == "suffix"
 
 
 def test_local_pages_and_apps_may_call_and_other_sites_may_not(small):

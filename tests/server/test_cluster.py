@@ -24,6 +24,7 @@ def cluster(tmp_path_factory, roomy):
         port = free.getsockname()[1]
     script = Path(__file__).parents[1] / "support" / "local_cluster.py"
     arguments = f"model={roomy}", "cpus=1", "min_replicas=2", "max_replicas=3", "target_requests=2", "backend=native"
+    arguments += ("learn=true",)
     environment = os.environ | {"FORERUN_HOME": str(home), "FORERUN_API_KEYS": "one,two"}
     log = home / "log"
     with (

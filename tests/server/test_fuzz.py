@@ -12,6 +12,7 @@ from support.servers import user
 from support.turns import FUNCTION
 
 from forerun import ForerunError
+from forerun.chat.infill import InfillTokens
 from forerun.server.call import Call
 from forerun.server.errors import ApiError
 from forerun.server.prepare import conversation_of, prepare
@@ -71,6 +72,7 @@ def places(value):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3-coder", "llama3", "nemo", "gpt-oss", "gemma4"])
 def test_a_damaged_body_is_answered_or_refused(tmp_path, family):
     renderer, rng, prepared = Chat(write_family(tmp_path, family)).model.renderer, random.Random(family), 0
+    renderer.infill = InfillTokens("<s>", "<s>", "<s>")
     for parse, whole in BODIES.items():
         prepare(Call(parse, json.dumps(whole).encode(), None), renderer)
         for _ in range(ROUNDS):

@@ -137,7 +137,7 @@ def test_one_key_s_text_shows_nowhere_in_another_s_replies_or_in_the_log(tmp_pat
         return [chunk.choices for chunk in chunks], counts
 
     with serving(
-        tmp_path, "--model", roomy, "--tree-nodes", 8, "--api-key", "ann", "--api-key", "bob", key="ann"
+        tmp_path, "--model", roomy, "--tree-nodes", 8, "--learn", "--api-key", "ann", "--api-key", "bob", key="ann"
     ) as ann:
         fresh, knowing = observed(ann), observed(ann)
         assert knowing[1][0] > fresh[1][0]
@@ -157,7 +157,7 @@ def test_one_key_s_text_shows_nowhere_in_another_s_replies_or_in_the_log(tmp_pat
 
 
 def test_sigterm_drains_and_saves_the_table(tmp_path, roomy):
-    with serving(tmp_path, "--model", roomy, "--threads", 1) as server:
+    with serving(tmp_path, "--model", roomy, "--learn", "--threads", 1) as server:
         stream = server.complete("go", max_tokens=4000, stream=True, extra_body={"ignore_eos": True})
         next(stream)
         server.process.terminate()

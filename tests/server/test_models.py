@@ -45,7 +45,7 @@ def test_turns_reuse_their_prefix_and_equal_plain_decoding(server, model):
         assert reply.choices[0].message.content == plain.generate(messages, 12).text
         assert reply.usage.prompt_tokens_details.cached_tokens >= seen - 2
         assert reply.timings["draft_n"] > 0
-        messages, seen = [*messages, {"role": "assistant", "content": "a"}, *user("more")], reply.usage.prompt_tokens
+        messages, seen = [*messages, {"role": "assistant", "content": "!"}, *user("more")], reply.usage.prompt_tokens
 
 
 @pytest.mark.parametrize("seed", range(3))

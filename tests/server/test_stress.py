@@ -65,7 +65,7 @@ def test_what_is_far_too_long_is_refused(small, real):
 
 
 def test_many_choices_of_a_large_schema_take_little_memory(small):
-    assert "the limit is 1048576" in refusal(small, **response_format({"description": "x" * 2**20}))
+    assert "the limit is 1048576" in refusal(small, **response_format({"const": "x" * 2**20}))
     large, before = response_format({"enum": [1, 2], "description": "x" * 10**6}), small.metric(RESIDENT)
     stream = small.chat("hi", n=128, stream=True, **large)
     peak = max(small.metric(RESIDENT) for chunk in stream if chunk.choices[0].index % 16 == 0)

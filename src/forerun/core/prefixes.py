@@ -37,22 +37,26 @@ class Prefix:
     pages: list[int]
     snapshot: Any  # of the drafter's state
     earliest: int = 0  # the fewest of its tokens that can be reused
+    prompt: NDArray[np.int32] | None = None  # that it was made for, if that is not just its tokens
 
 
 class PrefixCache:
     """Holds `capacity` tokens, or the latest prefix if that is longer. One tenant never sees another's.
 
     Of a model that `forgets`, it holds the latest two: an answer, and its prompt.
+
+    A caller sees how much was reused, and so could guess another's prompt token by token. With `whole_pages`, a match
+    therefore counts only in pages, unless the caller has all of the earlier prompt.
     """
 
-    def __init__(self, capacity: float, forgets: bool = False) -> None:
-        self.capacity, self._forgets = capacity, forgets
+    def __init__(self, capacity: float, forgets: bool = False, whole_pages: bool = False) -> None:
+        self.capacity, self._forgets, self._whole_pages = capacity, forgets, whole_pages
         self._prefixes: list[Prefix] = []  # the least recently used first
 
     def parting(self, tenant: Hashable, prompt: Sequence[int]) -> int:
         """How much `find` would reuse if every prefix could be cut."""
         tokens = np.array(prompt, np.int32)
-        return max((shared_length(old.tokens, tokens) - 1 for old in self._prefixes if old.tenant == tenant), default=0)
+        return max((self._match(old, tokens) for old in self._prefixes if old.tenant == tenant), default=0)
 
     def find(self, tenant: Hashable, prompt: Sequence[int], others: Sequence[Prefix]) -> tuple[Prefix | None, int]:
         """The best of the kept prefixes and `others`, and how much of it to reuse.
@@ -62,7 +66,7 @@ class PrefixCache:
         """
         tokens = np.array(prompt, np.int32)
         own = [prefix for prefix in (*others, *reversed(self._prefixes)) if prefix.tenant == tenant]
-        matches = [(prefix, shared_length(prefix.tokens, tokens) - 1) for prefix in own]
+        matches = [(prefix, self._match(prefix, tokens)) for prefix in own]
         matches = [(prefix, length) for prefix, length in matches if length >= prefix.earliest]
         best, length = max(matches, key=lambda match: match[1], default=(None, 0))
         if length < LEAST_TOKENS:
@@ -71,6 +75,16 @@ class PrefixCache:
             self._prefixes.remove(best)
             self._prefixes.append(best)
         return best, length
+
+    def _match(self, prefix: Prefix, tokens: NDArray[np.int32]) -> int:
+        length, prompt = shared_length(prefix.tokens, tokens) - 1, prefix.prompt
+        prompt = prefix.tokens if prompt is None else prompt
+        if self._whole_pages and shared_length(prompt, tokens) < len(prompt):
+            return max(length, 0) // PAGE_TOKENS * PAGE_TOKENS
+        return length
+
+    def pages_of(self, tenant: Hashable) -> set[int]:
+        return {page for prefix in list(self._prefixes) if prefix.tenant == tenant for page in prefix.pages}
 
     def keep(self, new: Prefix) -> None:
         if len(new.tokens) > LEAST_TOKENS:

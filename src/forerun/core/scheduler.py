@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,14 @@ class Limits:
     cache_tokens: float = math.inf  # of running requests and kept prefixes together
     prefix_tokens: float = 0  # of kept prefixes alone
     paces_prompts: bool = False  # whether a prompt must leave other callers' answers a share of their speed
+    whole_pages: bool = False  # as in PrefixCache
+
+
+class Usage(NamedTuple):
+    waiting: int
+    running: int
+    running_tokens: int
+    kept_tokens: int
 
 
 @dataclass(eq=False, slots=True)
@@ -53,13 +61,16 @@ class Scheduler:
         self.running_tokens = self.kept_tokens = 0  # in whole pages, each counted once
         self._backend, self._drafter = backend, drafter
         self._queues: dict[Hashable, deque[Request]] = {}  # by tenant, the longest unserved first
-        self._prefixes = PrefixCache(limits.prefix_tokens, backend.forgets)
+        self._prefixes = PrefixCache(limits.prefix_tokens, backend.forgets, limits.whole_pages)
         self._page_numbers = count()
         self._changed = False  # whether anything has happened that could admit or preempt a request
 
-    @property
-    def waiting(self) -> int:
-        return sum(map(len, list(self._queues.values())))
+    def usage_of(self, tenant: Hashable) -> Usage:
+        """From any thread."""
+        slots = [slot for slot in list(self.slots) if slot.request.tenant == tenant]
+        running = {page for slot in slots for page in (*slot.pages, *slot.other_pages)}
+        kept = self._prefixes.pages_of(tenant) - running
+        return Usage(len(self._queues.get(tenant, ())), len(slots), len(running) * PAGE_TOKENS, len(kept) * PAGE_TOKENS)
 
     @property
     def busy(self) -> bool:
@@ -143,7 +154,8 @@ class Scheduler:
         prefix, length = self._as_prefix(slot), slot.prefilled
         shared = self._shared_pages(prefix, length)
         own = islice(self._page_numbers, len(prefix.pages) - len(shared))
-        self._prefixes.keep(replace(prefix, cache=self._backend.fork(slot.cache, length), pages=[*shared, *own]))
+        cache = self._backend.fork(slot.cache, length)
+        self._prefixes.keep(replace(prefix, cache=cache, pages=[*shared, *own], prompt=None))
         self._changed = True
         for other in self.slots:  # those that lag behind may resume from it
             other.started &= other.request.tenant != slot.request.tenant or other.prefilled >= length
@@ -207,18 +219,20 @@ class Scheduler:
     def _as_prefix(self, slot: Slot) -> Prefix:
         request = slot.request
         length = max(len(request.tokens) - 1, slot.prefilled) if slot.decoding else slot.prefilled
-        tokens = np.array(request.tokens[: length + bool(self._backend.state_bytes)], np.int32)
+        text = np.array(request.tokens, np.int32)
+        tokens, prompt = text[: length + bool(self._backend.state_bytes)], text[: request.prompt_length]
         self._grow(slot)
         snapshot = self._drafter and self._drafter.snapshot(request)
         pages = slot.pages[: pages_for(length)] + slot.other_pages[: other_pages(self._backend, length)]
-        return Prefix(
-            request.tenant, tokens, slot.cache, pages, snapshot, self._backend.earliest_fork(slot.cache, length)
-        )
+        earliest = self._backend.earliest_fork(slot.cache, length)
+        return Prefix(request.tenant, tokens, slot.cache, pages, snapshot, earliest, prompt)
 
     def _find(self, request: Request, tokens: list[int]) -> tuple[Prefix | None, int]:
         """The cache, kept or in use, that shares the most with the request."""
-        if not self._prefixes.capacity or request.owes_scores:
+        if not self._prefixes.capacity:
             return None, 0
+        if request.owes_scores:
+            tokens = tokens[: len(request.prompt_logprobs) + 1]
         others = [slot for slot in self.slots if slot.prefilled and slot.request.tenant == request.tenant]
         running = [self._as_prefix(slot) for slot in others if slot.request is not request]
         return self._prefixes.find(request.tenant, tokens, running)

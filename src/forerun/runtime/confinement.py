@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
@@ -21,18 +22,31 @@ from forerun.chat.values import answer_rule
 from forerun.errors import InputError
 
 CPU_SECONDS, STACK_BYTES, _MEMORY_BYTES = 5, 4 << 20, 2 << 30
-TOO_COMPLEX = (
-    f"is too complex: it passed the limit of {CPU_SECONDS} seconds, {_MEMORY_BYTES >> 30} GiB of memory "
-    f"or {STACK_BYTES >> 20} MiB of stack"
-)
 _SAFE_CHARACTERS = 16_384  # a shorter schema cannot nest deeply enough
 _LOOK_SECONDS = 0.02
+_NICENESS = 5  # a quarter of a busy core
 _OVER_LIMIT = 3  # an exit status
 
 # They often go to a server's whole group of processes, while it drains. The last is Ctrl-Break on Windows.
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
 
 _Result = TypeVar("_Result")
+
+
+def too_complex(cpu_seconds: int = CPU_SECONDS) -> str:
+    limits = f"{cpu_seconds} seconds, {_MEMORY_BYTES >> 30} GiB of memory or {STACK_BYTES >> 20} MiB of stack"
+    return f"is too complex: it passed the limit of {limits}"
+
+
+def give_way() -> None:
+    """To the engine's threads, all of which wait for one that loses its core. On Linux this is for one thread alone."""
+    if sys.platform == "win32":
+        psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+    else:
+        os.nice(_NICENESS)
+
+
+_give_way_once = cache(give_way)
 
 
 @cache
@@ -46,23 +60,21 @@ def _confine() -> int:
     if sys.platform == "win32":
         import msvcrt
 
-        process.nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
         msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)
     else:
         import resource
 
-        os.nice(5)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError, ValueError):  # macOS may refuse
             resource.setrlimit(resource.RLIMIT_AS, (process.memory_info().vms + _MEMORY_BYTES,) * 2)
     return int(process.memory_info().rss + _MEMORY_BYTES)
 
 
-def within_limits(work: Callable[[], _Result]) -> _Result:
+def within_limits(work: Callable[[], _Result], cpu_seconds: int = CPU_SECONDS) -> _Result:
     """For a process that can die alone. Where the system does not hold it to a limit, this thread does."""
-    most_bytes, deadline = _confine(), time.process_time() + CPU_SECONDS
+    most_bytes, deadline = _confine(), time.process_time() + cpu_seconds
     if sys.platform != "win32":
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process
     with ThreadPoolExecutor(1) as thread:
         working = thread.submit(work)
         while not wait([working], _LOOK_SECONDS).done:
@@ -71,12 +83,18 @@ def within_limits(work: Callable[[], _Result]) -> _Result:
         return working.result()
 
 
+def work_aside(pickled_work: bytes, cpu_seconds: int) -> Any:
+    """For a server's worker. Unpickling imports much, so it comes after giving way."""
+    _give_way_once()
+    return within_limits(pickle.loads(pickled_work), cpu_seconds)
+
+
 def check_survivable(request: GenerationRequest) -> None:
     """Tries each long schema, or a long grammar, in another process first."""
     tools = request.tools.offered if request.tools else ()
     for source in filter(None, [request.schema, request.grammar, *(tool.parameters for tool in tools)]):
         if len(text := json.dumps(source)) > _SAFE_CHARACTERS and not _survives(text):
-            raise InputError(f"the schema {TOO_COMPLEX}")
+            raise InputError(f"the schema {too_complex()}")
 
 
 @lru_cache(16)

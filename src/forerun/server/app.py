@@ -1,6 +1,7 @@
 """The routes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -15,22 +16,24 @@ from forerun.server.errors import ApiError, foreign_page
 from forerun.server.origins import Cors
 from forerun.server.page import page_file
 from forerun.server.protocols import anthropic_request, chat_request, listings, llama, ollama_request, responses_request
-from forerun.server.stored import ResponseStore, call_id_of, not_stored
-from forerun.server.transport import UNUSED_HEADER, AnswerResponse, error_response, json_response
+from forerun.server.stored import ResponseStore, not_stored
+from forerun.server.transport import UNUSED_HEADER, AnswerResponse, HeldBodies, error_response, json_response
 
 # Each route that begins with /v1 answers without it too.
 _ANSWERS: dict[str, Callable[[Call], Parsed]] = {
     "/v1/chat/completions": chat_request.parse_chat,
-    "/v1/chat/completions/input_tokens": chat_request.parse_count,
     "/v1/completions": chat_request.parse_completion,
     "/v1/responses": responses_request.parse_response,
-    "/v1/responses/input_tokens": responses_request.parse_input_tokens,
     "/v1/messages": anthropic_request.parse_messages,
-    "/v1/messages/count_tokens": anthropic_request.parse_count_tokens,
     "/api/chat": ollama_request.parse_chat,
     "/api/generate": ollama_request.parse_generate,
     "/completion": llama.parse_completion,
     "/infill": llama.parse_infill,
+}
+_INSPECTIONS: dict[str, Callable[[Call], Parsed]] = {
+    "/v1/chat/completions/input_tokens": chat_request.parse_count,
+    "/v1/responses/input_tokens": responses_request.parse_input_tokens,
+    "/v1/messages/count_tokens": anthropic_request.parse_count_tokens,
     "/tokenize": llama.parse_tokenize,
     "/detokenize": llama.parse_detokenize,
     "/apply-template": llama.parse_apply_template,
@@ -62,6 +65,7 @@ class _Collected:
 
 def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern[str]) -> FastAPI:
     app, store = FastAPI(openapi_url=None), ResponseStore(len(tenants))
+    bodies = defaultdict[str | None, HeldBodies](HeldBodies)
     app.add_middleware(Cors, origins, UNUSED_HEADER)
 
     def route(methods: str, path: str, endpoint: Callable[..., object]) -> None:
@@ -71,12 +75,13 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
     def tenant_of(request: Request) -> str | None:
         return authenticate(request.headers, tenants, origins)
 
-    async def answer(parse: Callable[[Call], Parsed], request: Request) -> Response:
+    async def answer(parse: Callable[[Call], Parsed], inspects: bool, request: Request) -> Response:
         tenant, reads_store = tenant_of(request), "/responses" in request.url.path
-        return AnswerResponse(
-            lambda body: service.answer(Call(parse, body, tenant, store.named_in(tenant, body) if reads_store else {})),
-            partial(store.keep, tenant),
-        )
+
+        def call_of(body: bytes) -> Call:
+            return Call(parse, body, tenant, inspects, store.named_in(tenant, body) if reads_store else {})
+
+        return AnswerResponse(lambda body: service.answer(call_of(body)), partial(store.keep, tenant), bodies[tenant])
 
     async def describe(listing: Callable[[About], Json], request: Request) -> Response:
         tenant_of(request)
@@ -84,7 +89,7 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
 
     async def stored_response(request: Request) -> Response:
         tenant, name = tenant_of(request), request.path_params["name"]
-        if not (found := store.find(tenant, call_id_of(name))):
+        if not (found := name.startswith("resp_") and store.find(tenant, name.removeprefix("resp_"))):
             raise not_stored("the path", 404)
         if request.method != "DELETE":
             return Response(found.response, media_type="application/json")
@@ -107,11 +112,13 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
         return page_file(request.path_params["name"])
 
     async def metrics(request: Request) -> Response:
-        tenant_of(request)
-        return Response(generate_latest(_Collected(await service.metrics())), media_type=CONTENT_TYPE_LATEST)
+        found = await service.metrics(tenant_of(request))
+        # The process's time and memory would tell one key of another's work.
+        shown = [metric for metric in found if len(tenants) <= 1 or not metric.name.startswith("process_")]
+        return Response(generate_latest(_Collected(shown)), media_type=CONTENT_TYPE_LATEST)
 
-    for path, parse in _ANSWERS.items():
-        route("POST", path, partial(answer, parse))
+    for path, parse in (_ANSWERS | _INSPECTIONS).items():
+        route("POST", path, partial(answer, parse, path in _INSPECTIONS))
     for name, listing in _LISTINGS.items():
         method, path = name.split()
         route(method, path, partial(describe, listing))

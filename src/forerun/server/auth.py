@@ -9,6 +9,9 @@ from forerun.errors import InputError
 from forerun.server.errors import ApiError, foreign_page
 
 KEYS_VARIABLE = "FORERUN_API_KEYS"
+_ADDRESS = r"\d+(\.\d+){3}|\[[\da-f:.]+\]"
+# Nobody can register these: a name without a dot, or one in a domain that is kept for private networks.
+_PRIVATE_NAME = r"[\w-]+|[\w.-]+\.(localhost|local|internal|home\.arpa)"
 
 
 def tenant_of(key: str) -> str:
@@ -27,7 +30,15 @@ def tenants_of(keys: Iterable[str]) -> frozenset[str]:
 def _is_own(origin: str, headers: Mapping[str, str]) -> bool:
     """Whether it is the server's page, opened at an IP address. A name could be a stranger's that was pointed here."""
     host = headers.get("host", "")
-    return origin.partition("://")[2] == host and bool(re.fullmatch(r"(\d+(\.\d+){3}|\[[\da-f:]+\])(:\d+)?", host))
+    return origin.partition("://")[2] == host and bool(re.fullmatch(rf"({_ADDRESS})(:\d+)?", host))
+
+
+def _may_be_called(host: str, origins: re.Pattern[str]) -> bool:
+    """A site that points its name at this machine can read it as its own, and a browser then sends no Origin."""
+    name = re.sub(r":\d+\Z", "", host)
+    if re.fullmatch(f"{_ADDRESS}|{_PRIVATE_NAME}|", name, re.ASCII):
+        return True
+    return any(origins.fullmatch(f"{scheme}://{one}") for scheme in ("http", "https") for one in (host, name))
 
 
 def authenticate(headers: Mapping[str, str], tenants: Collection[str], origins: re.Pattern[str]) -> str | None:
@@ -36,6 +47,8 @@ def authenticate(headers: Mapping[str, str], tenants: Collection[str], origins: 
         # Any web page can make a browser post to loopback.
         if (origin := headers.get("origin")) and not (origins.fullmatch(origin) or _is_own(origin, headers)):
             raise foreign_page()
+        if not _may_be_called(headers.get("host", "").lower(), origins):
+            raise ApiError(403, "without keys, this server answers no public host name; see --allow-origin")
         return None
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     for key in bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""):

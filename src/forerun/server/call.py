@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from forerun.chat.events import Finished, Progress, Token
 from forerun.chat.request import GenerationRequest
+from forerun.config import GenerationConfig
 from forerun.core.request import Stats
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Call:
     parse: "Callable[[Call], Parsed]"  # its protocol's; a module's function, as it may run in another process
     body: bytes
     tenant: str | None
+    inspects: bool = False  # its route never needs a pass of the model
     stored: Mapping[str, Stored] = field(default_factory=dict)  # what the body may name, by its call's id
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
@@ -62,6 +64,7 @@ class ReplyContext(NamedTuple):
     call_id: str
     created: int
     model: str
+    config: GenerationConfig
     prompts: Sequence[Sequence[int]]  # one for each choice
     stats: Sequence[Stats]  # likewise, and as they stand
     prompt_text: Callable[[int], str]  # of a choice
@@ -82,7 +85,8 @@ class Reply(Protocol):
 
     def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]: ...
 
-    def whole(self, events: Sequence[Token | Finished]) -> Json | list[Json]: ...
+    def whole(self, events: Sequence[Token | Finished]) -> Json | list[Json]:
+        """A function may stand for a large part, which is then made only while it is encoded."""
 
 
 class Generate(NamedTuple):
@@ -123,7 +127,8 @@ class Answering(Protocol):
     async def describe(self) -> About:
         """Raises an ApiError if nothing can answer."""
 
-    async def metrics(self) -> "list[Metric]": ...
+    async def metrics(self, tenant: str | None) -> "list[Metric]":
+        """The tenant's own, and those of the process."""
 
     def answer(self, call: Call) -> AsyncGenerator[Part, None]:
         """Raises an ApiError, first if it can. Closing it stops the work."""

@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 
 from forerun.server.call import About, Call, Chunk, Part
 from forerun.server.errors import ApiError, queue_is_full
-from forerun.server.isolation import SMALL_BODY_BYTES, Workers
+from forerun.server.isolation import SMALL_BODY_BYTES, Workers, reading_seconds
 from forerun.server.prepare import conversation_of
 
 _ATTEMPTS = 4
@@ -35,9 +35,9 @@ class Gateway:
     async def describe(self) -> About:
         return About(*(await self._ask_all("describe"))[0])
 
-    async def metrics(self) -> list[Metric]:
+    async def metrics(self, tenant: str | None) -> list[Metric]:
         merged: dict[str, Metric] = {}
-        for replica, metrics in await self._ask_all("metrics"):
+        for replica, metrics in await self._ask_all("metrics", tenant):
             for metric in metrics:
                 family = merged.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
                 family.samples += [one._replace(labels=one.labels | {"replica": replica}) for one in metric.samples]
@@ -87,12 +87,12 @@ class Gateway:
         if call.size <= SMALL_BODY_BYTES:
             return conversation_of(call)
         async with self._workers.reserved(call.tenant):
-            return await self._workers.run(partial(conversation_of, call))
+            return await self._workers.run(partial(conversation_of, call), reading_seconds(call.size))
 
-    async def _ask_all(self, method: str) -> list[Any]:
+    async def _ask_all(self, method: str, *arguments: object) -> list[Any]:
         try:
             async with asyncio.timeout(_CONTROL_SECONDS):
-                results = await self._replicas.broadcast(method).results_async(return_exceptions=True)
+                results = await self._replicas.broadcast(method, *arguments).results_async(return_exceptions=True)
         except (TimeoutError, RayError, RayServeException):
             results = []
         if answers := [result for result in results if not isinstance(result, BaseException)]:

@@ -2,7 +2,7 @@
 
 import logging
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from forerun.chat.events import Aborted, Finished
 from forerun.core.scheduler import Scheduler
@@ -13,9 +13,10 @@ _STEPS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 6, 10)
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    """Of one tenant's requests."""
+
+    def __init__(self, scheduler: Scheduler, tenant: str | None) -> None:
         self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
         self._answers = Counter("forerun_answers", "Answers by how they ended", ["outcome"], registry=registry)
         self._tokens = Counter(
             "forerun_tokens", "Tokens of ended answers and their prompts", ["kind"], registry=registry
@@ -26,11 +27,11 @@ class Metrics:
         self._speed = Histogram("forerun_tokens_per_second", "Of each answer", buckets=_SPEEDS, registry=registry)
         self._step = Histogram("forerun_tokens_per_step", "Of each answer", buckets=_STEPS, registry=registry)
         queue = Gauge("forerun_queue", "Answers under way", ["state"], registry=registry)
-        queue.labels("waiting").set_function(lambda: scheduler.waiting)
-        queue.labels("running").set_function(lambda: len(scheduler.slots))
+        queue.labels("waiting").set_function(lambda: scheduler.usage_of(tenant).waiting)
+        queue.labels("running").set_function(lambda: scheduler.usage_of(tenant).running)
         cache = Gauge("forerun_cache_tokens", "Tokens in the cache, and its limit", ["state"], registry=registry)
-        cache.labels("running").set_function(lambda: scheduler.running_tokens)
-        cache.labels("kept").set_function(lambda: scheduler.kept_tokens)
+        cache.labels("running").set_function(lambda: scheduler.usage_of(tenant).running_tokens)
+        cache.labels("kept").set_function(lambda: scheduler.usage_of(tenant).kept_tokens)
         cache.labels("limit").set(scheduler.limits.cache_tokens)
 
     def record(self, end: Finished | Aborted) -> None:

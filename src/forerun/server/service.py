@@ -1,6 +1,7 @@
 """One model on one runner, answering calls."""
 
 import asyncio
+import io
 import json
 import logging
 import math
@@ -8,16 +9,17 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 
-from prometheus_client import Metric
+from prometheus_client import Metric, ProcessCollector
 
 from forerun import _native
 from forerun.chat.events import Aborted, Event, Finished, Progress, Token
-from forerun.chat.render import ChatText
+from forerun.chat.request import ChatRequest
 from forerun.config import ServerConfig
 from forerun.errors import ContextError, ForerunError, InputError, ModelLostError
 from forerun.runtime.build import Builder, default_cache_gb
@@ -26,11 +28,15 @@ from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
 from forerun.server.call import About, Call, Generate, Inspect, Part, ReplyContext, Unused
 from forerun.server.errors import ApiError, failure, queue_is_full, refusal
-from forerun.server.isolation import SMALL_BODY_BYTES, Workers, to_the_end
+from forerun.server.inspection import Inspected, Inspector, inspect_again
+from forerun.server.isolation import SMALL_BODY_BYTES, Threads, Workers, reading_seconds
 from forerun.server.metrics import Metrics
-from forerun.server.prepare import Prepared, prepare, prepare_small
+from forerun.server.prepare import Context, Prepared, prepare, prepare_small, reply_context
 
 _SWITCH_SECONDS = 0.0005  # a step takes the interpreter's lock a dozen times, and by default may wait 5 ms for each
+_INSPECTION_SECONDS = 60  # of CPU; tokenizing the longest text takes some five
+_MAX_PROMPT_SCORES = 2**20  # in one reply, where each takes about 30 bytes
+_PIECES_AT_ONCE = 4096  # of JSON
 
 
 class Service:
@@ -42,17 +48,21 @@ class Service:
         _native.return_large_blocks()
         self._config = config = replace(config, cache_gb=config.cache_gb or default_cache_gb())
         builder = Builder(config)
-        self._model = model = Model(config, config.sampling, config.think)
+        defaults = {"temperature": 1.0} | ({} if config.think else {"think": False})
+        self._model = model = Model(config, config.sampling, defaults)
         with suppress(InputError):  # a request that needs it gets the error
             _ = model.vocabulary  # building it later would stall every stream
         _ = model.tokenizer.aliased  # likewise
-        self._runner = runner = builder.build(model.backend, model.table_name, threaded=True, prefix_gb=math.inf)
+        self._runner = runner = builder.build(
+            model.backend, model.table_name, threaded=True, prefix_gb=math.inf, whole_pages=True
+        )
         scheduler = runner.engine.scheduler
         logging.getLogger("forerun").info(
             "a cache of %d tokens; at most %d for one request", scheduler.limits.cache_tokens, runner.max_context
         )
         self._maker = JobMaker(model, runner.max_context, bounds_predictions=True)
-        self._metrics, self._workers = Metrics(scheduler), Workers()
+        self._metrics_of, self._process = cache(partial(Metrics, scheduler)), ProcessCollector(registry=None)
+        self._threads, self._workers, self._inspecting = Threads(), Workers(), Workers(1)
         self._load = Counter[str | None]()  # each tenant's answers, from their arrival to their end
         self._model_lost = False
         architecture, file_format, size = model.checkpoint.summary
@@ -68,32 +78,31 @@ class Service:
             thinks=bool(model.renderer.thought),
             infills=bool(model.renderer.infill),
         )
+        size = model.backend.vocab_size
+        self._inspector = Inspector(self._about.name, model.renderer, model.tokenizer, size, model.end_ids)
+        self._context = Context(runner.max_context, _exchange_tokens(model))
 
     async def describe(self) -> About:
         self._check_alive()
         return self._about
 
-    async def metrics(self) -> list[Metric]:
-        return list(self._metrics.registry.collect())
+    async def metrics(self, tenant: str | None) -> list[Metric]:
+        return [*self._process.collect(), *self._metrics_of(tenant).registry.collect()]
 
     async def answer(self, call: Call) -> AsyncGenerator[Part, None]:
         arrived = time.monotonic()
         self._check_alive()
-        self._reserve(call.tenant, 1)
-        try:
+        if call.inspects and call.size > SMALL_BODY_BYTES:
+            with self._admitted(call.tenant):
+                unused, body = await self._inspect(call)
+            yield Unused(unused)
+            yield body
+            return
+        with self._admitted(call.tenant):
             prepared, jobs, context = await self._prepare(call)
-        except ContextError as error:
-            name, tokens, room = error.args
-            cause = "the model's context" if room == self._model.backend.max_context else "the server's --cache-gb"
-            message = f"the {name} has {tokens} tokens, and {cause} holds {room} with the answer"
-            raise ApiError(400, message, code="context_length_exceeded") from None
-        except ForerunError as error:  # a template that fails has most likely met messages that it was not written for
-            raise refusal(error) from None
-        finally:
-            self._load -= Counter([call.tenant])
         yield Unused(prepared.unused)
         if isinstance(plan := prepared.plan, Inspect):
-            yield await _encoded(partial(plan.reply, context))
+            yield await self._encoded(call, partial(plan.reply, context))
             return
         self._reserve(call.tenant, len(jobs))
         batches, unfinished = self._submit(jobs, call.tenant, plan, arrived), len(jobs)
@@ -108,9 +117,14 @@ class Service:
                 unfinished -= sum(isinstance(event, Finished) for event in events)
                 if not plan.streams:
                     gathered += events
-                elif unfinished:
+                    continue
+                # Chunks are made on the loop, where one with a prompt's scores takes a while.
+                while prepared.request.scores_prompt and len(events) > 1:
+                    yield reply.chunks([events.pop(0)])
+                    await asyncio.sleep(0)
+                if unfinished:
                     yield reply.chunks(events)
-            last = reply.chunks(events) if plan.streams else await _encoded(partial(reply.whole, gathered))
+            last = reply.chunks(events) if plan.streams else await self._encoded(call, partial(reply.whole, gathered))
             if reply.stored:
                 yield reply.stored
             yield last
@@ -133,19 +147,48 @@ class Service:
             raise queue_is_full(self._config.max_queue)
         load[tenant] += answers
 
+    @contextmanager
+    def _admitted(self, tenant: str | None) -> Iterator[None]:
+        """Around the reading of a request, which meanwhile counts as one answer."""
+        self._reserve(tenant, 1)
+        try:
+            yield
+        except ContextError as error:
+            name, tokens, room = error.args
+            cause = "the model's context" if room == self._model.backend.max_context else "the server's --cache-gb"
+            message = f"the {name} has {tokens} tokens, and {cause} holds {room} with the answer"
+            raise ApiError(400, message, code="context_length_exceeded") from None
+        except ForerunError as error:  # a template that fails has most likely met messages that it was not written for
+            raise refusal(error) from None
+        finally:
+            self._load -= Counter([tenant])
+
+    def _check_unused(self, unused: Sequence[str]) -> None:
+        if self._config.strict and unused:
+            name = unused[0][:200]
+            raise ApiError(400, f"the field {name} is not supported", name, "unsupported_parameter")
+
+    async def _inspect(self, call: Call) -> Inspected:
+        workers, inspector = self._inspecting, self._inspector
+        async with workers.reserved(call.tenant):
+            known = await workers.run(partial(inspect_again, inspector.key, call), _INSPECTION_SECONDS)
+            unused, body = known or await workers.run(partial(inspector.inspect, call), _INSPECTION_SECONDS)
+        self._check_unused(unused)
+        return unused, body
+
     async def _prepare(self, call: Call) -> tuple[Prepared, list[Job], ReplyContext]:
-        renderer = self._model.renderer
-        if call.size <= SMALL_BODY_BYTES and (small := await asyncio.to_thread(prepare_small, call, renderer)):
-            return await asyncio.to_thread(self._jobs, call, small)
+        renderer, on_thread = self._model.renderer, partial(self._threads.run, call.tenant)
+        if call.size <= SMALL_BODY_BYTES and (small := await on_thread(partial(prepare_small, call, renderer))):
+            return await on_thread(partial(self._jobs, call, small))
         async with self._workers.reserved(call.tenant):
-            prepared = await self._workers.run(partial(prepare, call, renderer))
-            return await to_the_end(asyncio.to_thread(self._jobs, call, prepared))
+            prepared = await self._workers.run(
+                partial(prepare, call, renderer, self._context), reading_seconds(call.size)
+            )
+            return await self._workers.finish(partial(self._jobs, call, prepared))
 
     def _jobs(self, call: Call, prepared: Prepared) -> tuple[Prepared, list[Job], ReplyContext]:
         model, request = self._model, prepared.request
-        if self._config.strict and prepared.unused:
-            name = prepared.unused[0][:200]
-            raise ApiError(400, f"the field {name} is not supported", name, "unsupported_parameter")
+        self._check_unused(prepared.unused)
         if isinstance(prepared.plan, Inspect):
             jobs, prompts = [], list(map(model.tokenize, request.prompts))
         else:
@@ -154,25 +197,37 @@ class Service:
             prompts = [copies[job.choice // request.n] for job in jobs]
         if request.config.logprobs is not None:
             _ = model.vocabulary  # refuses a tokenizer whose tokens' bytes are unknown
+            scores = request.scores_prompt * sum(map(len, prompts)) * (request.config.logprobs + 1)
+            if scores > _MAX_PROMPT_SCORES:
+                counted = "the prompts' tokens, times n, times one more than logprobs"
+                raise ApiError(400, f"echo asks for {scores} scores ({counted}); the limit is {_MAX_PROMPT_SCORES}")
+        stats = [job.request.stats for job in jobs]
+        context = reply_context(
+            call, request, self._about.name, model.tokenizer, lambda: model.vocabulary, prompts, stats
+        )
+        return prepared, jobs, context
 
-        def prompt_text(choice: int) -> str:
-            prompt = request.prompts[choice // request.n]
-            if isinstance(prompt, ChatText):
-                return model.tokenizer.special.without_aliases(prompt.text)
-            return model.tokenizer.core.decode(prompt) if isinstance(prompt, list) else prompt
+    async def _encoded(self, call: Call, make: Callable[[], object]) -> bytes:
+        """Unlike `dumps`, this lets other threads run and can be abandoned, and a reply can be many megabytes."""
+        abandoned = threading.Event()
 
-        def bytes_of(token: int) -> bytes:
-            return model.vocabulary.bytes_of(token)
+        def encode() -> bytes:
+            body, pieces = io.BytesIO(), json.JSONEncoder(default=lambda part: part()).iterencode(make())
+            while not abandoned.is_set() and (some := list(islice(pieces, _PIECES_AT_ONCE))):
+                body.write("".join(some).encode())
+            return body.getvalue()
 
-        about, stats = (call.id, call.created, self._about.name), [job.request.stats for job in jobs]
-        return prepared, jobs, ReplyContext(*about, prompts, stats, prompt_text, bytes_of, model.tokenizer)
+        try:
+            return await self._threads.run(call.tenant, encode)
+        finally:
+            abandoned.set()
 
     def _submit(
         self, jobs: list[Job], tenant: str | None, plan: Generate, arrived: float
     ) -> asyncio.Queue[list[Event]]:
         """The runner never waits for a client: it only leaves the events in this queue."""
         batches, loop = asyncio.Queue[list[Event]](), asyncio.get_running_loop()
-        held: list[Event] = []
+        held, metrics = list[Event](), self._metrics_of(tenant)
         silent, due = {job.choice for job in jobs}, 0.0 if plan.streams else math.inf
 
         def deliver(events: list[Event]) -> None:
@@ -181,14 +236,14 @@ class Service:
             self._load -= Counter({tenant: len(ends)})
             for end in ends:
                 self._model_lost |= isinstance(end, Aborted) and isinstance(end.error, ModelLostError)
-                self._metrics.record(end)
+                metrics.record(end)
 
         def sink(events: list[Event]) -> None:
             nonlocal held, due
             if silent:
                 for choice in silent & {event.choice for event in events if isinstance(event, Token | Finished)}:
                     silent.remove(choice)
-                    self._metrics.first_token.observe(time.monotonic() - arrived)
+                    metrics.first_token.observe(time.monotonic() - arrived)
             held += events
             if time.monotonic() >= due or not all(isinstance(event, Token) for event in events):
                 with suppress(RuntimeError):  # the loop has closed
@@ -199,9 +254,12 @@ class Service:
         return batches
 
 
-async def _encoded(make: Callable[[], object]) -> bytes:
-    """Unlike `dumps`, this lets other threads run, and a reply can be many megabytes."""
-    return await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(make())).encode())
+def _exchange_tokens(model: Model) -> int:
+    """Less one, since a template may leave nothing of an answer that is all thought."""
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 3]
+    with suppress(ForerunError):
+        return max(len(model.encode(ChatRequest(turns[:5]))) - len(model.encode(ChatRequest(turns[:3]))) - 1, 2)
+    return 2
 
 
 def _sound(events: Sequence[Event]) -> list[Token | Finished]:

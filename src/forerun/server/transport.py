@@ -3,8 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,6 +16,7 @@ from forerun.server.errors import ApiError, failure
 from forerun.server.protocols.wire import Wire, wire_of
 
 MAX_BODY_BYTES = 8 * 2**20
+_HELD_BYTES = 16 * MAX_BODY_BYTES  # of one key's requests that are under way
 UNUSED_HEADER = "X-Forerun-Unused"
 _BODY_SECONDS = 60
 _MOST_NAMES, _NAME_CHARACTERS = 32, 80  # in that header
@@ -47,7 +48,31 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(shown + [f"and {len(names) - _MOST_NAMES} more"] * (len(names) > _MOST_NAMES))
 
 
-async def _read(request: Request) -> bytes:
+class HeldBodies:
+    """Counts the bytes of one key's requests, from their arrival to the end of their replies."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    @contextmanager
+    def counting(self) -> Iterator[Callable[[int], None]]:
+        """Yields a function that adds some bytes of one request."""
+        own = 0
+
+        def add(count: int) -> None:
+            nonlocal own
+            if self._bytes + count > _HELD_BYTES:
+                message = f"the requests under way are at their limit of {_HELD_BYTES} bytes; try again later"
+                raise ApiError(429, message, code="queue_full")
+            own, self._bytes = own + count, self._bytes + count
+
+        try:
+            yield add
+        finally:
+            self._bytes -= own
+
+
+async def _read(request: Request, count: Callable[[int], None]) -> bytes:
     too_large = ApiError(413, f"the request is larger than the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -55,6 +80,7 @@ async def _read(request: Request) -> bytes:
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for piece in request.stream():
+                count(len(piece))
                 data += piece
                 if len(data) > MAX_BODY_BYTES:
                     raise too_large
@@ -66,9 +92,11 @@ async def _read(request: Request) -> bytes:
 class AnswerResponse(Response):
     """The status waits for the first chunks. A disconnect stops the work, whether or not anything is being sent."""
 
-    def __init__(self, answer: Callable[[bytes], AsyncGenerator[Part, None]], keep: Callable[[Stored], None]) -> None:
+    def __init__(
+        self, answer: Callable[[bytes], AsyncGenerator[Part, None]], keep: Callable[[Stored], None], bodies: HeldBodies
+    ) -> None:
         super().__init__()
-        self._answer, self._keep = answer, keep
+        self._answer, self._keep, self._bodies = answer, keep, bodies
         self._streaming = self._ended = False
         self._chunks = 0
 
@@ -79,11 +107,12 @@ class AnswerResponse(Response):
             sending.cancel()
 
         try:
-            body = await _read(Request(scope, receive))
-            async with asyncio.TaskGroup() as tasks:
-                sending = tasks.create_task(self._send(body, scope, receive, send))
-                watching = tasks.create_task(cancel_on_disconnect())
-                sending.add_done_callback(lambda _: watching.cancel())
+            with self._bodies.counting() as count:
+                body = await _read(Request(scope, receive), count)
+                async with asyncio.TaskGroup() as tasks:
+                    sending = tasks.create_task(self._send(body, scope, receive, send))
+                    watching = tasks.create_task(cancel_on_disconnect())
+                    sending.add_done_callback(lambda _: watching.cancel())
         except ApiError as error:
             await self._fail(error, scope, receive, send)
         except asyncio.CancelledError:  # the time to drain is over

@@ -102,12 +102,12 @@ class _Body(Options):
 
     def prompt(self) -> chat.ChatRequest:
         deferred = references(self.tools)
-        system = _BILLING_LINE.sub("", joined(self.system))
+        system = chat.joined_parts(_BILLING_LINE.sub("", joined([part])) for part in self.system)
         messages = [{"role": "system", "content": system}] if system else []
         messages += (
             one
             for role, run in groupby(self.messages, lambda message: message.role)
-            for one in _messages(role, [block for message in run for block in message.content], deferred)
+            for one in _messages(role, [message.content for message in run], deferred)
         )
         choice, last = self.tool_choice, messages[-1]
         tools = tool_use(
@@ -120,18 +120,23 @@ class _Body(Options):
         return chat.ChatRequest(messages, tools, self.chat_template_kwargs, continues=continues)
 
 
-def _messages(role: str, blocks: list[_Block], deferred: dict[str, str]) -> Iterator[dict[str, Any]]:
-    """Each result of a tool is a message of its own."""
+def _messages(role: str, turns: list[list[_Block]], deferred: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """A role's turns in a row are one message, but each result of a tool is one of its own."""
+
+    def text_of(blocks: list[_Block]) -> str:
+        return chat.joined_parts(block.as_text(deferred) for block in blocks)
+
+    blocks = [block for turn in turns for block in turn]
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:
-        text = "Error: " * result.is_error + "".join(block.as_text(deferred) for block in result.content)
+        text = "Error: " * result.is_error + text_of(result.content)
         yield {"role": "tool", "content": text, "tool_call_id": result.tool_use_id}
     others = {
-        "reasoning_content": "".join(block.thinking for block in blocks),
+        "reasoning_content": chat.joined_parts(block.thinking for block in blocks),
         "tool_calls": [earlier_call(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"],
     }
     if len(results) < len(blocks) or not results:
-        text = "".join(block.as_text(deferred) for block in blocks)
+        text = "\n\n".join(filter(None, map(text_of, turns)))
         yield {"role": role, "content": text} | {name: value for name, value in others.items() if value}
 
 

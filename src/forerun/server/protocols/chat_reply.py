@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import ClassVar
 
@@ -85,10 +86,13 @@ class _OpenAIReply(Reply, ABC):
                 tokens[event.choice].append(event)
             else:
                 self._ends[event.choice] = event
-        choices: list[Json] = [{"index": at} | self._whole(tokens[at], self._ends[at]) for at in self._choices]
-        for said, own in zip(choices, tokens, strict=True) if self._options.token_sources else ():
-            said["token_sources"] = [token.source.name.lower() for token in own]
-        return self._envelope(self.whole_kind, choices) | self._counts()
+        choices = [partial(self._whole_choice, at, tokens[at]) for at in self._choices]
+        return self._envelope(self.whole_kind, []) | {"choices": choices} | self._counts()
+
+    def _whole_choice(self, choice: int, tokens: list[Token]) -> Json:
+        said = {"index": choice} | self._whole(tokens, self._ends[choice])
+        sources = [token.source.name.lower() for token in tokens]
+        return said | {"token_sources": sources} if self._options.token_sources else said
 
     @staticmethod
     def _with_source(chunk: Chunk, source: Source) -> Chunk:
@@ -205,7 +209,8 @@ class CompletionReply(_OpenAIReply):
 
     def __init__(self, options: ReplyOptions, context: ReplyContext, *, echo: bool) -> None:
         super().__init__(options, context)
-        prompts = [context.prompt_text(choice) if echo or options.logprobs else "" for choice in self._choices]
+        firsts = [context.prompt_text(at) if echo or options.logprobs else "" for at in self._choices[:: options.n]]
+        prompts = [firsts[choice // options.n] for choice in self._choices]
         self._echoed, self._offsets = [prompt * echo for prompt in prompts], list(map(len, prompts))
         self._scores_prompt = echo and options.logprobs  # a stream then has it all in its last chunk
 

@@ -66,12 +66,12 @@ class _Message(Fields):
             "name": self.name,
             "reasoning_content": self.reasoning_content
             or self.reasoning
-            or "".join(part.thinking for part in self.content),
+            or chat.joined_parts(part.thinking for part in self.content),
             "tool_calls": [earlier_call(call_id, call.name, call.arguments) for call_id, call in calls if call],
             "tool_call_id": self.tool_call_id,
         }
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        content = joined(self.content, deferred) + self.refusal
+        content = chat.joined_parts([joined(self.content, deferred), self.refusal])
         return {"role": role, "content": content} | {name: value for name, value in given.items() if value}
 
 
@@ -130,6 +130,11 @@ class _Prediction(Fields):
     type: Literal["content"]
     content: Parts
 
+    @property
+    def text(self) -> str:
+        """Its parts are pieces of one text."""
+        return "".join(part.text or "" for part in self.content)
+
 
 class _StreamOptions(Fields):
     include_usage: bool = False
@@ -160,7 +165,7 @@ class _Body(Options, Constraints):
     def parsed(
         self, call: Call, prompts: list[chat.Prompt], logprobs: int | None, reply: Any, **details: Any
     ) -> Parsed:
-        predictions = [joined(self.prediction.content)] * len(prompts) if self.prediction else []
+        predictions = [self.prediction.text] * len(prompts) if self.prediction else []
         details |= self.constraints(self.response_format.definition, self.response_format.strict)
         request = self.request(
             call, prompts, logprobs, n=self.n, predictions=predictions, reports_progress=self.return_progress, **details

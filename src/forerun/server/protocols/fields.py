@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from forerun.chat.request import joined_parts
 from forerun.server.errors import ApiError
 
 MAX_MESSAGES = 50_000
@@ -86,4 +87,4 @@ Parts = Annotated[Items[TextPart], BeforeValidator(listed)]
 
 
 def joined(parts: list[TextPart], references: Mapping[str, str] = {}) -> str:
-    return "".join(part.text or part.refusal or references.get(part.name, part.name) for part in parts)
+    return joined_parts(part.text or part.refusal or references.get(part.name, part.name) for part in parts)

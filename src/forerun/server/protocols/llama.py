@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from forerun.chat import request as chat
 from forerun.chat.events import Finished, Token
 from forerun.chat.request import MAX_CHOICES
-from forerun.config import MAX_LOGPROBS, GenerationConfig
+from forerun.config import MAX_LOGPROBS
 from forerun.errors import check_integer
 from forerun.server.call import Call, Chunk, Generate, Inspect, Json, Parsed, Reply, ReplyContext
 from forerun.server.protocols.chat_request import RawPrompts, parse_chat
@@ -17,7 +17,7 @@ from forerun.server.protocols.figures import logprob_entries, timings
 from forerun.server.protocols.options import Constraints, Options
 from forerun.text.core import decode_all
 
-_NO_PROMPT = chat.GenerationRequest(prompts=[], config=GenerationConfig())
+_NO_PROMPT = chat.GenerationRequest(prompts=[])
 
 
 class _Reply(Reply):
@@ -70,8 +70,6 @@ class _Body(Options, Constraints):
     return_tokens: bool = False
 
     def parsed(self, call: Call, prompts: Sequence[chat.Prompt]) -> Parsed:
-        if vars(self)["seed"] in (-1, 2**32 - 1):  # asks for a random one
-            vars(self)["seed"] = None
         request = self.request(call, prompts, self.n_probs or None, **self.constraints())
         return Parsed(request, Generate(self.stream, partial(_Reply, self.return_tokens)), self.unused())
 
@@ -105,8 +103,10 @@ class _TokenizeBody(Fields):
         tokens = context.tokenizer.encode(
             self.content, add_special_tokens=self.add_special, aliased=not self.parse_special
         )
-        pieces = [{"id": token, "piece": _piece(context.bytes_of(token))} for token in tokens if self.with_pieces]
-        return {"tokens": pieces or tokens, "count": len(tokens)}
+        if not self.with_pieces:
+            return {"tokens": tokens, "count": len(tokens)}
+        pieces = {token: {"id": token, "piece": _piece(context.bytes_of(token))} for token in set(tokens)}
+        return {"tokens": [pieces[token] for token in tokens], "count": len(tokens)}
 
 
 class _DetokenizeBody(Fields):

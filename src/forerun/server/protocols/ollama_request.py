@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from forerun.chat import request as chat
 from forerun.chat.tools import MAX_TOOLS, earlier_call
-from forerun.config import MAX_LOGPROBS
+from forerun.config import MAX_LOGPROBS, OLLAMA_SAMPLING
 from forerun.server.call import Call, Generate, Inspect, Json, Parsed
 from forerun.server.protocols.fields import MAX_MESSAGES, TEXT_ONLY, Fields, Items, Schema
 from forerun.server.protocols.ollama_reply import OllamaReply, loaded
@@ -54,19 +54,21 @@ class _Body(_WithoutImages):
     harmless = frozenset(["model"])
     stream: bool = True
     format: Literal["", "json"] | Schema = ""
-    options: Options = Options()
+    options: Options = Field(default_factory=Options)
     think: bool | str | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
     def parsed(self, call: Call, prompt: chat.Prompt | None, chats: bool) -> Parsed:
         """With no prompt, a client only asks for the model to be loaded."""
-        options, given = self.options, vars(self.options)
+        options = self.options
         options.think = options.think if self.think is None else self.think
-        given |= {"seed": None if given["seed"] == -1 else given["seed"], "max_tokens": options.max_tokens or None}
+        options.max_tokens = options.max_tokens or None
         schema = {"type": "object"} if self.format == "json" else self.format or None
         logprobs, prompts = self.top_logprobs if self.logprobs else None, [] if prompt is None else [prompt]
-        request = options.request(call, prompts, logprobs, schema=schema, strict_schema=False)
+        request = options.request(
+            call, prompts, logprobs, schema=schema, strict_schema=False, customary=OLLAMA_SAMPLING
+        )
         plan = Generate(self.stream, partial(OllamaReply, chats)) if prompts else Inspect(partial(loaded, chats))
         return Parsed(request, plan, self.unused())
 

@@ -10,26 +10,33 @@ from pydantic_core import from_json
 
 from forerun.chat import request as chat
 from forerun.chat.tools import TOOL_NAME, offer, tool_of
-from forerun.config import ADVISED, GenerationConfig
+from forerun.checkpoint.metadata import MAX_CONTEXT
+from forerun.config import RANDOM_SEED, GenerationConfig
 from forerun.errors import InputError
 from forerun.server.call import Call
 from forerun.server.errors import ApiError
 from forerun.server.protocols.fields import Fields, Items, Schema
 
+_UNSIGNED_RANDOM_SEED = 2**32 - 1  # llama-server's clients send either
 # The first that is given counts.
 _LIMITS = ("max_completion_tokens", "max_output_tokens", "n_predict", "num_predict", "max_tokens")
 _SYNONYMS = {
     "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": "repetition_window",
     "stop_sequences": "stop",
     "enable_thinking": "think",
     **dict.fromkeys(["thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget"], "thinking_budget"),
 }
 
-# The engine's options, under their own names and with their own checks. Options overrides those that differ here.
+# The engine's options, under their own names and with their own checks. Each is None unless it is given.
 if TYPE_CHECKING:
-    _EngineOptions = Fields
+
+    class _EngineOptions(Fields):
+        max_tokens: int | None = None
+        seed: int | None = None
+
 else:
-    _declared = {one.name: (one.type, one.default) for one in fields(GenerationConfig) if one.metadata}
+    _declared = {one.name: (one.type | None, None) for one in fields(GenerationConfig) if one.metadata}
     _EngineOptions = create_model("EngineOptions", __base__=Fields, **_declared)
 
 
@@ -55,8 +62,6 @@ class Thinking(Fields):
 
 
 class Options(_EngineOptions):
-    max_tokens: int | None = None
-    temperature: float = 1.0
     stop: Any = None
     stop_token_ids: Items[int] = []
     logit_bias: Annotated[dict[str, float], BeforeValidator(_as_mapping)] = {}
@@ -85,22 +90,25 @@ class Options(_EngineOptions):
     def request(
         self, call: Call, prompts: Sequence[chat.Prompt], logprobs: int | None = None, **details: Any
     ) -> chat.GenerationRequest:
-        given, limit = vars(self), self.max_tokens
+        given, limit = vars(self) | self._thinking(), self.max_tokens
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        config = GenerationConfig.among(
-            given | self._thinking(),
-            max_tokens=limit if limit and limit > 0 else None,
-            stop=[stop for stop in stops if stop != ""] if isinstance(stops, list) else stops,
-            seed=call.spare_seed if given["seed"] is None else given["seed"],
-            top_k=max(given["top_k"], 0),
-            top_p=given["top_p"] or 1e-9,  # OpenAI takes 0 for the likeliest token alone
-            logit_bias={int(at): min(max(bias, -100), 100) for at, bias in self.logit_bias.items() if _is_token(at)},
-            logprobs=logprobs,
+        given |= {
+            "max_tokens": limit if limit and limit > 0 else None,
+            "stop": [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops,
+            "seed": RANDOM_SEED if self.seed == _UNSIGNED_RANDOM_SEED else self.seed,
+            "top_k": given["top_k"] and max(given["top_k"], 0),
+            "top_p": 1e-9 if given["top_p"] == 0 else given["top_p"],  # OpenAI takes 0 for the likeliest token alone
+            "repetition_window": MAX_CONTEXT if given["repetition_window"] == -1 else given["repetition_window"],
+            "logit_bias": {int(at): min(max(bias, -100), 100) for at, bias in self.logit_bias.items() if _is_token(at)},
+            "logprobs": logprobs,
+        }
+        return chat.GenerationRequest(
+            prompts=prompts,
+            options=GenerationConfig.given_in(given),
+            spare_seed=call.spare_seed,
+            prompt_only=limit == 0,
+            **details,
         )
-        unset = set(ADVISED) - self.model_fields_set
-        if (config.think, config.reasoning_effort, config.thinking_budget) == (None, None, None):
-            unset.add("think")
-        return chat.GenerationRequest(prompts=prompts, config=config, unset=unset, prompt_only=limit == 0, **details)
 
     def _thinking(self) -> dict[str, Any]:
         given, level = vars(self), self.think if isinstance(self.think, str) else None

@@ -84,7 +84,8 @@ class ResponsesReply(BlockReply):
         context = self.context
         about = {"id": f"resp_{context.call_id}", "object": "response", "created_at": context.created}
         state: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "output": [], "usage": None}
-        return about | {"model": context.model} | state | self._settings
+        sampling = {"temperature": context.config.temperature, "top_p": context.config.top_p}
+        return about | {"model": context.model} | sampling | state | self._settings
 
     def _id(self, block: Block) -> str:
         return f"{_PREFIXES[block.kind]}_{self.context.call_id}_{block.index}"

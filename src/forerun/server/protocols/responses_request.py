@@ -139,7 +139,7 @@ class _Body(Options):
 
     def echoed(self) -> Json:
         """The request's settings, as a response repeats them."""
-        names = "instructions", "previous_response_id", "parallel_tool_calls", "temperature", "top_p", "store"
+        names = "instructions", "previous_response_id", "parallel_tool_calls", "store"
         given = self.model_dump(include={"tools", "tool_choice", "text"}, exclude_unset=True, by_alias=True)
         return {
             **{name: getattr(self, name) for name in (*names, "metadata", "truncation", "top_logprobs")},
@@ -164,7 +164,8 @@ def _messages(items: Sequence[_Item]) -> list[Json]:
             if item.type == "function_call":
                 turn.setdefault("tool_calls", []).append(earlier_call(item.call_id, item.name, item.arguments))
             elif item.type == "reasoning":
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + joined(item.content or item.summary)
+                earlier = turn.get("reasoning_content", "")
+                turn["reasoning_content"] = chat.joined_parts([earlier, joined(item.content or item.summary)])
             else:
                 turn["content"] = joined(item.content)
     return messages
