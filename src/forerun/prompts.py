@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from forerun import storage
 from forerun.chat.request import Message, as_prompt
 from forerun.core.request import check_prompt
 from forerun.errors import InputError
@@ -44,11 +45,9 @@ def decode_text(data: bytes, origin: object) -> str:
     return text
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of 1 GiB")
-        return decode_text(path.read_bytes(), path)
+        return decode_text(storage.read_at_most(path, most_bytes), path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import chain
 
 from forerun.chat.request import GenerationRequest, as_prompt
-from forerun.config import EngineConfig, GenerationConfig
+from forerun.config import EngineConfig
 from forerun.drafters.auto import AutoDrafter
 from forerun.progress import progress_bar
 from forerun.prompts import TaskPrompt, check_lengths, distinct
@@ -43,8 +43,8 @@ def warm(
     def job_for(prompt: TaskPrompt) -> Job:
         digest = _digest(prompt, raw, max_tokens)
         temperature = _TEMPERATURES[digest % len(_TEMPERATURES)]
-        options = GenerationConfig(max_tokens=max_tokens, temperature=temperature, seed=digest)
-        [job] = maker.jobs(GenerationRequest(prompts=[as_prompt(prompt.prompt(raw))], config=options), tenant)
+        options = {"max_tokens": max_tokens, "temperature": temperature, "seed": digest}
+        [job] = maker.jobs(GenerationRequest(prompts=[as_prompt(prompt.prompt(raw))], options=options), tenant)
         digests[job] = digest
         return job
 

@@ -22,12 +22,6 @@ def open_unchangeable(path: Path) -> int:
     return descriptor
 
 
-def is_silent_pipe(descriptor: int) -> bool:
-    """Whether a read would wait."""
-    handle, waiting = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor)), wintypes.DWORD()
-    return bool(_kernel.PeekNamedPipe(handle, None, 0, None, ctypes.byref(waiting), None)) and not waiting.value
-
-
 def is_console(descriptor: int) -> bool:
     """`isatty` is true of NUL too."""
     handle = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor))

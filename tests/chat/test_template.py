@@ -20,8 +20,8 @@ def test_users_text_is_never_a_template(tiny):
 
 
 def test_content_may_be_a_list_of_text_parts(tiny):
-    parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
-    assert rendered_by(tiny, [{"role": "user", "content": parts}]) == rendered_by(tiny, HI)
+    parts = [{"type": "text", "text": text} for text in ("h", "", "i ", "j")]
+    assert rendered_by(tiny, [{"role": "user", "content": parts}]) == "<s>user: h\ni j</s><s>assistant: "
 
 
 @pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.clear() }}", "{% if %}", "{{ 1 / 0 }}"])

@@ -8,7 +8,7 @@ from forerun.backends.native.weights import stored_weights
 
 def test_info_describes_the_machine_and_its_files(cli, tiny, monkeypatch):
     assert cli("info")[1].endswith(": nothing\n")
-    cli("run", "hi", "--model", tiny, "--max-tokens", 4)
+    cli("run", "hi", "--model", tiny, "--max-tokens", 4, "--learn")
     monkeypatch.setenv("FORERUN_ISA", "scalar")
     status, output, _ = cli("info")
     assert status == 0

@@ -122,12 +122,11 @@ def test_ollama_s_models_run_and_are_never_touched(files, home, monkeypatch):
         "system": b"Be Mario",
     }
     add_to_ollama(store, "registry.ollama.ai/library/llama3.2/3b", **layers)
-    before, expected = sorted(store.rglob("*")), answer(file, "hi")
+    before, expected = sorted(store.rglob("*")), answer(file, "hi", "--system", "Be Mario")
     monkeypatch.setenv("FORERUN_MODEL", "llama3.2:3b")
-    _, output, errors = forerun("run", "hi", "--max-tokens", 8)
+    _, output, errors = forerun("run", "hi", "--max-tokens", 8, "--sampling", "fixed")
     assert output == expected
-    assert "Be Mario" in errors
-    assert "advises temperature 0.6, repetition_penalty 1.5" in errors
+    assert re.search("advises temperature 0.6, top_k 40, .* repetition_penalty 1.5", errors)
     assert re.search(r"\nllama3.2:3b +\S+ MB +Ollama", forerun("list")[1])
     output = forerun("rm", "llama3.2:3b", file)[1]
     assert ("ollama rm llama3.2:3b" in output, f"{file} stays" in output) == (True, True)

@@ -143,10 +143,10 @@ def test_piped_text_and_a_prompt_both_reach_the_model(tiny, tmp_path):
             assert subprocess.check_output(command(*arguments), stdin=file).decode() == answer
 
 
-def test_run_does_not_wait_for_a_silent_pipe_unless_told_to(tiny):
+def test_no_stdin_does_not_wait_for_a_silent_pipe(tiny):
     arguments, pipes = command("run", tiny, "hi", "--max-tokens", 20), dict.fromkeys(["stdin", "stdout", "stderr"], -1)
-    with subprocess.Popen(arguments, **pipes) as run, subprocess.Popen([*arguments, "--stdin"], **pipes) as patient:
-        assert (run.wait(60), b"--stdin" in run.stderr.read()) == (0, True)
+    with subprocess.Popen([*arguments, "--no-stdin"], **pipes) as run, subprocess.Popen(arguments, **pipes) as patient:
+        assert (run.wait(60), run.stdout.read().decode()) == (0, expected(tiny, [user("hi")]) + "\n")
         assert patient.communicate(b"late")[0].decode() == expected(tiny, [user("late\n\nhi")]) + "\n"
 
 

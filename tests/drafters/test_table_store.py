@@ -46,7 +46,7 @@ def test_each_model_has_its_own_table_for_all_quants(tiny, tmp_path):
 
 
 def test_what_is_unsaved_is_saved_when_the_model_is_dropped(tiny):
-    llm = LLM(tiny, tree_nodes=4)
+    llm = LLM(tiny, tree_nodes=4, learn=True)
     stream = llm.stream("one", logit_bias={257: -100})
     assert len([next(stream) for _ in range(9)]) == 9
     assert not stored_tables()
@@ -56,7 +56,7 @@ def test_what_is_unsaved_is_saved_when_the_model_is_dropped(tiny):
 
 
 def test_two_users_of_one_table_lose_nothing(tiny):
-    with LLM(tiny, tree_nodes=4) as slow:
+    with LLM(tiny, tree_nodes=4, learn=True) as slow:
         ask(tiny)
         early = stored_keys()
         seen = TableFile.read(stored_tables()[0]).tokens_seen
@@ -68,7 +68,9 @@ def test_two_users_of_one_table_lose_nothing(tiny):
 def test_processes_at_once(tiny):
     runs = [
         subprocess.Popen(
-            command("run", "hi", "--model", tiny, "--max-tokens", 50), stdout=subprocess.PIPE, stderr=subprocess.PIPE
+            command("run", "hi", "--model", tiny, "--max-tokens", 50, "--learn"),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
         )
         for _ in range(3)
     ]
@@ -86,7 +88,7 @@ import os, forerun.drafters.table_file
 def die(self, file):
     file.write(b"half"); file.flush(); os.kill(os.getpid(), 9)
 forerun.drafters.table_file.TableFile.write = die
-forerun.LLM({str(tiny)!r}, tree_nodes=4).generate("two")
+forerun.LLM({str(tiny)!r}, tree_nodes=4, learn=True).generate("two")
 """
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, check=False).returncode == -signal.SIGKILL

@@ -49,10 +49,12 @@ def test_text_goes_in_and_out_as_utf_8(tiny, words, piped, asked):
     assert (status, output) == (0, expected(tiny, asked)), errors
 
 
-def test_a_pipe_that_stays_silent_holds_nothing_up(tiny):
+def test_a_pipe_that_stays_silent_is_named_and_waited_for(tiny):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command("run", "hi", "-m", tiny, "--max-tokens", 4), **pipes) as process:
-        assert b"nothing has come on standard input" in process.stderr.read()
+        assert any(b"--no-stdin" in line for line in process.stderr)
+        assert process.poll() is None
+        process.communicate(b"late")
         assert process.wait() == 0
 
 

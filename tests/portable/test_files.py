@@ -10,16 +10,17 @@ from support.models import load, logits_of, write_model
 
 from forerun import LLM, storage
 from forerun.checkpoint.files import known_as
+from forerun.ownership import TABLE
 
 WINDOWS = sys.platform == "win32"
 
 
 def test_a_writer_waits_for_a_brief_reader(tmp_path):
-    storage.publish(path := tmp_path / "table", b"old")
+    storage.publish(path := tmp_path / "table", TABLE, b"old")
     reader, read = path.open("rb"), []
     finishing = threading.Timer(0.3, lambda: (read.append(reader.read()), reader.close()))
     finishing.start()
-    storage.publish(path, b"new")
+    storage.publish(path, TABLE, b"new")
     finishing.join()
     assert (read, path.read_bytes(), list(tmp_path.iterdir())) == ([b"old"], b"new", [path])
 
@@ -56,7 +57,7 @@ def test_a_second_start_maps_the_weights_without_reading_them(tiny, monkeypatch)
 
 
 def test_two_users_of_one_table_both_store_what_they_learn(tiny, cli, recwarn):
-    with LLM(tiny, quant="q8") as first, LLM(tiny, quant="q8") as second:
+    with LLM(tiny, quant="q8", learn=True) as first, LLM(tiny, quant="q8", learn=True) as second:
         first.generate("one", 20, ignore_eos=True)
         second.generate("two", 20, ignore_eos=True)
     status, listing, errors = cli("table", "info")

@@ -39,7 +39,7 @@ def chained_rules(length):
 def test_the_server_answers_and_saves_when_it_is_stopped(tiny, home):
     home.parent.mkdir()
     with serving(
-        home, "--model", tiny, command=lambda *words: [sys.executable, "-c", STOPPABLE, *map(str, words)]
+        home, "--model", tiny, "--learn", command=lambda *words: [sys.executable, "-c", STOPPABLE, *map(str, words)]
     ) as server:
         form = {"type": "json_schema", "json_schema": {"name": "x", "schema": CITY, "strict": True}}
         _, _, reply = server.exchange(CHAT, {"messages": user("hi"), "max_tokens": 60, "response_format": form})

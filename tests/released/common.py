@@ -1,4 +1,4 @@
-"""What the tests of release 0.1.0's public surface share. They import nothing internal, and only ever grow."""
+"""What the tests of release 0.1.0's public surface share. They import nothing internal."""
 
 from pathlib import Path
 

@@ -160,6 +160,8 @@ def test_no_learn(say, home):
     say(no_learn=True, max_tokens=60, tree_nodes=6)
     assert not tables(home)
     say(max_tokens=60, tree_nodes=6)
+    assert not tables(home)
+    say(learn=True, max_tokens=60, tree_nodes=6)
     assert tables(home)
 
 
@@ -261,7 +263,7 @@ def test_warm_fills_the_table_and_resumes(call, talker, prompts, home):
 
 
 def test_the_files_of_train_and_its_defaults(train, talker):
-    folder = train("heads", tokens=1000, batch_tokens=100)
+    folder = train("heads", arch="clover2", tokens=1000, batch_tokens=100)
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
     design = json.loads((folder / "heads.json").read_text())
     assert design.items() >= {"architecture": "clover2", "depth": 3, "without": []}.items()
@@ -312,7 +314,7 @@ def test_the_flags_of_train_s_optimiser(train, tmp_path):
 @pytest.mark.parametrize(("name", "stored"), [("table", tables), ("weights", weights)])
 def test_stored_files_are_listed_and_cleared(cli, call, talker, tiny, home, name, stored):
     for model in talker, tiny:
-        succeeded(call("run", "one", model=model, max_tokens=60, tree_nodes=6))
+        succeeded(call("run", "one", model=model, learn=True, max_tokens=60, tree_nodes=6))
     of_talker, of_tiny = sorted(stored(home))
 
     def listed(*words):

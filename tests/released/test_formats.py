@@ -5,7 +5,9 @@ from pathlib import Path
 
 from support.tables import ask, keys_in
 
+from forerun import LLM
 from forerun.drafters.table_store import stored_tables
+from forerun.models.checkpoint import Checkpoint
 
 HERE = Path(__file__).parent
 
@@ -28,8 +30,19 @@ def test_heads_of_format_2_still_guess_well(tiny):
     assert ask(tiny, drafter="sprig", heads=HERE / "heads-2").stats.steps < 55  # 59 with no guess right
 
 
+def test_installed_heads_of_format_2_need_only_their_weights(tiny, home):
+    shutil.copytree(HERE / "heads-2-installed", home / "heads" / Checkpoint(tiny).fingerprint)
+    assert ask(tiny, drafter="sprig").stats.steps < 55
+
+
 def test_heads_still_learn_from_a_record_of_format_1(tiny, home, cli, tmp_path):
     shutil.copytree(HERE / "records-1", home / "records")
     assert "192 tokens" in cli("records", "info")[1]
-    assert cli("train", "-m", tiny, "--recorded", "--width", 32, "--epochs", 1, "--out", tmp_path / "heads")[0] == 0
-    assert ask(tiny, drafter="sprig", heads=tmp_path / "heads").stats.drafted_tokens
+
+    def steps_after(epochs):
+        out, options = tmp_path / str(epochs), ("--width", 64, "--learning-rate", 0.01, "--threads", 1)
+        assert cli("train", "-m", tiny, "--recorded", *options, "--epochs", epochs, "--out", out)[0] == 0
+        with LLM(tiny, drafter="sprig", heads=out, tree_nodes=4) as llm:
+            return sum(llm.generate(f"p{number}", 8).stats.steps for number in range(24))  # the recorded prompts
+
+    assert steps_after(40) < 0.8 * steps_after(1)

@@ -90,7 +90,7 @@ def test_the_defaults_of_llm(talker, tmp_path, monkeypatch, home, capsys):
     assert [quant for quant in answers if answers[quant] == llm.generate("one", logprobs=0).logprobs] == ["q8"]
     assert capsys.readouterr().err == ""  # progress=False
     llm.close()
-    assert tables(home)
+    assert not tables(home)
 
 
 def test_llm_takes_its_arguments_by_position_and_by_name(talker, home):
@@ -137,9 +137,9 @@ def test_leaving_a_with_block_stores_the_table_if_it_may(talker, home, learn):
     with llm as entered:
         assert entered is llm
         cold = llm.generate("one", **SEEDED).stats.steps
-        shutil.rmtree(home / "tables", ignore_errors=True)
+        before = tables(home)
         llm.generate("two")
-    assert bool(tables(home)) == learn
+    assert bool(tables(home)) == (tables(home) != before) == learn
     assert (load(talker, tree_nodes=6).generate("one", **SEEDED).stats.steps < cold) == learn
     llm.close()
 
@@ -197,7 +197,7 @@ def test_logprobs_are_the_model_s_own(ask):
 
 def test_messages_go_through_the_template(ask):
     parts = [{"type": "text", "text": "o"}, {"type": "text", "text": "ne"}]
-    assert ask(user("one")).text == ask(user(parts)).text == ask("<s>user: one</s><s>assistant: ").text
+    assert ask(user("o\nne")).text == ask(user(parts)).text == ask("<s>user: o\nne</s><s>assistant: ").text
 
 
 def test_a_prediction_saves_steps(ask, talker):
@@ -258,8 +258,8 @@ def generated(model):
 @pytest.mark.parametrize(
     ("call", "drafts", "stores"),
     [
-        (lambda model: accelerate(model), None, True),
-        (lambda model: accelerate(model, "auto", 6), True, True),
+        (lambda model: accelerate(model), None, False),
+        (lambda model: accelerate(model, "auto", 6, learn=True), True, True),
         (lambda model: accelerate(model, "none"), False, False),
         (lambda model: accelerate(model=model, drafter="auto", tree_nodes=6, heads=None, learn=False), True, False),
         (lambda model: accelerate(model, "clover2", 6, heads=HEADS, learn=True), True, False),
@@ -323,7 +323,8 @@ def test_a_cluster_is_sized_by_its_arguments(spelled):
         ("drafter", "auto", "lookup"),
         ("heads", None, str(HEADS)),
         ("tree_nodes", None, 6),
-        ("learn", True, False),
+        ("learn", None, False),
+        ("learn", None, True),
         ("cache_gb", None, 0.5),
     ],
 )

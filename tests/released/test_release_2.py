@@ -94,7 +94,7 @@ def test_the_routes_that_count_and_spell(server, llm):
     assert value_at(server, "/apply-template", ASKED, "prompt") == PROMPT
     assert value_at(server, "/tokenize", {"content": PROMPT}, "tokens") == tokens
     assert value_at(server, "/detokenize", {"tokens": tokens}, "content") == PROMPT
-    assert server.ask("/infill", {"input_prefix": "a", "input_suffix": "b", "n_predict": 2})[0] == 200
+    assert "fill-in-the-middle" in server.ask("/infill", {"input_prefix": "a", "input_suffix": "b"})[1]
 
 
 def test_the_routes_that_describe(server):

@@ -39,7 +39,9 @@ both_routes = pytest.mark.parametrize("route", [CHAT, COMPLETE])
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, talker):
     folder = tmp_path_factory.mktemp("server")
-    with serving(folder, "--model", talker, "--threads", 1, "--tree-nodes", 6, "--backend", "native") as endpoint:
+    with serving(
+        folder, "--model", talker, "--threads", 1, "--tree-nodes", 6, "--backend", "native", "--learn"
+    ) as endpoint:
         yield endpoint
         post(endpoint, CHAT)
     assert endpoint.process.returncode == 0
@@ -259,7 +261,7 @@ def test_every_field_of_a_message_reaches_the_template(server):
         {"role": "user", "content": "H"},
     ]
     prompt = (
-        'Hi<s>system: A</s><s>system: B</s><s>userAnn: CD</s><s>assistant: E<tool_call>\n{"name": "f", "arguments": '
+        'Hi<s>system: A</s><s>system: B</s><s>userAnn: C\nD</s><s>assistant: E<tool_call>\n{"name": "f", "arguments": '
         '{"a": 1}}\n</tool_call></s><s>toolc1: F</s><s>assistant: G</s><s>user: H</s><s>assistant: '
     )
     chat = post(server, CHAT, messages=messages, chat_template_kwargs={"preamble": "Hi"}, **SEEDED)

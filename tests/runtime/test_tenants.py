@@ -13,7 +13,7 @@ from forerun.drafters.table_file import TableFile
 from forerun.drafters.table_store import stored_tables
 from forerun.runtime.tenants import MAX_TABLES
 
-TENANTS = [f"tenant-{number}" for number in range(MAX_TABLES + 4)]
+TENANTS = [f"{number:016x}" for number in range(MAX_TABLES + 4)]
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def ask(runner, model, tenant):
 
 
 def test_a_table_that_makes_room_is_stored_and_comes_back(model, monkeypatch):
-    before, threads, runner = tables_in_memory(), set(), runner_for(model, threaded=True, tree_nodes=6)
+    before, threads, runner = tables_in_memory(), set(), runner_for(model, threaded=True, tree_nodes=6, learn=True)
     for name in "read", "write":
 
         def watched(*arguments, original=getattr(TableFile, name)):  # noqa: B008
@@ -66,8 +66,8 @@ def test_an_idle_runner_saves(model, monkeypatch):
     for module in "tenants", "threaded":
         monkeypatch.setattr(f"forerun.runtime.{module}.SAVE_SECONDS", 1)
     monkeypatch.setattr("forerun.runtime.tenants._SAVING_SHARE", 1)
-    runner = runner_for(model, threaded=True, tree_nodes=6)
-    for tenant in "ab":  # the second ends too soon after the first save for another
+    runner = runner_for(model, threaded=True, tree_nodes=6, learn=True)
+    for tenant in TENANTS[:2]:  # the second ends too soon after the first save for another
         ask(runner, model, tenant)
         until(lambda tenant=tenant: any(f"key-{tenant}." in path.name for path in stored_tables()))
     runner.close()

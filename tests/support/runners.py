@@ -1,7 +1,7 @@
 """Runners and jobs, made as the product makes them."""
 
 from forerun.chat.request import GenerationRequest
-from forerun.config import EngineConfig, GenerationConfig
+from forerun.config import EngineConfig
 from forerun.runtime.build import Builder
 from forerun.runtime.job import JobMaker
 
@@ -11,7 +11,7 @@ def runner_for(model, threaded=False, **config):
 
 
 def jobs_for(model, prompt, schema=None, tenant=None, **config):
-    request = GenerationRequest(prompts=[prompt], config=GenerationConfig(**config), schema=schema)
+    request = GenerationRequest(prompts=[prompt], options=config, schema=schema)
     return JobMaker(model).jobs(request, tenant)
 
 

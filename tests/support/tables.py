@@ -6,7 +6,7 @@ from forerun.drafters.table_store import stored_tables
 
 
 def ask(model, prompt="one", **settings):
-    with LLM(model, tree_nodes=6, **settings) as llm:
+    with LLM(model, tree_nodes=6, **{"learn": True} | settings) as llm:
         return llm.generate(prompt, max_tokens=60, logit_bias={257: -100})
 
 

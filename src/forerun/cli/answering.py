@@ -7,9 +7,12 @@ from typing import Any
 
 from forerun.api.llm import LLM
 from forerun.api.schemas import read_format
-from forerun.config import ADVISED, EngineConfig, GenerationConfig
+from forerun.chat.events import Output
+from forerun.config import EngineConfig, GenerationConfig
 from forerun.errors import InputError
 from forerun.prompts import read_text
+
+_MAX_JSON_BYTES = 64 << 20
 
 
 def load(options: argparse.Namespace) -> LLM:
@@ -17,9 +20,14 @@ def load(options: argparse.Namespace) -> LLM:
 
 
 def generation_options(options: argparse.Namespace) -> dict[str, Any]:
-    values = vars(GenerationConfig.among(vars(options)))
-    given = {name: value for name, value in values.items() if name in options or name not in ADVISED}
+    GenerationConfig(**(given := GenerationConfig.given_in(vars(options))))  # refuses them before a model is loaded
     return given | {"response_format": _read_schema(options.schema) if options.schema else None}
+
+
+def check_whole(output: Output, options: dict[str, Any]) -> None:
+    """An answer that was to follow a schema is an error if a limit or a stop string has cut it off."""
+    if options["response_format"] is not None:
+        _ = output.parsed
 
 
 def opening(system: str | None, raw: bool) -> list[dict[str, Any]]:
@@ -29,7 +37,7 @@ def opening(system: str | None, raw: bool) -> list[dict[str, Any]]:
 
 
 def read_json(path: Path) -> Any:
-    text = read_text(path)
+    text = read_text(path, _MAX_JSON_BYTES)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

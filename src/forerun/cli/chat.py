@@ -1,16 +1,15 @@
 """`forerun chat`."""
 
 import argparse
-import io
 import sys
-from collections.abc import Iterator
 
 from forerun.api.llm import LLM
-from forerun.cli.answering import generation_options, load
+from forerun.cli.answering import check_whole, generation_options, load
 from forerun.cli.conversation import COMMANDS, Conversation
 from forerun.cli.display import Display
+from forerun.cli.standard_input import piped_lines
 from forerun.cli.terminal import has_styles, is_terminal, note
-from forerun.errors import ContextError, ForerunError, InputError
+from forerun.errors import ContextError, ForerunError
 
 
 def chat(options: argparse.Namespace) -> None:
@@ -22,7 +21,7 @@ def chat(options: argparse.Namespace) -> None:
             from forerun.cli.line_editor import typed_turns  # slow to import
 
             note("/help lists the commands, and Ctrl-D ends the chat.")
-        for text in typed_turns(list(COMMANDS), remember=options.learn) if interactive else _piped_turns():
+        for text in typed_turns(list(COMMANDS), remember=options.learn is not False) if interactive else piped_lines():
             try:
                 if not conversation.obey(text) and text.strip():
                     _answer(llm, conversation, text if "\n" in text else text.strip())
@@ -38,16 +37,6 @@ def chat(options: argparse.Namespace) -> None:
                 return
 
 
-def _piped_turns() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8")  # whatever the system's code page is
-    try:
-        for line in sys.stdin or ():
-            yield line.removeprefix("\ufeff").strip()
-    except UnicodeDecodeError:
-        raise InputError("standard input is not UTF-8 text") from None
-
-
 def _answer(llm: LLM, conversation: Conversation, text: str) -> None:
     display = Display(explain=conversation.explain)
     if conversation.wants_markdown and has_styles(sys.stdout):
@@ -56,7 +45,7 @@ def _answer(llm: LLM, conversation: Conversation, text: str) -> None:
         display = MarkdownDisplay()
     stream = llm.stream(conversation.prompt_with(text), **conversation.options)
     try:
-        display.show(stream)
+        check_whole(display.show(stream), conversation.options)
     finally:
         if stream.output or display.text:  # of an answer that was stopped, the part that was shown stays
             conversation.add(text, display.text, display.thought)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.cli.options import Parser, add_flags, add_model, add_prompt_flags, add_sampling_flags
-from forerun.config import ADVISED, EFFORTS, HEAD_ARCHITECTURES, EngineConfig, LoadConfig, ServerConfig
+from forerun.config import EFFORTS, HEAD_ARCHITECTURES, AnswerTokens, EngineConfig, LoadConfig, ServerConfig
 from forerun.heads.design import OPTIONAL_PARTS, SPRIG_WIDTH
 from forerun.server.auth import KEYS_VARIABLE
 from forerun.train.plan import SPRIG_EPOCHS, USUAL_EPOCHS, USUAL_TOKENS
@@ -29,8 +29,8 @@ class _Version(argparse.Action):
 def _answering(parser: Parser) -> None:
     add = parser.add_argument
     add_flags(parser, EngineConfig, but=["max_batch"])
-    add_prompt_flags(parser, max_tokens=1024)
-    add_sampling_flags(parser, may_be_unset=ADVISED)
+    add_prompt_flags(parser, max_tokens=AnswerTokens(1024))
+    add_sampling_flags(parser, sparse=True)
     add("--system", metavar="TEXT", help="the system message")
     add("--schema", type=Path, metavar="FILE", help="hold the answer to this JSON schema")
     add("--think", action=argparse.BooleanOptionalAction, help="whether the model thinks first (default: if it can)")
@@ -47,7 +47,7 @@ def _run(parser: Parser) -> None:
     parser.add_argument(
         "--stdin",
         action=argparse.BooleanOptionalAction,
-        help="beside a prompt, wait for standard input, or never read it (default: read it if text comes soon)",
+        help="beside a prompt, always read standard input, or never (default: if it is a pipe or a file)",
     )
     _answering(parser)
 
@@ -111,11 +111,11 @@ def _train(parser: Parser) -> None:
     add = parser.add_argument
     add("--prompts", type=Path, metavar="FILE", help="learn from these prompts, or finished conversations")
     add("--recorded", action="store_true", help="learn from what --record has kept")
-    add("--out", type=Path, metavar="DIR", help="where the heads go (default: installed, if they beat those in use)")
+    add("--out", type=Path, metavar="DIR", help="where the heads go (default: installed, if they make `auto` faster)")
     add("--from", dest="start", metavar="HEADS", help="go on from these (default: without --out, those in use)")
     add("--fresh", action="store_true", help="do not go on from the heads in use")
     add("--api-key", metavar="KEY", help="take the records and the heads that `serve` keeps for this key")
-    add("--arch", type=str.lower, choices=HEAD_ARCHITECTURES, help="default: sprig; for --prompts with --out, clover2")
+    add("--arch", type=str.lower, choices=HEAD_ARCHITECTURES, help="default: sprig")
     add("--width", type=int, metavar="N", help=f"of sprig heads (default: {SPRIG_WIDTH})")
     add("--minutes", type=float, metavar="N", help="fit the whole job into this time")
     add("--tokens", type=int, metavar="N", help=f"to learn from (default: every prompt, and {USUAL_TOKENS:,} at least)")
@@ -136,8 +136,12 @@ def _train(parser: Parser) -> None:
     add_prompt_flags(parser, max_tokens=256)
 
 
-def _store(parser: Parser) -> None:
+def _info_or_clear(parser: Parser) -> None:
     parser.add_argument("action", choices=("info", "clear"))
+
+
+def _store(parser: Parser) -> None:
+    _info_or_clear(parser)
     add_model(parser, "-m", "--model", help="default: every model")
 
 
@@ -163,6 +167,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None] | None, str]] = {
     "train": ("train.train", _train, "Train heads that draft from the model's hidden state. Run it again to resume."),
     "heads": ("heads.heads", _store, "List or remove the installed heads."),
     "records": ("heads.records", _store, "Show or wipe what --record has kept."),
+    "history": ("history.history", _info_or_clear, "Show or wipe the lines that were typed in chats."),
     "info": ("info.info", None, "Describe this machine and what is stored on it, for a bug report."),
     "weights": ("info.weights", _store, "List or remove converted weights. They are made again when needed."),
     "completion": ("completion.completion", _completion, "Print the script with which a shell completes commands."),

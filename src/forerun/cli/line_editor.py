@@ -15,7 +15,9 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from forerun import storage
+from forerun.cli.history import history_path
 from forerun.cli.terminal import note
+from forerun.ownership import HISTORY, writable_target
 
 _PASTE_SECONDS = 0.03  # a key that follows Enter within this time was not typed
 _QUOTES = '"""'
@@ -32,7 +34,7 @@ class _PrivateHistory(FileHistory):
     def store_string(self, string: str) -> None:
         with suppress(OSError), storage.if_writable():
             storage.home().mkdir(parents=True, exist_ok=True, mode=0o700)
-            os.close(os.open(self.filename, os.O_CREAT | os.O_WRONLY, 0o600))
+            os.close(os.open(writable_target(history_path(), HISTORY), os.O_CREAT | os.O_WRONLY, 0o600))
             super().store_string(string.encode(errors="replace").decode())
 
 
@@ -70,7 +72,7 @@ def _keys(session: PromptSession[str]) -> KeyBindings:
 
 
 def typed_turns(commands: list[str], *, remember: bool) -> Iterator[str]:
-    history: History = _PrivateHistory(storage.home() / "history") if remember else InMemoryHistory()
+    history: History = _PrivateHistory(history_path()) if remember else InMemoryHistory()
     session = PromptSession[str](
         "> ",
         multiline=True,

@@ -9,12 +9,13 @@ from contextlib import suppress
 from forerun.checkpoint.files import CONFIG
 from forerun.checkpoint.names import HubName, LocalName, has_hub_prefix, parse_name
 from forerun.checkpoint.notes import Note
-from forerun.cli.answering import generation_options, load, opening
+from forerun.cli.answering import check_whole, generation_options, load, opening
 from forerun.cli.display import Display
-from forerun.cli.standard_input import OptionalInput, read_all
+from forerun.cli.standard_input import read_all, read_if_piped
 from forerun.cli.terminal import is_terminal
 from forerun.errors import ForerunError, InputError
 from forerun.prompts import read_text
+from forerun.text.tokenizer import MAX_TEXT_BYTES
 
 _QUANT = re.compile(r"(^|-)([IT]?Q|B?F|MXFP)\d", re.IGNORECASE)
 
@@ -28,22 +29,21 @@ def run(options: argparse.Namespace) -> None:
 
             return chat(options)
     arguments, messages = generation_options(options), opening(options.system, options.raw)
-    prediction = read_text(options.prediction) if options.prediction else None
-    listening = None
+    prediction = read_text(options.prediction, MAX_TEXT_BYTES) if options.prediction else None
+    may_be_piped = options.stdin is None and prompt not in (None, "-")
     if prompt in (None, "-"):
         if options.stdin is False:
             raise InputError("there is no prompt, and --no-stdin forbids reading one")
         prompt = read_all()
     elif options.stdin:
         prompt = _joined(read_all(), prompt)
-    elif options.stdin is None:
-        listening = OptionalInput()
     if not (prompt if options.raw else prompt.strip()):
         raise InputError("the prompt is empty")
-    with load(options) as llm:
-        text = _joined(listening.text(), prompt) if listening else prompt
+    with load(options) as llm:  # meanwhile the program before it in a pipe does its work
+        text = _joined(read_if_piped(), prompt) if may_be_piped else prompt
         asked = text if options.raw else [*messages, {"role": "user", "content": text}]
-        Display(explain=options.explain).show(llm.stream(asked, prediction=prediction, **arguments))
+        output = Display(explain=options.explain).show(llm.stream(asked, prediction=prediction, **arguments))
+    check_whole(output, arguments)
     return None
 
 

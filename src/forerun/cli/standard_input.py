@@ -1,57 +1,59 @@
-"""Text that is piped in. Many programs start a command with a pipe that they never write to."""
+"""Text that is piped in."""
 
+import io
 import os
-import select
 import stat
 import sys
-from contextlib import suppress
-from time import monotonic, sleep
+import threading
+from collections.abc import Iterator
 
 from forerun.cli.terminal import is_terminal, note
 from forerun.errors import InputError
 from forerun.prompts import decode_text
-from forerun.text.tokenizer import MAX_CHARACTERS
+from forerun.text.tokenizer import MAX_CHARACTERS, MAX_TEXT_BYTES
 
-PATIENCE_SECONDS = 2
-_MAX_BYTES = 4 * MAX_CHARACTERS
+_SILENT_SECONDS = 2  # a longer wait is named
 _END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+_TOO_LONG = f"is longer than the limit of {MAX_CHARACTERS} characters"
 
 
-def read_all(start: bytes = b"") -> str:
+def read_all() -> str:
     if is_terminal(sys.stdin):
         note(f"Type the prompt, then {_END_OF_INPUT}.")
-    data = start + (sys.stdin.buffer.read(_MAX_BYTES + 1) if sys.stdin else b"")
-    if len(data) > _MAX_BYTES:
-        raise InputError(f"standard input is longer than the limit of {MAX_CHARACTERS} characters")
+    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1) if sys.stdin else b""
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"standard input {_TOO_LONG}")
     return decode_text(data, "standard input").removesuffix("\n")  # as echo and editors add one
 
 
-class OptionalInput:
-    """Its patience runs from when it is made, so that the wait can pass while a model loads."""
+def read_if_piped() -> str:
+    """All of a pipe or a file, however long that takes. Programs that start a command often leave it a socket open."""
+    try:
+        descriptor = sys.stdin.fileno()
+        mode = os.fstat(descriptor).st_mode
+    except (OSError, AttributeError):  # there is none
+        return ""
+    if stat.S_ISSOCK(mode):
+        note("forerun: standard input is a socket, which only --stdin reads")
+    elif stat.S_ISREG(mode) and os.lseek(descriptor, 0, os.SEEK_CUR):
+        note("forerun: standard input is a file that a shell's loop has begun on, so only --stdin reads it")
+    elif stat.S_ISREG(mode) or stat.S_ISFIFO(mode):
+        waiting = "forerun: waiting for the end of standard input; --no-stdin answers without it"
+        (reminder := threading.Timer(_SILENT_SECONDS, note, [waiting])).start()
+        try:
+            return read_all()
+        finally:
+            reminder.cancel()
+    return ""
 
-    def __init__(self) -> None:
-        self._deadline = monotonic() + PATIENCE_SECONDS
 
-    def text(self) -> str:
-        start = b""
-        with suppress(OSError, AttributeError):  # there is none, or nohup has opened it for writing
-            descriptor = sys.stdin.fileno()
-            # A file that has been read in part is feeding a shell's loop.
-            taken = stat.S_ISREG(os.fstat(descriptor).st_mode) and os.lseek(descriptor, 0, os.SEEK_CUR)
-            if taken or is_terminal(sys.stdin):
-                return ""
-            if not _is_ready_by(descriptor, self._deadline):
-                note("forerun: nothing has come on standard input; --stdin waits for it, and --no-stdin does not look")
-                return ""
-            start = os.read(descriptor, 1)
-        return read_all(start) if start else ""
-
-
-def _is_ready_by(descriptor: int, deadline: float) -> bool:
-    if sys.platform == "win32":
-        from forerun.windows import is_silent_pipe
-
-        while is_silent_pipe(descriptor) and monotonic() < deadline:
-            sleep(0.01)
-        return not is_silent_pipe(descriptor)
-    return bool(select.select([descriptor], [], [], max(0, deadline - monotonic()))[0])
+def piped_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8")  # whatever the system's code page is
+    try:
+        while line := sys.stdin and sys.stdin.readline(MAX_CHARACTERS + 1):
+            if len(line) > MAX_CHARACTERS:
+                raise InputError(f"a line of standard input {_TOO_LONG}")
+            yield line.removeprefix("\ufeff").strip()
+    except UnicodeDecodeError:
+        raise InputError("standard input is not UTF-8 text") from None

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from forerun import _native, storage
 from forerun.drafters.table_file import SLOT, DamagedTableError, NewerTableError, TableFile
+from forerun.ownership import TABLE
 
 STARTER = Path(__file__).with_name("starter") / "smollm2.npz"
 STARTER_TOKENIZER = "6dae5ca0dff9573b"
@@ -26,7 +27,7 @@ class TableName(NamedTuple):
 
 
 def stored_tables(model_label: str = "*") -> list[Path]:
-    return storage.written(storage.home() / "tables", f"{model_label}.*.npz")
+    return storage.written(storage.home() / "tables", TABLE, f"{model_label}.*")
 
 
 def snapshot(core: _native.Drafter, warmed: Collection[int] = ()) -> TableFile:
@@ -88,7 +89,7 @@ class TableStore:
                 self._merge()
                 if self._writable:
                     saving = self._core.tokens_seen, len(self.warmed)
-                    with storage.replacing(self.path, durable=False) as file:
+                    with storage.replacing(self.path, TABLE, durable=False) as file:
                         snapshot(self._core, self.warmed).write(file)
                     self._stamp, self._saved = self._current_stamp(), saving
         except OSError as error:
@@ -104,6 +105,9 @@ class TableStore:
     def _merge(self) -> None:
         """Takes in the stored table if it has changed."""
         stamp, core = self._current_stamp(), self._core
+        if self._stamp and not stamp:
+            self._writable = False  # or the text that the user has wiped would come back
+            warnings.warn(f"{self.path} has been removed, so this process stores its table no more", stacklevel=2)
         if stamp in (self._stamp, None):
             return
         try:

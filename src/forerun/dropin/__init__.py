@@ -17,7 +17,7 @@ def accelerate(
     *,
     heads: str | Path | Literal[False] | None = None,
     draft_model: str | Path | None = None,
-    learn: bool = True,
+    learn: bool | None = None,
 ) -> _Model:
     """Makes a transformers model's `generate` faster, in place. docs/transformers.md says what it serves."""
     if not any(kind.__name__ == "GenerationMixin" for kind in type(model).__mro__):
@@ -35,7 +35,7 @@ def accelerate(
 
 
 def restore(model: _Model) -> _Model:
-    """Undoes `accelerate`, and stores what the drafter has learned."""
+    """Undoes `accelerate`, and with `learn=True` stores what the drafter has learned."""
     from forerun.dropin.generate import Generate
 
     generate = vars(model).get("generate")

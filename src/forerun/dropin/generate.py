@@ -80,7 +80,7 @@ class Generate:
         self._built_for = self._signature()
 
     def close(self) -> None:
-        """Stores the table, and frees it and the engine."""
+        """Frees the engine and its table, which is stored first if that was asked for."""
         if self._close_runner:
             self._close_runner()
         self._runner = self._built_for = None

@@ -70,12 +70,14 @@ class Builder:
         *,
         threaded: bool = False,
         prefix_gb: float = 0,
+        whole_pages: bool = False,
         new_drafter: Callable[[bool], Drafter] | None = None,
     ) -> Runner:
         """A `threaded` runner steps by itself, for any number of callers. Any other is stepped by its one caller.
 
-        `prefix_gb` of the cache may hold prefixes. `new_drafter` replaces the config's drafter with one that is there
-        to learn, and so is never skipped. It is told whether there is room for a table.
+        `prefix_gb` of the cache may hold prefixes; `whole_pages` is as in PrefixCache. `new_drafter` replaces the
+        config's drafter with one that is there to learn, and so is never skipped.
+        It is told whether there is room for a table.
         """
         config = self.config
         if new_drafter and not backend.verifies:
@@ -105,11 +107,12 @@ class Builder:
             cache_tokens=cache_tokens,
             prefix_tokens=1e9 * prefix_gb / backend.token_bytes,
             paces_prompts=threaded,
+            whole_pages=whole_pages,
         )
         recorder = FeatureRecorder(_tappable(backend), 1e9 * config.record_gb) if config.record else None
         engine = Engine(backend, drafters, budget, limits, recorder)
         kind = ThreadedRunner if threaded else Runner
-        return kind(engine, drafters, max_context, cost_store if config.learn else None, recorder)
+        return kind(engine, drafters, max_context, None if config.learn is False else cost_store, recorder)
 
     def _loader(
         self, backend: Backend[Any], table: TableName, new_drafter: Callable[[bool], Drafter] | None
