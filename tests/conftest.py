@@ -1,8 +1,6 @@
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import kernel_checks
 from support.models import write_model
 
 from forerun.cli import main
@@ -12,9 +10,9 @@ if not os.path.exists("/dev/nvidiactl"):
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-# Fixtures that compile in the background, and whether this machine has their tools.
-CPP_CHECKS = {"checks_of_kernels": kernel_checks.POSSIBLE, "checks_with_sanitizers": kernel_checks.CAN_SANITIZE}
-
+# With `-n`, the longest files go first, so that all workers end together.
+LONGEST = ("backends/test_sanitizers", "backends/test_other_cpus", "server/test_cluster", "backends/test_contract")
+LONGEST += ("train/", "safe_defaults/", "backends/test_t", "checkpoint/test_hub", "cli/", "server/")
 
 # Left out of `pytest -m "not slow"`: compilers, clusters, training, PyTorch, real models, and other processes.
 SLOW = (
@@ -41,6 +39,7 @@ SLOW = (
     "chat/test_real_templates",
     "checkpoint/test_hub",
     "portable/",
+    "safe_defaults/",
     *(f"cli/test_{name}" for name in ("chat", "info", "library")),
     "api/test_examples",
     "drafters/test_draft_model.py::test_tokens_are",
@@ -55,33 +54,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(SLOW):
             item.add_marker("slow")
-    items.sort(key=lambda item: any(name in item.fixturenames for name in CPP_CHECKS))
+    items.sort(
+        key=lambda item: next((at for at, start in enumerate(LONGEST) if f"/{start}" in item.nodeid), len(LONGEST))
+    )
 
 
-@pytest.fixture(scope="session")
-def cpp_builds(tmp_path_factory):
-    """A pool and a folder. The pool has one thread, since checks share builds."""
-    pool = ThreadPoolExecutor(1)
-    yield pool, tmp_path_factory.mktemp("cpp")
-    pool.shutdown(cancel_futures=True)
-
-
-@pytest.fixture(scope="session")
-def checks_of_kernels(cpp_builds):
-    return kernel_checks.start(*cpp_builds)
-
-
-@pytest.fixture(scope="session")
-def checks_with_sanitizers(cpp_builds):
-    return kernel_checks.start_sanitizers(*cpp_builds)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def early_start(request):
-    """The C++ checks take minutes of one core, so they start first and their tests come last."""
-    for name, possible in CPP_CHECKS.items():
-        if possible and any(name in item.fixturenames for item in request.session.items):
-            request.getfixturevalue(name)
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put the files with the most tests first
 
 
 @pytest.fixture(autouse=True)

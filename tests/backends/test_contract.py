@@ -13,7 +13,7 @@ from support.models import chain, load, logits_of
 from forerun.core.protocols import Feed
 
 
-@pytest.fixture(params=["none", "q8", "q4", "torch", "tuned"])
+@pytest.fixture(params=["none", "q8", "q4", "torch", pytest.param("tuned", marks=pytest.mark.triton)])
 def backend(request, tiny):
     if request.param not in ("torch", "tuned"):
         return load(tiny, request.param, threads=2, backend="native").backend

@@ -6,7 +6,7 @@ from support.families import HYBRIDS, saved, tiny_model
 from support.models import load
 
 from forerun.chat.request import GenerationRequest
-from forerun.config import EngineConfig, GenerationConfig
+from forerun.config import EngineConfig
 from forerun.runtime.build import Builder
 from forerun.runtime.job import JobMaker
 
@@ -24,7 +24,7 @@ def test_they_are_transformers_also_after_the_prompt_has_been_cached(tmp_path, f
         expected = reference(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
 
     def end(**details):
-        request = GenerationRequest(prompts=[PROMPT], config=GenerationConfig(max_tokens=1, logprobs=0), **details)
+        request = GenerationRequest(prompts=[PROMPT], options={"max_tokens": 1, "logprobs": 0}, **details)
         return list(runner.events(JobMaker(model).jobs(request)))[-1]
 
     for _ in range(2):

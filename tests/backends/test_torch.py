@@ -167,6 +167,7 @@ class TestTunedPath:
     def tuned(self, monkeypatch):
         monkeypatch.setattr(paths, "_wants_tuning", lambda model: True)
 
+    @pytest.mark.triton
     @pytest.mark.parametrize(
         ("family", "changes"),
         [
@@ -200,6 +201,7 @@ class TestTunedPath:
         del first, second, forked
         assert sorted(pool.free) == list(range(1, pool.tensor.shape[2] // 64))
 
+    @pytest.mark.triton
     def test_the_kernels_compile_for_an_h100(self, monkeypatch):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
         done = subprocess.run(

@@ -16,6 +16,7 @@ from forerun.backends.pytorch.pool import PagedCache, PagePool
 from forerun.errors import UnsupportedError
 
 tuned = pytest.importorskip("forerun.backends.pytorch.tuned", reason="Triton is for Linux")
+pytestmark = pytest.mark.triton
 Tuned = tuned.TunedBackend
 DIFFER = "differ from the general path's"
 

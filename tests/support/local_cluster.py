@@ -14,9 +14,20 @@ from forerun.cluster import build
 # Ray's dashboard process asks the clouds' metadata addresses where it runs, even with its statistics turned off.
 with mock.patch("ray._private.node.Node.start_api_server", autospec=True):
     ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=100_000_000)
+
+
+def impatient(*arguments, deployment=serve.deployment, **options):
+    """By default Ray watches a load for a minute before it starts a replica."""
+    if "autoscaling_config" in options:
+        options["autoscaling_config"] |= {"upscale_delay_s": 1, "metrics_interval_s": 1, "look_back_period_s": 3}
+    return deployment(*arguments, **options)
+
+
 try:
     serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
-    serve.run(build(dict(argument.split("=") for argument in sys.argv[2:])))
+    with mock.patch.object(serve, "deployment", impatient):
+        application = build(dict(argument.split("=") for argument in sys.argv[2:]))
+    serve.run(application)
     print("ready", flush=True)
     for replica in sys.stdin:
         [name] = [actor for actor in ray.util.list_named_actors(True) if actor["name"].endswith(replica.strip())]
