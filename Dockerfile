@@ -11,7 +11,7 @@ COPY --from=build /opt/forerun /opt/forerun
 RUN useradd --create-home --uid 1000 forerun && install --directory --owner forerun --group forerun /models
 USER 1000
 ENV PATH=/opt/forerun/bin:$PATH FORERUN_HOME=/models/forerun HF_HOME=/models/huggingface
-# Downloads, converted weights, and what the drafter learns.
+# Downloads and converted weights.
 VOLUME /models
 EXPOSE 8000
 # The first start downloads and converts the model. Unlike urllib, http.client ignores proxies.

@@ -8,7 +8,7 @@ code = """def mean(values):
         total += value
     return total / len(values)
 """
-llm = LLM(learn=False)
+llm = LLM()
 messages = [{"role": "user", "content": f"Rename the function to average:\n\n{code}"}]
 plain = llm.generate(messages, max_tokens=60, draft=False)
 drafted = llm.generate(messages, max_tokens=60, prediction=code)

@@ -14,7 +14,7 @@ UV = TOOLS / "uv"
 TOOLCHAIN = ROOT / "cmake" / "zig.cmake"
 ZIG = Path(sysconfig.get_path("purelib"), "ziglang", "zig")
 STABLE_ABI, NEWEST_PYTHON = "3.12", "3.15"
-TEST_TOOLS = ("pytest>=9", "pytest-timeout")
+TEST_TOOLS = ("ml-dtypes", "pytest>=9", "pytest-timeout")
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
 _HUNG_SECONDS = 1800
 
