@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support.models import load, logits_of, write_model
 
 from forerun import ModelError
+from forerun.backends.native import weights_file
 from forerun.backends.native.parts import Part
 
 
@@ -14,7 +17,8 @@ def test_weights_are_converted_once(tiny, capsys):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"x" + data[1:]])
-def test_a_cut_or_foreign_file_is_made_again(tiny, damage):
+def test_a_cut_or_foreign_file_is_made_again(tiny, damage, monkeypatch):
+    monkeypatch.setattr(weights_file, "time", SimpleNamespace(time=lambda: 1.7e9))  # the file holds its own date
     path = load(tiny, "q8").backend.weights.path
     whole = path.read_bytes()
     path.write_bytes(damage(whole))
