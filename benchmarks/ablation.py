@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forerun.bench.race import Contender, Tally, batches, race
 from forerun.config import EngineConfig, GenerationConfig, LoadConfig
-from forerun.drafters.auto import AutoDrafter, Use
+from forerun.drafting.auto import AutoDrafter, Use
 from forerun.prompts import read_prompts
 from forerun.runtime.build import Builder
 from forerun.runtime.model import Model

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 import transformers
 
-from forerun.chat.request import ChatRequest
 from forerun.config import DEFAULT_MODEL, LoadConfig
 from forerun.core.prefixes import shared_length
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.prompts import read_prompts
 from forerun.runtime.model import Model
 
@@ -29,7 +28,7 @@ def main():
     options = parser.parse_args()
 
     model = Model(LoadConfig(model=options.model))
-    encoded = [model.encode(ChatRequest(prompt.prompt())) for prompt in read_prompts(options.prompts)]
+    encoded = [model.encode(prompt.prompt()) for prompt in read_prompts(options.prompts)]
     long = [tokens[:LENGTH] for tokens in encoded if len(tokens) >= LENGTH]
     texts = long[:: len(long) // options.texts][: options.texts]
     shared = min(shared_length(texts[0], text) for text in texts)  # the system message would count once for each text
@@ -54,7 +53,12 @@ def main():
 
     def report_own(name, config):
         backend = Model(config).backend
-        report(name, np.stack([backend.forward([Feed.chain(backend.open(), text, LENGTH)]).copy() for text in texts]))
+        report(
+            name,
+            np.stack(
+                [backend.forward(Pass([Feed.chain(backend.open(), text, LENGTH)])).logits.copy() for text in texts]
+            ),
+        )
 
     for quant in options.quants:
         report_own(quant, LoadConfig(model=options.model, quant=quant))

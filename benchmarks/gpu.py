@@ -16,10 +16,10 @@ from forerun.backends.pytorch.general import GeneralBackend
 from forerun.backends.pytorch.paths import disagreement
 from forerun.backends.pytorch.tuned import TunedBackend
 from forerun.config import EngineConfig, SamplingParams
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.core.request import Request
 from forerun.core.sampling import Sampler
-from forerun.drafters.table_store import TableName
+from forerun.drafting.tables.store import TableName
 from forerun.runtime.build import Builder
 from forerun.runtime.job import Job
 
@@ -94,7 +94,7 @@ def check(model, lengths, answer_length):
 def step_seconds(backend, batch, sizes, context, repeats):
     """A whole step of the back end: its inputs, the pass, picking and ranking, the wait, and a commit."""
     source = backend.open()
-    backend.forward([Feed.chain(source, [1] * context, 0)])
+    backend.forward(Pass([Feed.chain(source, [1] * context, 0)]))
     backend.commit(source, list(range(context)))
     caches, sampler = (
         [backend.fork(source, context) for _ in range(batch)],
@@ -105,7 +105,7 @@ def step_seconds(backend, batch, sizes, context, repeats):
         parents = [(node - 1) // 2 for node in range(size)]
 
         def step(size=size, parents=parents):
-            backend.forward([Feed(cache, [2] * size, parents, size, sampler) for cache in caches])
+            backend.forward(Pass([Feed(cache, [2] * size, parents, size, sampler) for cache in caches]))
             for cache in caches:
                 backend.commit(cache, [0, 2] if size > 2 else [0])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forerun.bench.race import Contender, batches, race
 from forerun.config import EngineConfig, GenerationConfig, LoadConfig
-from forerun.drafters.recycling import TEMPLATE, RecyclingDrafter
+from forerun.drafting.baselines.recycling import TEMPLATE, RecyclingDrafter
 from forerun.prompts import read_prompts
 from forerun.runtime.build import Builder
 from forerun.runtime.model import Model

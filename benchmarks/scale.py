@@ -7,7 +7,7 @@ from time import perf_counter
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.bench.machine import CONTEXT, cpu_name, step_seconds
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.models.checkpoint import Checkpoint
 
 
@@ -15,7 +15,7 @@ def plain_seconds(backend, tokens=32):
     """A token's time from an empty context, as llama-bench takes it, with the commit that a step's cost leaves out."""
     cache, start = backend.open(), perf_counter()
     for token in range(tokens):
-        backend.forward([Feed.chain(cache, [token], 1)])
+        backend.forward(Pass([Feed.chain(cache, [token], 1)]))
         backend.commit(cache, [0])
     return (perf_counter() - start) / tokens
 

@@ -61,7 +61,7 @@ def load(options, prompts, home):
             def ask(name, number, contenders=contenders):
                 server, extra = contenders[name]
                 sampling = {"temperature": 0.7, "seed": number} if number % 4 == 3 else {}
-                return streamed(server, prompts[number].prompt(), extra_body=extra, **sampling)
+                return streamed(server, prompts[number].messages(), extra_body=extra, **sampling)
 
             for server, _ in contenders.values():
                 streamed(server, "Hello!", max_tokens=8)
@@ -96,7 +96,7 @@ def http_cost(options, prompts, home):
         for number, prompt in enumerate(prompt for prompt in prompts[: 4 * options.requests] if len(prompt.text) < 600):
             for name in list(ways)[:: -1 if number % 2 else 1]:
                 start = perf_counter()
-                ways[name](prompt.prompt())
+                ways[name](prompt.messages())
                 seconds[name] += (perf_counter() - start) * (number > 0)
         print(f"HTTP's cost, {number} prompts: {seconds['HTTP'] / seconds['Python'] - 1:.1%}")
 

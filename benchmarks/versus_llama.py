@@ -106,7 +106,7 @@ def main():
                 # That cache would leave a draft model without the prompt.
                 if mode.startswith("ngram"):
                     post("/slots/0?action=restore", filename="prompt")
-                reply = post("/v1/chat/completions", messages=batch[0].prompt(), temperature=0, max_tokens=128)
+                reply = post("/v1/chat/completions", messages=batch[0].messages(), temperature=0, max_tokens=128)
                 if mode == "plain":
                     post("/slots/0?action=save", filename="prompt")
                     plain = reply["choices"]
@@ -114,7 +114,7 @@ def main():
                 totals[f"llama.cpp, {mode}"].update(reply["timings"], answers=1, equal=reply["choices"] == plain)
             answers = []
             for mode, answer in pipelines.items():
-                tokens, timings = answer(model.encode(ChatRequest(batch[0].prompt())), 128)
+                tokens, timings = answer(model.encode(ChatRequest(batch[0].messages())), 128)
                 answers.append(tokens)
                 totals[f"OpenVINO, {mode}"].update(timings, answers=1, equal=tokens == answers[0])
 

@@ -48,7 +48,7 @@ def main():
 
     tokens, seconds, equal, gaps, compared = *(defaultdict(float) for _ in range(3)), [], 0
     for turn, (prompt,) in enumerate(batches(read_prompts(options.prompts), options.per_task, 1)):
-        inputs = tokenizer.apply_chat_template(prompt.prompt(), add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(prompt.messages(), add_generation_prompt=True, return_tensors="pt")
         inputs, results = inputs.to(options.device), {}
         for mode in [*modes, *modes][turn % len(modes) :][: len(modes)]:  # each takes its turn to go first
             generate, extra = modes[mode]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from forerun.drafters.table_file import SLOT, TableFile
-from forerun.drafters.table_store import STARTER
+from forerun.drafting.tables.file import SLOT, TableFile
+from forerun.drafting.tables.starter import SMOLLM2_TABLE
 
 MAX_BYTES = 4_000_000
 CERTAIN = 4095
@@ -40,7 +40,7 @@ def main(path):
     slots = slots[np.argsort(slots["order"] - 2.0 * slots["count"] - 2 * (slots["entries"][:, 0] & CERTAIN) / CERTAIN)]
     while len(data := packed(table, slots)) > MAX_BYTES:
         slots = slots[: int(len(slots) * 0.99 * MAX_BYTES / len(data))]
-    STARTER.write_bytes(data)
+    SMOLLM2_TABLE.write_bytes(data)
     print(f"{len(slots):,} of {len(table.slots):,} contexts in {len(data):,} bytes")
 
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 from support.families import FAMILIES, saved, tiny_model, tiny_tokenizer
-from support.heads import random_student, save_student
+from support.heads import random_heads, save_heads
 from support.models import REAL_MODEL
 
 import forerun
-from forerun.drafters.auto import AutoDrafter
+from forerun.drafting.auto import AutoDrafter
 from forerun.heads.design import Design
 from forerun.models.checkpoint import Checkpoint
 
@@ -82,7 +82,7 @@ def test_every_drafter(drafter):
 @pytest.mark.parametrize("drafter", ["auto", "clover2"])
 def test_heads_that_were_trained_from_the_folder(tiny, tmp_path, drafter):
     checkpoint, model = Checkpoint(tiny), transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
-    save_student(tmp_path / "heads", checkpoint, random_student(checkpoint, Design("clover2")))
+    save_heads(tmp_path / "heads", checkpoint, random_heads(checkpoint, Design("clover2")))
     call = lambda: model.generate(**inputs_of(TEXTS), max_new_tokens=20)  # noqa: E731
     expected, found, _ = both(model, call, drafter=drafter, heads=tmp_path / "heads")
     assert torch.equal(found, expected)
@@ -93,7 +93,7 @@ def test_heads_that_were_trained_from_the_folder(tiny, tmp_path, drafter):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_in_16_bits_every_token_is_the_best_or_nearly_tied_with_it(tiny, tmp_path, dtype):
     checkpoint, model = Checkpoint(tiny), transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=dtype)
-    save_student(tmp_path / "heads", checkpoint, random_student(checkpoint, Design("clover2")))
+    save_heads(tmp_path / "heads", checkpoint, random_heads(checkpoint, Design("clover2")))
     forerun.accelerate(model, tree_nodes=8, heads=tmp_path / "heads")
     ids = model.generate(**inputs_of(["x"]), max_new_tokens=60)
     logits = model(ids[:, :-1]).logits.float()

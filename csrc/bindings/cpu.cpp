@@ -84,20 +84,19 @@ void unpack(Cpu& cpu, const PackedMatrix& matrix, const std::vector<int>& rows, 
   });
 }
 
-// With gains, the rows are normalised first.
-void linear(Cpu& cpu, const PackedMatrix& matrix, Array<const float, 2> in, Array<float, 2> out, Gains gains,
-            float epsilon) {
-  size_t rows = in.shape(0), inputs = matrix.view.inputs, outputs = matrix.view.outputs;
-  require(in.shape(1) == inputs && out.shape(0) == rows && out.shape(1) == outputs &&
-              (gains.size() == 0 || gains.size() == inputs),
-          "the rows do not fit the matrix");
+// The products of these panels of the matrix only, one after another.
+void linear(Cpu& cpu, const PackedMatrix& matrix, Array<const int32_t, 1> panels, Array<const float, 2> in,
+            Array<float, 2> out) {
+  size_t rows = in.shape(0), inputs = matrix.view.inputs, outputs = panels.size() * kPanel;
+  require(in.shape(1) == inputs && out.shape(0) == rows && out.shape(1) == outputs, "the rows do not fit the matrix");
+  require_tokens({panels.data(), panels.size()}, ceil_div(matrix.view.outputs, kPanel));
+  if (!rows || !outputs) return;
   cpu.exclusively([&] {
     Rows padded, products;
     padded.reserve(rows, inputs), products.reserve(rows, outputs);
     for (size_t row = 0; row < rows; ++row) std::copy_n(in.data() + row * inputs, inputs, padded[row]);
-    std::vector<float> gain = padded_gains({gains.data(), gains.size()});
-    Linear layer(cpu.kernels, cpu.pool, epsilon, Activation::silu);
-    if (rows) layer(padded, rows, gain.empty() ? nullptr : gain.data(), matrix.view, Epilogue::store, products);
+    Linear(cpu.kernels, cpu.pool, 0, Activation::silu)
+        .chosen(padded, rows, nullptr, matrix.view, {panels.data(), panels.size()}, products);
     for (size_t row = 0; row < rows; ++row) std::copy_n(products[row], outputs, out.data() + row * outputs);
   });
 }
@@ -184,7 +183,7 @@ void bind_cpu(nb::module_& module) {
       .def("pack", pack, "rows"_a, "first"_a, "outputs"_a, "format"_a, "out"_a.noconvert())
       .def("repack", repack, "rows"_a, "first"_a, "outputs"_a, "inputs"_a, "format"_a, "out"_a.noconvert())
       .def("unpack", unpack, "matrix"_a, "rows"_a, "out"_a.noconvert())
-      .def("linear", linear, "matrix"_a, "rows"_a, "out"_a.noconvert(), "gains"_a, "epsilon"_a)
+      .def("linear", linear, "matrix"_a, "panels"_a, "rows"_a, "out"_a.noconvert())
       .def("multiply", multiply, "left"_a, "right"_a, "out"_a.noconvert())
       .def("top_k", top_k, "logits"_a, "tokens"_a.noconvert(), "probabilities"_a.noconvert())
       .def("fork", [](Cpu& cpu, const KvCache& cache,

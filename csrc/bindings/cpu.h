@@ -1,4 +1,4 @@
-// What the bindings of models, heads and MTP layers share: threads, and weights that Python owns.
+// What the bindings of models and heads share: threads, and weights that Python owns.
 #pragma once
 
 #include <nanobind/nanobind.h>

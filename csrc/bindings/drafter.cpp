@@ -31,7 +31,7 @@ class Draft {
 
   void extend(const Tokens& tokens) { drafter_.extend(request_, checked(tokens)); }
 
-  // Starts on a tree: takes the sampler's draws for its first levels, and drops the last tree's head nodes.
+  // Starts on a tree: takes the sampler's draws for its first levels, and drops the last tree's rankings.
   void begin(std::vector<Array<const int32_t, 1>> noise) {
     require(length() > 0, "a tree needs a root");
     for (auto& values : noise)
@@ -39,46 +39,36 @@ class Draft {
     noise_ = std::move(noise);
     request_.noise.clear();
     for (auto& values : noise_) request_.noise.push_back(values.data());
-    request_.head_nodes.clear();
+    request_.network_nodes.clear();
+    grown_with_ = {};
   }
 
-  // Takes the heads' top tokens after the root at first, and then after the nodes that `deepen` or `expand` named.
-  void hint(Array<const int32_t, 2> top, Array<const float, 2> probabilities) {
-    std::vector<HeadNode>& head_nodes = request_.head_nodes;
-    if (head_nodes.empty()) head_nodes.push_back({-1, -1, {}}), level_start_ = 0, depth_ = 0;
-    require(top.shape(0) == head_nodes.size() - level_start_, "each node of a level needs one ranking");
-    for (size_t index = level_start_; const Ranking& ranking : rankings(top, probabilities))
-      head_nodes[index++].ranking = ranking;
-  }
-
-  // The nodes of the next level that the next head should run on: their parents' places in the last level, their
-  // tokens, and the sum of their reach.
-  auto deepen(int nodes, float min_reach, int width) {
-    std::vector<HeadNode>& head_nodes = request_.head_nodes;
-    require(length() > 0 && !head_nodes.empty(), "the root has no hint yet");
-    int last_start = std::exchange(level_start_, head_nodes.size());
-    float reach = drafter_.deepen(request_, ++depth_, nodes, min_reach, width);
+  // The nodes that a network should run on next: their parents' places among all that it has been given for this tree,
+  // their tokens, and the Expansion's numbers.
+  auto expand(int nodes, float min_reach, const std::vector<float>& prices, int width, bool after_parent, int depth) {
+    require(length() > 0 && std::ssize(prices) >= nodes - 1, "a tree needs a root, and a price for each other node");
+    round_start_ = request_.network_nodes.size();
+    Expansion expansion = drafter_.expand(request_, nodes, min_reach, {prices, width, after_parent, depth});
+    grown_with_ = {nodes, min_reach};
     Tokens parents, tokens;
-    for (const HeadNode& node : std::span(head_nodes).subspan(level_start_))
-      parents.push_back(node.parent - last_start), tokens.push_back(node.token);
-    return std::tuple(std::move(parents), std::move(tokens), reach);
-  }
-
-  // The nodes that a draft model should run on next: their parents' places among all that it has been given for this
-  // tree, their tokens, and the Expansion's numbers.
-  auto expand(int nodes, float min_reach, float least, int width, bool one_level) {
-    require(length() > 0, "a tree needs a root");
-    level_start_ = request_.head_nodes.size();
-    Expansion expansion = drafter_.expand(request_, nodes, min_reach, least, width, one_level);
-    Tokens parents, tokens;
-    for (const HeadNode& node : std::span(request_.head_nodes).subspan(level_start_))
+    for (const NetworkNode& node : std::span(request_.network_nodes).subspan(round_start_))
       parents.push_back(node.parent), tokens.push_back(node.token);
-    return std::tuple(std::move(parents), std::move(tokens), expansion.doubt, expansion.gain);
+    return std::tuple(std::move(parents), std::move(tokens), expansion.promise, expansion.gain);
+  }
+
+  // Takes the network's top tokens after the nodes that `expand` has named.
+  void add_rankings(Array<const int32_t, 2> top, Array<const float, 2> probabilities, int source) {
+    require(round_start_ + top.shape(0) == request_.network_nodes.size(), "each node of a round needs one ranking");
+    for (size_t index = round_start_; const Ranking& ranking : rankings(top, probabilities))
+      request_.network_nodes[index++].ranking = ranking;
+    request_.network = source == kDraftModel ? kDraftModel : kHeads;
+    grown_with_ = {};
   }
 
   auto grow(int nodes, float min_reach) {
     require(length() > 0, "a tree needs a root");
-    DraftTree tree = drafter_.grow(request_, nodes, min_reach);
+    bool is_grown = std::exchange(grown_with_, {}) == std::pair(nodes, min_reach) && nodes > 0;
+    DraftTree tree = is_grown ? request_.expanded : drafter_.grow(request_, nodes, min_reach);
     return std::tuple(std::move(tree.tokens), std::move(tree.parents), std::move(tree.reach), std::move(tree.sources));
   }
 
@@ -121,8 +111,8 @@ class Draft {
   Drafter& drafter_;
   RequestState request_;
   std::vector<Array<const int32_t, 1>> noise_;  // keeps alive what request_.noise points to
-  size_t level_start_ = 0;                      // of the last level, in head_nodes
-  int depth_ = 0;
+  size_t round_start_ = 0;                      // of the last round, in network_nodes
+  std::pair<int, float> grown_with_;            // the limits of request_.expanded, while nothing has changed since
 };
 
 template <class T>
@@ -166,9 +156,8 @@ void bind_drafter(nb::module_& module) {
       .def_prop_ro("length", &Draft::length)
       .def("extend", &Draft::extend)
       .def("begin", &Draft::begin)
-      .def("hint", &Draft::hint)
-      .def("deepen", &Draft::deepen)
       .def("expand", &Draft::expand)
+      .def("add_rankings", &Draft::add_rankings)
       .def("grow", &Draft::grow)
       .def("observe", &Draft::observe)
       .def("observe_prompt", &Draft::observe_prompt);

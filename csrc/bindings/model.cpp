@@ -35,7 +35,7 @@ class Model {
     cpu_.exclusively([&] { transformer_.forward(trees, {logits.data(), logits.size()}, let_ctrl_c_in, finish, taps); });
   }
 
-  void states(Array<float, 2> out) {
+  void states(Array<float, 3> out) {
     cpu_.exclusively([&] { transformer_.states({out.data(), out.size()}); });
   }
 

@@ -5,9 +5,7 @@ void bind_cpu(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 void bind_layers(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
-void bind_heads(nanobind::module_& module);
-void bind_mtp(nanobind::module_& module);
-void bind_sprig(nanobind::module_& module);
+void bind_head(nanobind::module_& module);
 void bind_vocabulary(nanobind::module_& module);
 void bind_drafter(nanobind::module_& module);
 }  // namespace forerun
@@ -18,9 +16,7 @@ NB_MODULE(_native, module) {
   forerun::bind_system(module);
   forerun::bind_layers(module);
   forerun::bind_model(module);
-  forerun::bind_heads(module);
-  forerun::bind_mtp(module);
-  forerun::bind_sprig(module);
+  forerun::bind_head(module);
   forerun::bind_vocabulary(module);
   forerun::bind_drafter(module);
 }

@@ -17,7 +17,7 @@ float log_scaled(float probability) { return rough_log(1 + probability / kSmooth
 
 }  // namespace
 
-Blend::Blend(Kind kind) : weights_(kind == Kind::heads_only ? Values{} : kInitialWeights), kind_(kind) {
+Blend::Blend(bool network_alone) : weights_(network_alone ? Values{} : kInitialWeights), network_alone_(network_alone) {
   mean_squares_.fill(0.05f);
 }
 
@@ -25,15 +25,14 @@ void Blend::score(std::span<Candidate> candidates, int depth, float temperature)
   float others = 0, heads = 0, best_other = 0, best_head = 0;
   for (const Candidate& candidate : candidates) {
     others += candidate.probability, best_other = std::max(best_other, candidate.probability);
-    heads += candidate.head_probability, best_head = std::max(best_head, candidate.head_probability);
+    heads += candidate.network_probability, best_head = std::max(best_head, candidate.network_probability);
   }
   // With weights of zero, the result is the mean of the two.
-  float share = kind_ == Kind::heads_only ? 1 : 0.5f, none = std::max(1 - share * (others + heads), 1e-3f);
+  float share = network_alone_ ? 1 : 0.5f, none = std::max(1 - share * (others + heads), 1e-3f);
   float total = none, capped = std::min(temperature, 2.f);
-  if (kind_ == Kind::draft_model) depth = 0;  // only heads get worse from level to level
   features_.clear();
   for (Candidate& candidate : candidates) {
-    float other = candidate.probability, head = candidate.head_probability;
+    float other = candidate.probability, head = candidate.network_probability;
     const Values& features = features_.emplace_back(Values{1, other, head, log_scaled(other), log_scaled(head),
                                                            log_scaled(other) * log_scaled(head), best_other, best_head,
                                                            others, heads, head == best_head ? 0.5f : 0, capped,

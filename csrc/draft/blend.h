@@ -14,18 +14,16 @@ class Blend {
   static constexpr int kFeatures = 14;
   using Values = std::array<float, kFeatures>;
 
-  enum class Kind { heads, heads_only, draft_model };
+  explicit Blend(bool network_alone);
 
-  explicit Blend(Kind kind);
-
-  // Replaces each candidate's probability with the blend of it and its head_probability.
+  // Replaces each candidate's probability with the blend of it and its network_probability.
   void score(std::span<Candidate> candidates, int depth, float temperature);
   // One step of gradient descent on the candidates that were scored last. `target` is the token that came.
   void learn(std::span<const Candidate> candidates, int target);
 
  private:
   Values weights_;
-  Kind kind_;
+  bool network_alone_;
   int64_t tokens_seen_ = 0;
   Values mean_squares_;
   std::vector<Values> features_;  // [candidate]

@@ -14,7 +14,7 @@ struct Candidate {
   int token;
   Features features;
   float probability = 0;
-  float head_probability = 0;  // from trained heads, if there are any
+  float network_probability = 0;  // from a draft network, if there is one
 };
 
 // One hidden layer scores each candidate; a softmax over the scores and "none of them" follows.

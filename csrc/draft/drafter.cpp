@@ -10,6 +10,22 @@ namespace {
 constexpr int kLongestContext = 3;
 constexpr int kTableWindow = 32;     // rankings that a row of the shared table averages
 constexpr float kMassDecay = 0.98f;  // per token
+constexpr float kBestChild = 0.7f;   // the share of a node's reach that a network can hope to give one of its children
+
+struct Pruned {
+  int nodes;
+  float tokens, price;
+};
+
+// The start of the tree that the budget would keep.
+Pruned pruned(const DraftTree& tree, std::span<const float> prices) {
+  Pruned best{1, 1, 0}, sums = best;
+  for (size_t node = 1; node < std::min(tree.reach.size(), prices.size() + 1); ++node) {
+    sums = {sums.nodes + 1, sums.tokens + tree.reach[node], sums.price + prices[node - 1]};
+    if (sums.tokens - sums.price > best.tokens - best.price) best = sums;
+  }
+  return best;
+}
 
 void add_mass(RequestState& request, const Ranking& ranking, float weight) {
   for (int rank = 0; rank < kRanks; ++rank)
@@ -31,9 +47,7 @@ Drafter::Drafter(int vocab_size, size_t slots, unsigned uses)
       vocab_size_(vocab_size),
       uses_(uses),
       evidence_(vocab_size),
-      blend_(uses & kUseDraftModel ? Blend::Kind::draft_model
-             : uses & ~kUseNoise   ? Blend::Kind::heads
-                                   : Blend::Kind::heads_only) {}
+      blend_(!(uses & ~kUseNoise)) {}
 
 void Drafter::extend(RequestState& request, std::span<const int> tokens) {
   for (int token : tokens) append(request, token, {-1, 0});
@@ -48,7 +62,7 @@ void Drafter::append(RequestState& request, int token, const Match& match) {
     request.cursor = {0, 0, kPredictedRun};
   request.cursor = request.ngrams.advanced(request.cursor, token, match);
   request.ngrams.append(token);
-  request.head_nodes.clear();
+  request.network_nodes.clear();
 }
 
 std::span<const int> Drafter::suffix_at(const RequestState& request, const DraftTree& tree, int node, int length) {
@@ -61,20 +75,21 @@ std::span<const int> Drafter::suffix_at(const RequestState& request, const Draft
 }
 
 void Drafter::score_candidates(const RequestState& request, const DraftTree& tree, int node, const Cursor& cursor,
-                               int depth, int head_node, int target) {
+                               int depth, int network_node, int target) {
   evidence_.gather(table, request, {suffix_at(request, tree, node, NgramIndex::kLongestMatch), cursor, depth}, uses_);
   calibrator.score(evidence_.context, evidence_.candidates);
   if (target >= 0) calibrator.learn(evidence_.context, evidence_.candidates, target);
-  if (head_node < 0 || request.head_nodes[head_node].ranking.probabilities[0] == 0) return;
-  evidence_.add_heads(request.head_nodes[head_node].ranking, request, depth, uses_);
-  blend_.score(evidence_.candidates, depth, request.temperature);
+  if (network_node < 0 || request.network_nodes[network_node].ranking.probabilities[0] == 0) return;
+  evidence_.add_network(request.network_nodes[network_node].ranking, request, depth, uses_);
+  // Only heads get worse from level to level.
+  blend_.score(evidence_.candidates, request.network == kHeads ? depth : 0, request.temperature);
   if (target >= 0) blend_.learn(evidence_.candidates, target);
 }
 
-DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach, int depth) {
+DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach) {
   struct Node {
     float reach;
-    int token, parent, depth, head_node;
+    int token, parent, depth, network_node;
     Cursor cursor;
     Source source;
 
@@ -82,7 +97,7 @@ DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach,
   };
   const NgramIndex& ngrams = request.ngrams;
   std::priority_queue<Node> frontier;
-  frontier.push({1, ngrams.text().back(), -1, 0, request.head_nodes.empty() ? -1 : 0, request.cursor, kModel});
+  frontier.push({1, ngrams.text().back(), -1, 0, request.network_nodes.empty() ? -1 : 0, request.cursor, kModel});
   DraftTree tree;
   while (!frontier.empty()) {
     Node next = frontier.top();
@@ -94,9 +109,8 @@ DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach,
     tree.sources.push_back(next.source);
     tree.confidence.push_back(0);
     if (node + 1 >= nodes) break;
-    if (next.depth >= depth) continue;
 
-    score_candidates(request, tree, node, next.cursor, next.depth, next.head_node);
+    score_candidates(request, tree, node, next.cursor, next.depth, next.network_node);
     for (const Candidate& candidate : evidence_.candidates) {
       float reach = next.reach * candidate.probability;
       tree.confidence[node] = std::max(tree.confidence[node], candidate.probability);
@@ -105,74 +119,62 @@ DraftTree Drafter::grow(const RequestState& request, int nodes, float min_reach,
       Cursor cursor = ngrams.advanced(next.cursor, candidate.token, match);
       bool copied = cursor.gap == 0 || match.length >= 2;
       int place = cursor.gap == 0 ? cursor.place - 1 : match.place;
-      bool heads_alone = (uses_ & ~kUseNoise) == 0;
-      Source network = uses_ & kUseDraftModel ? kDraftModel : kHeads;
-      Source origin = heads_alone || candidate.head_probability > candidate.probability / 2 ? network : kRecycled;
+      bool by_network = !(uses_ & ~kUseNoise) || candidate.network_probability > candidate.probability / 2;
+      Source origin = by_network ? request.network : kRecycled;
       Source source = !copied ? origin : place < ngrams.predicted() ? kPredicted : kCopied;
-      frontier.push({reach, candidate.token, node, next.depth + 1, request.head_child(next.head_node, candidate.token),
-                     cursor, source});
+      frontier.push({reach, candidate.token, node, next.depth + 1,
+                     request.network_child(next.network_node, candidate.token), cursor, source});
     }
   }
   return tree;
 }
 
-float Drafter::deepen(RequestState& request, int depth, int nodes, float min_reach, int width) {
-  DraftTree tree = grow(request, nodes, min_reach, depth);
-  std::vector<int> head_nodes{0}, depths{0};
-  float reach = 0;
-  for (int node = 1; node < std::ssize(tree.tokens); ++node) {
-    int parent = head_nodes[tree.parents[node]];
-    depths.push_back(depths[tree.parents[node]] + 1);
-    head_nodes.push_back(request.head_child(parent, tree.tokens[node]));
-    if (parent < 0 || depths[node] < depth || width-- <= 0) continue;
-    request.head_nodes.push_back({parent, tree.tokens[node], {}});
-    reach += tree.reach[node];
-  }
-  return reach;
-}
-
-float Drafter::rescored(const RequestState& request, const DraftTree& tree) {
+float Drafter::rescored(const RequestState& request, const DraftTree& tree, int nodes) {
   struct Place {
     float reach;
-    int depth, head_node;
+    int depth, network_node;
     Cursor cursor;
   };
-  std::vector<Place> places(tree.tokens.size(), {1, 0, 0, request.cursor});
+  std::vector<Place> places(nodes, {1, 0, 0, request.cursor});
   float total = 0;
   for (int node = 0; node < std::ssize(places); ++node) {
-    auto [reach, depth, head_node, cursor] = places[node];
+    auto [reach, depth, network_node, cursor] = places[node];
     total += reach;
     for (int child = node + 1, scored = 0; child < std::ssize(places); ++child) {
       if (tree.parents[child] != node) continue;
-      if (!scored++) score_candidates(request, tree, node, cursor, depth, head_node);
+      if (!scored++) score_candidates(request, tree, node, cursor, depth, network_node);
       int token = tree.tokens[child];
       auto found = std::ranges::find(evidence_.candidates, token, &Candidate::token);
       places[child] = {found == evidence_.candidates.end() ? 0 : reach * found->probability, depth + 1,
-                       request.head_child(head_node, token),
+                       request.network_child(network_node, token),
                        request.ngrams.advanced(cursor, token, evidence_.match_of(token))};
     }
   }
   return total;
 }
 
-Expansion Drafter::expand(RequestState& request, int nodes, float min_reach, float least, int width, bool one_level) {
+Expansion Drafter::expand(RequestState& request, int nodes, float min_reach, const RoundRules& rules) {
   DraftTree tree = grow(request, nodes, min_reach);
+  std::vector<NetworkNode>& ranked = request.network_nodes;
   Expansion expansion{0, 0};
-  if (const DraftTree& last = request.expanded; !request.head_nodes.empty()) {
-    // Heads mostly help by showing that a draft was worse than it seemed, which the old estimate would hide.
-    float before = uses_ & kUseDraftModel ? std::reduce(last.reach.begin(), last.reach.end()) : rescored(request, last);
-    expansion.gain = std::reduce(tree.reach.begin(), tree.reach.end()) - before -
-                     min_reach * (std::ssize(tree.tokens) - std::ssize(last.tokens));
+  if (!ranked.empty()) {
+    // A network mostly helps by showing that a draft was worse than it seemed, which the old estimate would hide.
+    Pruned before = pruned(request.expanded, rules.prices), after = pruned(tree, rules.prices);
+    expansion.gain = after.tokens - after.price - (rescored(request, request.expanded, before.nodes) - before.price);
   }
-  std::vector<int> places;  // [node], among the head_nodes
-  for (int node = 0, ranked = request.head_nodes.size(); node < std::ssize(tree.tokens); ++node) {
+  std::vector<int> places, depths;  // [node]; a place is among the network_nodes
+  int earlier = ranked.size(), room = rules.width;
+  for (int node = 0; node < std::min<int>(tree.tokens.size(), nodes - 1); ++node) {
     int parent = node ? places[tree.parents[node]] : -1;
-    places.push_back(node ? request.head_child(parent, tree.tokens[node]) : request.head_nodes.empty() ? -1 : 0);
-    bool orphan = parent < 0 || (one_level && parent >= ranked);
-    if (places[node] >= 0 || (node && (orphan || tree.reach[node] < least)) || width-- <= 0) continue;
-    places[node] = request.head_nodes.size();
-    request.head_nodes.push_back({parent, tree.tokens[node], {}});
-    expansion.doubt += tree.reach[node] * (1 - tree.confidence[node]);
+    places.push_back(node ? request.network_child(parent, tree.tokens[node]) : earlier ? 0 : -1);
+    depths.push_back(node ? depths[tree.parents[node]] + 1 : 0);
+    bool in_turn = !node || (parent >= 0 && (!rules.after_parent || parent < earlier));
+    if (places[node] >= 0 || !in_turn || (rules.depth >= 0 && depths[node] != rules.depth) ||
+        tree.reach[node] * kBestChild < rules.prices[node] || room-- <= 0)
+      continue;
+    places[node] = ranked.size();
+    ranked.push_back({parent, tree.tokens[node], {}});
+    expansion.promise += (tree.reach[node] - rules.prices[node]) * (1 - tree.confidence[node]);
   }
   request.expanded = std::move(tree);
   return expansion;
@@ -196,11 +198,11 @@ void Drafter::observe(RequestState& request, const DraftTree& tree, std::span<co
   std::vector<Step> steps;
   Cursor cursor = request.cursor;
   float accept_rate = request.copy_accept_rate;
-  int head_node = request.head_nodes.empty() ? -1 : 0;
+  int network_node = request.network_nodes.empty() ? -1 : 0;
   for (int depth = 0; depth < std::ssize(path); ++depth) {
     int token = depth + 1 < std::ssize(path) ? tree.tokens[path[depth + 1]] : last;
-    score_candidates(request, tree, path[depth], cursor, depth, head_node, token);
-    head_node = request.head_child(head_node, token);
+    score_candidates(request, tree, path[depth], cursor, depth, network_node, token);
+    network_node = request.network_child(network_node, token);
     if (evidence_.best_copy() >= 0) accept_rate += ((evidence_.best_copy() == token) - accept_rate) / 16;
     steps.push_back({token, evidence_.match_of(token)});
     cursor = request.ngrams.advanced(cursor, token, steps.back().match);

@@ -26,9 +26,9 @@ RequestState::RequestState(std::span<const int> prediction, int prompt_length, f
       temperature(temperature),
       recent(kRecentSlots, kRecentWindow) {}
 
-int RequestState::head_child(int parent, int token) const {
-  for (int index = parent + 1; parent >= 0 && index < std::ssize(head_nodes); ++index)
-    if (head_nodes[index].parent == parent && head_nodes[index].token == token) return index;
+int RequestState::network_child(int parent, int token) const {
+  for (int index = parent + 1; parent >= 0 && index < std::ssize(network_nodes); ++index)
+    if (network_nodes[index].parent == parent && network_nodes[index].token == token) return index;
   return -1;
 }
 
@@ -72,8 +72,8 @@ void Evidence::gather(const Table& table, const RequestState& request, const Pos
   context.add(kAnswerStart, 4.f / (4 + std::max(0, request.ngrams.size() - request.answer_start) + position.depth));
 }
 
-void Evidence::add_heads(const Ranking& ranking, const RequestState& request, int depth, unsigned uses) {
-  // The sampler picks the largest probability * exp(temperature * noise), so the heads' are shifted alike.
+void Evidence::add_network(const Ranking& ranking, const RequestState& request, int depth, unsigned uses) {
+  // The sampler picks the largest probability * exp(temperature * noise), so the network's are shifted alike.
   const int32_t* noise = noise_at(request, depth, uses);
   float temperature = std::min(request.temperature, 2.f), unlisted = 1, total = 0;
   std::array<float, kRanks> shares = ranking.probabilities;
@@ -85,7 +85,7 @@ void Evidence::add_heads(const Ranking& ranking, const RequestState& request, in
   total += std::max(unlisted, 1e-4f) * (noise ? std::exp(temperature) : 1);
   for (int rank = 0; rank < kRanks; ++rank)
     if (int index = shares[rank] > 0 ? index_of(ranking.tokens[rank]) : -1; index >= 0)
-      candidates[index].head_probability = shares[rank] / total;
+      candidates[index].network_probability = shares[rank] / total;
 }
 
 Match Evidence::match_of(int token) const {

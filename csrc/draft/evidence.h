@@ -20,12 +20,14 @@ enum Use : unsigned {
   kUseNoise = 64,
   kUseRejected = 128,
   kUseSkip = 256,
-  kUseDraftModel = 512,  // it, and not heads, gives the rankings of the HeadNodes
 };
 
-// A node of the coming tree that a trained head has run on, and that head's top tokens after it.
-struct HeadNode {
-  int parent, token;  // `parent` is an index into head_nodes
+// The values of forerun.core.tree.Source.
+enum Source { kModel, kRecycled, kCopied, kPredicted, kHeads, kForced, kDraftModel };
+
+// A node of the coming tree that a network has run on, and the network's top tokens after it.
+struct NetworkNode {
+  int parent, token;  // `parent` is an index into network_nodes
   Ranking ranking;
 };
 
@@ -51,11 +53,12 @@ struct RequestState {
   float mass_unit = 1;                         // grows at each token, which decays all masses at once
   std::optional<Ranking> runners_up, sibling;  // the rows kRunnersUp and kSibling
   std::vector<const int32_t*> noise;           // the sampler's draws, by depth and token
-  std::vector<HeadNode> head_nodes;            // level by level from the root; dropped when the text grows
+  std::vector<NetworkNode> network_nodes;      // round by round from the root; dropped when the text grows
+  Source network = kHeads;                     // what ranked them
   DraftTree expanded;                          // as the last call of `expand` grew it
 
-  // The index in head_nodes of `parent`'s child with this token. -1 if there is none, or if `parent` is -1.
-  int head_child(int parent, int token) const;
+  // The index in network_nodes of `parent`'s child with this token. -1 if there is none, or if `parent` is -1.
+  int network_child(int parent, int token) const;
 };
 
 // A place in a tree: the text's last tokens, followed by draft tokens.
@@ -70,8 +73,8 @@ class Evidence {
   explicit Evidence(int vocab_size) : vocab_size_(vocab_size), indexes_(vocab_size) {}
 
   void gather(const Table& table, const RequestState& request, const Position& position, unsigned uses);
-  // Sets the candidates' head_probability, and adds those that only the heads suggest.
-  void add_heads(const Ranking& ranking, const RequestState& request, int depth, unsigned uses);
+  // Sets the candidates' network_probability, and adds those that only the network suggests.
+  void add_network(const Ranking& ranking, const RequestState& request, int depth, unsigned uses);
   // The best match that `token` continues. Its length is 0 if there is none.
   Match match_of(int token) const;
   // The token that the best of all matches suggests, or -1.

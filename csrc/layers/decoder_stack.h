@@ -1,4 +1,4 @@
-// A stack of decoder layers, run over a batch of trees: a model's body, an MTP layer, or the heads' Augmenting Block.
+// A stack of decoder layers, run over a batch of trees: a model's body, or a draft head's layers.
 #pragma once
 
 #include <functional>

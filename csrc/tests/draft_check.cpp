@@ -40,11 +40,11 @@ class Scenario {
       RequestState& request = requests[below(4) == 0];
       if (below(12) == 0) drafter_.extend(request, text(below(4)));
       if (extreme_ && below(8) == 0) adopt_damaged(request);
-      request.noise.clear(), request.head_nodes.clear();
+      request.noise.clear(), request.network_nodes.clear();
       for (int depth = below(5); depth > 0; --depth) request.noise.push_back(&noise_[depth - 1]);
       int nodes = below(40) ? one_of({1, 2, 8, 24}) : 256;
       float min_reach = one_of({0.f, 0.001f, 0.05f, 2.f});
-      if (below(2)) run_heads(request, nodes, min_reach);
+      if (below(2)) run_network(request, nodes, min_reach);
       DraftTree tree = drafter_.grow(request, nodes, min_reach);
       check(tree, request, nodes, min_reach);
       if (below(10)) verify(request, tree);
@@ -106,32 +106,20 @@ class Scenario {
     }
   }
 
-  void run_draft_model(RequestState& request, int nodes, float min_reach) {
-    std::vector<HeadNode>& head_nodes = request.head_nodes;
-    for (int rounds = below(5); rounds > 0; --rounds) {
-      int start = head_nodes.size(), width = below(7);
-      bool one_level = below(2);
-      Expansion expansion = drafter_.expand(request, nodes, min_reach, 2 * min_reach, width, one_level);
-      EXPECT(expansion.doubt >= -0.001f && expansion.doubt <= width && std::ssize(head_nodes) - start <= width);
-      for (int index = start; index < std::ssize(head_nodes); ++index) {
-        EXPECT(head_nodes[index].parent < (one_level ? start : index) &&
-               (head_nodes[index].parent >= 0) == (index > 0));
-        head_nodes[index].ranking = rankings_after({&head_nodes[index].token, 1})[0];
-      }
-    }
-  }
-
-  void run_heads(RequestState& request, int nodes, float min_reach) {
-    if (below(2)) return run_draft_model(request, nodes, min_reach);
-    std::vector<HeadNode>& head_nodes = request.head_nodes;
-    head_nodes.push_back({-1, -1, rankings_after(request.ngrams.text().last(1))[0]});
-    for (int depth = 1, levels = below(4), last_start = 0; depth <= levels; ++depth) {
-      int start = head_nodes.size(), width = below(5);
-      float reach = drafter_.deepen(request, depth, nodes, min_reach, width);
-      EXPECT(reach >= 0 && reach <= 1.001f && std::ssize(head_nodes) - start <= width);
-      for (HeadNode& node : std::span(head_nodes).subspan(start)) {
-        EXPECT(node.parent >= last_start && node.parent < start);
-        if (below(8)) node.ranking = rankings_after({&node.token, 1})[0];
+  void run_network(RequestState& request, int nodes, float min_reach) {
+    std::vector<NetworkNode>& ranked = request.network_nodes;
+    std::vector<float> prices(nodes - 1, min_reach);
+    bool after_parent = below(2), by_level = below(2);
+    for (int round = 0, rounds = below(5), last_start = 0; round < rounds; ++round) {
+      int start = ranked.size(), width = below(7);
+      Expansion expansion =
+          drafter_.expand(request, nodes, min_reach, {prices, width, after_parent, by_level ? round : -1});
+      EXPECT(expansion.promise >= -0.001f && expansion.promise <= width && std::ssize(ranked) - start <= width);
+      for (int index = start; index < std::ssize(ranked); ++index) {
+        int parent = ranked[index].parent;
+        EXPECT(parent < (after_parent || by_level ? start : index) && (parent >= 0) == (index > 0));
+        EXPECT(!by_level || !index || parent >= last_start);
+        if (below(8)) ranked[index].ranking = rankings_after({&ranked[index].token, 1})[0];
       }
       last_start = start;
     }

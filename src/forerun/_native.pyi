@@ -8,7 +8,6 @@ _Floats = NDArray[np.float32]
 _Tokens = NDArray[np.int32]
 _Bytes = NDArray[np.uint8]
 _Feeds = Sequence[tuple[KvCache, list[int], list[int], int, int]]
-_Merger = tuple[_Floats, PackedMatrix, PackedMatrix | None] | None
 
 PANEL: int
 REWIND: int
@@ -63,7 +62,7 @@ class Cpu:
     def pack(self, rows: _Floats, first: int, outputs: int, format: Format, out: _Bytes) -> bool: ...
     def repack(self, rows: _Bytes, first: int, outputs: int, inputs: int, format: Format, out: _Bytes) -> bool: ...
     def unpack(self, matrix: PackedMatrix, rows: list[int], out: _Floats) -> None: ...
-    def linear(self, matrix: PackedMatrix, rows: _Floats, out: _Floats, gains: _Floats, epsilon: float) -> None: ...
+    def linear(self, matrix: PackedMatrix, panels: _Tokens, rows: _Floats, out: _Floats) -> None: ...
     def multiply(self, left: _Floats, right: _Floats, out: _Floats) -> bool: ...
     def top_k(self, logits: _Floats, tokens: _Tokens, probabilities: _Floats) -> None: ...
     def fork(self, cache: KvCache, length: int, /) -> KvCache: ...
@@ -173,66 +172,38 @@ class Model:
     def states(self, out: _Floats) -> None: ...
     def commit(self, cache: KvCache, path: list[int], /) -> None: ...
 
-class Heads:
+class Intake(enum.Enum):
+    none = 0
+    add = 1
+    attention = 2
+    mlp = 3
+    join = 4
+    beside = 5
+
+class HeadSpec:
     def __init__(
         self,
-        cpu: Cpu,
-        block: Layers,
-        model_head: PackedMatrix,
-        draft_head: PackedMatrix,
+        state_width: int,
+        token_width: int,
+        state_part: int,
+        input_epsilon: float,
+        entry: Intake,
+        decoder: Intake,
         groups: int,
-        residual: bool,
-        entry: _Merger,
-        merger: _Merger,
-        heads: Sequence[tuple[PackedMatrix, _Floats]],
-    ) -> None: ...
-    def open(self) -> KvCache: ...
-    def start(self, runs: _Feeds, states: _Floats, top: _Tokens, probabilities: _Floats) -> None: ...
-    def descend(self, parents: list[int], tokens: list[int], top: _Tokens, probabilities: _Floats) -> None: ...
-
-class Sprig:
-    def __init__(
-        self,
-        cpu: Cpu,
-        fuse: PackedMatrix,
-        embed: PackedMatrix,
-        state_mean: _Floats,
-        state_scale: _Floats,
-        token_mean: _Floats,
-        token_scale: _Floats,
-        gate_up: list[PackedMatrix],
-        down: PackedMatrix,
-        mlp_norm: _Floats,
-        out_norm: _Floats,
-        epsilon: float,
-    ) -> None: ...
-    def fuse(self, states: _Floats, carried: _Floats) -> None: ...
-    def step(
-        self,
-        carried: _Floats,
-        embedded: _Floats,
-        output: PackedMatrix,
-        bias: _Floats,
-        top: _Tokens,
-        probabilities: _Floats,
+        mlps: int,
+        levels: int,
+        residual_levels: bool,
+        normed_residual: bool,
+        carries_output: bool,
     ) -> None: ...
 
-class Mtp:
+class Head:
     def __init__(
-        self,
-        cpu: Cpu,
-        layers: Layers,
-        embedding: PackedMatrix,
-        head: PackedMatrix,
-        join: PackedMatrix | None,
-        embedding_norm: _Floats,
-        state_norm: _Floats,
-        final_norm: _Floats,
-        normed_residual: bool = False,
+        self, cpu: Cpu, block: Layers, spec: HeadSpec, matrices: dict[str, PackedMatrix], vectors: dict[str, _Floats], /
     ) -> None: ...
     def open(self) -> KvCache: ...
     def forward(
-        self, batch: _Feeds, states: _Floats, panels: _Tokens, logits: _Floats, next_states: _Floats
+        self, level: int, batch: _Feeds, states: _Floats, tokens: _Floats, carried: _Floats, outputs: _Floats
     ) -> None: ...
     def commit(self, cache: KvCache, path: list[int], /) -> None: ...
 
@@ -259,11 +230,10 @@ class Draft:
     def length(self) -> int: ...
     def extend(self, tokens: list[int], /) -> None: ...
     def begin(self, draws: list[NDArray[np.int32]], /) -> None: ...
-    def hint(self, top: _Tokens, probabilities: _Floats, /) -> None: ...
-    def deepen(self, nodes: int, floor: float, width: int, /) -> tuple[list[int], list[int], float]: ...
     def expand(
-        self, nodes: int, floor: float, least: float, width: int, one_level: bool, /
+        self, nodes: int, floor: float, prices: Sequence[float], width: int, after_parent: bool, depth: int, /
     ) -> tuple[list[int], list[int], float, float]: ...
+    def add_rankings(self, top: _Tokens, probabilities: _Floats, source: int, /) -> None: ...
     def grow(self, nodes: int, floor: float, /) -> tuple[list[int], list[int], list[float], list[int]]: ...
     def observe(
         self, tokens: list[int], parents: list[int], path: list[int], last: int, top: _Tokens, probabilities: _Floats, /

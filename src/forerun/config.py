@@ -106,9 +106,9 @@ class EngineConfig(LoadConfig):
     """How it drafts, and how much it takes on."""
 
     drafter: str = option("auto", str, "where draft tokens come from", choices=DRAFTERS)
-    # False leaves out those that are installed.
+    # False leaves out those that are installed or shipped.
     heads: str | Path | Literal[False] | None = option(
-        None, str, "a folder or a name on the hub (default: the installed ones)"
+        None, str, "a folder or a name on the hub (default: installed or shipped ones)"
     )
     draft_model: str | Path | None = option(None, str, "a small model with the same tokens, for the drafter auto")
     mtp: bool = option(True, bool, "do not draft with the model's own MTP layer")

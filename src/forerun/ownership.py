@@ -75,7 +75,7 @@ RECORD = Kind("a record", _safetensors_with(b'"accepted":'), r"\d{20}-\d+\.safet
 HISTORY = Kind("the history of forerun chat", _holds(rb"\A\r?\n# \d{4}-\d\d-\d\d [\d:.]+\r?\n\+"), "history")
 
 HEADS_CONFIG = Kind(
-    "the config of heads", _json_with("version model architecture depth without", "width private"), r"heads\.json"
+    "the config of heads", _json_with("version model architecture depth without", "width taps private"), r"heads\.json"
 )
 HEADS_WEIGHTS = Kind("the weights of heads", _safetensors_with(rb'"vocabulary":\{"dtype":"I32"'), r"heads\.safetensors")
 TRAINING_REPORT = Kind(

@@ -1,4 +1,4 @@
-"""Files of prompts: Spec-Bench's JSONL, {"prompt": ...} lines, or plain text with a prompt on each line."""
+"""Files of prompts: JSONL of prompts or conversations, or plain text with a prompt on each line."""
 
 import io
 import json
@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from forerun import storage
-from forerun.chat.request import Message, as_prompt
+from forerun.api.translate import prompt_of
+from forerun.chat.request import Message, Prompt
 from forerun.core.request import check_prompt
 from forerun.errors import InputError
 from forerun.runtime.model import Model
 
 MAX_FILE_BYTES = 1 << 30
 _CHAT_IDS = range(81, 161)  # Spec-Bench counts MT-Bench's eight categories as one task
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _Record = TypeVar("_Record")
 
@@ -23,12 +26,24 @@ _Record = TypeVar("_Record")
 @dataclass(frozen=True)
 class TaskPrompt:
     task: str
-    text: str
+    text: str  # of a conversation, its JSON
     line: int
     prediction: str | None = None
+    conversation: list[Message] | None = None
+    tools: Any = None
 
-    def prompt(self, raw: bool = False) -> str | list[Message]:
-        return self.text if raw else [{"role": "user", "content": self.text}]
+    def messages(self) -> list[Message]:
+        """Up to the answer. The model writes a conversation's last answer anew."""
+        messages = self.conversation or [{"role": "user", "content": self.text}]
+        return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
+
+    def prompt(self, raw: bool = False) -> Prompt:
+        if raw and (self.conversation or self.tools):
+            raise InputError("a conversation needs the chat template, which --raw leaves out")
+        return self.text if raw else self.chat(self.messages())
+
+    def chat(self, messages: list[Message], *, finished: bool = False) -> Prompt:
+        return prompt_of(messages, {"tools": self.tools, "add_generation_prompt": not finished})
 
 
 def built_in(name: str) -> Path:
@@ -78,16 +93,34 @@ def fields_of(record: object) -> dict[str, Any]:
 
 
 def task_prompt(fields: dict[str, Any], line: int) -> TaskPrompt:
-    turns = fields.get("turns")
+    turns, conversation = fields.get("turns"), fields.get("messages", fields.get("conversations"))
     text = turns[0] if isinstance(turns, list) and turns else fields.get("prompt")
+    if conversation is not None:
+        text = json.dumps([conversation := _messages(conversation), fields.get("tools")])
     if not isinstance(text, str) or not text.strip():
-        raise ValueError('expected an object with a "prompt" string or a "turns" list of strings')
+        raise ValueError(
+            'expected an object with a "prompt" string, or a list of "messages", "conversations" or "turns"'
+        )
     if not isinstance(prediction := fields.get("prediction"), str | None):
         raise ValueError('"prediction" must be a string')
     is_chat = turns and str(fields.get("question_id")).removesuffix(".0") in map(str, _CHAT_IDS)
-    return TaskPrompt(
-        "chat" if is_chat else str(fields.get("category") or "prompts").strip().lower(), text, line, prediction
-    )
+    task = "chat" if is_chat else str(fields.get("category") or "prompts").strip().lower()
+    return TaskPrompt(task, text, line, prediction, conversation, fields.get("tools"))
+
+
+def _messages(turns: object) -> list[Message]:
+    """OpenAI's messages have a role and a content; ShareGPT's a "from" and a "value"."""
+    if not isinstance(turns, list) or not turns:
+        raise ValueError("a conversation must be a list of at least one message")
+    messages: list[Message] = []
+    for number, turn in enumerate(map(fields_of, turns), 1):
+        role = str(turn.get("role", turn.get("from"))).strip().lower()
+        role = _SHAREGPT_ROLES.get(role, role)
+        if role not in _ROLES:
+            raise ValueError(f"message {number} needs a role such as user, assistant, human or gpt")
+        content = turn.get("content", turn.get("value"))
+        messages.append({**turn, "role": role, "content": content or "" if turn.get("tool_calls") else content})
+    return messages
 
 
 def distinct(prompts: Iterable[TaskPrompt]) -> list[TaskPrompt]:
@@ -102,6 +135,6 @@ def check_lengths(prompts: Iterable[TaskPrompt], model: Model, raw: bool) -> Non
     """Refuses a prompt that cannot be answered now, and not an hour into the job."""
     for prompt in prompts:
         try:
-            check_prompt(model.encode(as_prompt(prompt.prompt(raw))), model.backend.max_context)
+            check_prompt(model.encode(prompt.prompt(raw)), model.backend.max_context)
         except InputError as error:
             raise InputError(f"line {prompt.line} of the prompts: {error}") from None

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain
 
-from forerun.chat.request import GenerationRequest, as_prompt
+from forerun.chat.request import GenerationRequest
 from forerun.config import EngineConfig
-from forerun.drafters.auto import AutoDrafter
+from forerun.drafting.auto import AutoDrafter
 from forerun.progress import progress_bar
 from forerun.prompts import TaskPrompt, check_lengths, distinct
 from forerun.runtime.build import Builder
@@ -44,7 +44,7 @@ def warm(
         digest = _digest(prompt, raw, max_tokens)
         temperature = _TEMPERATURES[digest % len(_TEMPERATURES)]
         options = {"max_tokens": max_tokens, "temperature": temperature, "seed": digest}
-        [job] = maker.jobs(GenerationRequest(prompts=[as_prompt(prompt.prompt(raw))], options=options), tenant)
+        [job] = maker.jobs(GenerationRequest(prompts=[prompt.prompt(raw)], options=options), tenant)
         digests[job] = digest
         return job
 

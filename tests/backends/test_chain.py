@@ -7,7 +7,7 @@ from support.models import load
 
 from forerun import LLM, ModelError
 from forerun.backends.pytorch import paths
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.core.tree import Tree
 
 _MAMBA2 = {"mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
@@ -46,14 +46,14 @@ def test_it_gives_the_models_own_tokens_and_drafts_if_its_cache_can_rewind(tmp_p
 
 def test_a_dropped_pass_leaves_no_trace_and_a_tree_is_refused():
     backend = paths.chain_backend_for(model := tiny_model("mamba"))
-    backend.forward([Feed.chain(cache := backend.open(), [1, 2, 3], 1)])
+    backend.forward(Pass([Feed.chain(cache := backend.open(), [1, 2, 3], 1)]))
     backend.commit(cache, [0, 1])
-    backend.forward([Feed.chain(cache, [9, 9], 2)])
+    backend.forward(Pass([Feed.chain(cache, [9, 9], 2)]))
     with pytest.raises(ValueError, match="not trees"):
-        backend.forward([Feed(cache, [4, 5, 6], [-1, 0, 0], 3)])
+        backend.forward(Pass([Feed(cache, [4, 5, 6], [-1, 0, 0], 3)]))
     with torch.no_grad():
         expected = model(torch.tensor([[1, 2, 4]])).logits[0, -1].numpy()
-    assert backend.forward([Feed.chain(cache, [4], 1)])[0] == pytest.approx(expected, abs=1e-4)
+    assert backend.forward(Pass([Feed.chain(cache, [4], 1)])).logits[0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_such_a_model_is_no_draft_model(tmp_path):

@@ -10,7 +10,7 @@ import transformers
 from safetensors.numpy import load_file
 from support.models import chain, load, logits_of
 
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass, StateNeeds
 
 
 @pytest.fixture(params=["none", "q8", "q4", "torch", pytest.param("tuned", marks=pytest.mark.triton)])
@@ -58,7 +58,7 @@ def test_chunks_equal_one_pass(backend, reference, chunk):
     text, cache, rows = tokens(chunk + 3 if is_interpreted(backend) else 140), backend.open(), []
     for start in range(0, len(text), chunk):
         feed = chain(cache, text[start : start + chunk])
-        rows.append(np.array(backend.forward([feed])))
+        rows.append(np.array(backend.forward(Pass([feed])).logits))
         backend.commit(cache, list(range(feed.n_logits)))
     assert_same(backend, np.concatenate(rows), reference(text))
 
@@ -69,7 +69,7 @@ def test_a_node_equals_the_same_token_in_a_chain(backend, reference, seed):
     while len(kept) < (4 if is_interpreted(backend) else 70):  # past the first page
         guesses = tokens(rng.choice([1, 4, 9, 40]), rng.random())
         parents = [-1] + [rng.randrange(max(0, node - 4), node) for node in range(1, len(guesses))]
-        logits = np.array(backend.forward([Feed(cache, guesses, parents, len(guesses))]))
+        logits = np.array(backend.forward(Pass([Feed(cache, guesses, parents, len(guesses))])).logits)
         for node in rng.sample(range(len(guesses)), min(3, len(guesses))):
             path = path_to(node, parents)
             assert_same(backend, logits[node], reference(kept + [guesses[at] for at in path])[-1])
@@ -85,19 +85,19 @@ def test_a_batch_equals_its_members_alone(backend, reference):
         chain(backend.open(), text)._replace(n_logits=n_logits)
         for text, n_logits in zip(texts, (1, long, 0, 1), strict=True)
     ]
-    together = np.array(backend.forward(feeds))
+    together = np.array(backend.forward(Pass(feeds)).logits)
     alone = [reference(texts[0]), reference(texts[1]), reference(texts[3])[-1:]]
     assert_same(backend, together, np.concatenate(alone))
 
 
 def test_a_fork_and_its_source_go_their_own_ways(backend, reference):
     def assert_goes_on(cache, text):
-        logits = backend.forward([Feed(cache, [1, 9, 2], [-1, 0, 0], 1)])
+        logits = backend.forward(Pass([Feed(cache, [1, 9, 2], [-1, 0, 0], 1)])).logits
         assert_same(backend, np.array(logits), reference([*text, 1, 2])[-1:])
         backend.commit(cache, [0, 2])
 
     text, source = tokens(70), backend.open()
-    backend.forward([chain(source, text)._replace(n_logits=0)])
+    backend.forward(Pass([chain(source, text)._replace(n_logits=0)]))
     backend.commit(source, list(range(70)))
     forks = {length: backend.fork(source, length) for length in (0, 63, 64, 67)}
     for length, fork in forks.items():
@@ -110,7 +110,8 @@ def test_a_fork_and_its_source_go_their_own_ways(backend, reference):
 def test_states_are_those_that_the_lm_head_reads(backend, tiny):
     weights = {name: values.astype(np.float32) for name, values in load_file(tiny / "model.safetensors").items()}
     feeds = [chain(backend.open(), tokens(20))._replace(n_logits=1), chain(backend.open(), tokens(2, 1))]
-    logits, states = np.array(backend.forward(feeds)), backend.states()
+    result = backend.forward(Pass(feeds, StateNeeds(every_node=True)))
+    logits, states = np.array(result.logits), result.states.of(())
     normed = states / np.sqrt((states**2).mean(1, keepdims=True)) * weights["model.norm.weight"]
     np.testing.assert_allclose(logits, normed[19:] @ weights["lm_head.weight"].T, atol=0.1)
 
@@ -121,16 +122,16 @@ def test_taps_give_the_inputs_of_layers_for_all_nodes_or_the_scored_ones(backend
     inputs = [model(torch.tensor([text]), output_hidden_states=True).hidden_states for text in texts]
     expected = torch.cat([torch.cat([layers[1], layers[0]], 2)[0] for layers in inputs]).detach().numpy()
     found = []
-    for with_states in True, False:
-        first = chain(backend.open(), texts[0])._replace(n_logits=1, taps=(1, 0), with_states=with_states)
-        backend.forward([first, chain(backend.open(), texts[1])])
-        found.append(backend.states())
+    for every_node in True, False:
+        feeds = [chain(backend.open(), texts[0])._replace(n_logits=1), chain(backend.open(), texts[1])]
+        found.append(backend.forward(Pass(feeds, StateNeeds((1, 0), every_node))).states.of((1, 0)))
+    assert backend.forward(Pass(feeds)).states is None
     assert np.linalg.norm(found[0][:, :144] - expected) < 0.2 * np.linalg.norm(expected)  # at four bits too
     assert_same(backend, found[1], found[0][19:])
 
 
 def test_top_k(backend):
-    logits = backend.forward([chain(backend.open(), tokens(9))])
+    logits = backend.forward(Pass([chain(backend.open(), tokens(9))])).logits
     top, logits = backend.top_k(logits, 8), np.array(logits)
     np.testing.assert_array_equal(top.tokens, np.argsort(-logits)[:, :8])
     shares = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
@@ -155,14 +156,14 @@ def test_top_k(backend):
 )
 def test_a_malformed_tree_is_an_error_and_not_a_crash(backend, guesses, parents, n_logits, cause):
     with pytest.raises(ValueError, match=cause):
-        backend.forward([Feed(backend.open(), guesses, parents, n_logits)])
+        backend.forward(Pass([Feed(backend.open(), guesses, parents, n_logits)]))
 
 
 def test_misuse_of_a_cache_is_an_error_and_not_a_crash(backend):
     cache = backend.open()
     with pytest.raises(ValueError, match="twice"):
-        backend.forward([chain(cache, [1]), chain(cache, [1])])
-    backend.forward([Feed(cache, [1, 2, 3], [-1, 0, 0], 0)])
+        backend.forward(Pass([chain(cache, [1]), chain(cache, [1])]))
+    backend.forward(Pass([Feed(cache, [1, 2, 3], [-1, 0, 0], 0)]))
     for path in [1], [0, 1, 2], [0, 3], [0, -1]:
         with pytest.raises(ValueError, match="path"):
             backend.commit(cache, path)
@@ -174,13 +175,13 @@ def test_misuse_of_a_cache_is_an_error_and_not_a_crash(backend):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_tree_that_is_extended_equals_the_whole_tree(backend, seed):
     rng, text, cache, other = random.Random(seed), tokens(58), backend.open(), backend.open()
-    backend.forward([chain(cache, text)])
+    backend.forward(Pass([chain(cache, text)]))
     backend.commit(cache, list(range(58)))
     nodes, parents = tokens(11, seed), [-1, *(rng.randrange(max(0, node - 3), node) for node in range(1, 11))]
-    whole = np.array(backend.forward([Feed(twin := backend.fork(cache, 58), nodes, parents, 11)]))
+    whole = np.array(backend.forward(Pass([Feed(twin := backend.fork(cache, 58), nodes, parents, 11)])).logits)
     for start, end in (0, 2), (2, 3), (3, 11):  # the last crosses a page
         feed = Feed(cache, nodes[:end], parents[:end], end - start, computed=start)
-        assert_same(backend, np.array(backend.forward([chain(other, [1]), feed]))[1:], whole[start:end])
+        assert_same(backend, np.array(backend.forward(Pass([chain(other, [1]), feed])).logits)[1:], whole[start:end])
     for one in cache, twin:
         backend.commit(one, path_to(10, parents))
-    assert_same(backend, *np.array(backend.forward([chain(cache, [4]), chain(twin, [4])])))
+    assert_same(backend, *np.array(backend.forward(Pass([chain(cache, [4]), chain(twin, [4])])).logits))

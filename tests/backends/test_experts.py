@@ -12,7 +12,7 @@ from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import chain, edit_json, logits_of
 
 from forerun import LLM, _native
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.errors import ModelError
 
 TOKENS = random.Random(0).choices(range(261), k=90)
@@ -101,7 +101,7 @@ def test_the_bits_are_the_same_on_any_kernels_threads_and_chunks(quantised, monk
         backend, start = native(*quantised, threads=threads), 0
         cache = backend.open()
         for count in range(1, 13):
-            logits = backend.forward([chain(cache, TOKENS[start : start + count])])
+            logits = backend.forward(Pass([chain(cache, TOKENS[start : start + count])])).logits
             np.testing.assert_array_equal(logits, expected[start : start + count])
             backend.commit(cache, list(range(count)))
             start += count
@@ -110,7 +110,7 @@ def test_the_bits_are_the_same_on_any_kernels_threads_and_chunks(quantised, monk
 def test_a_node_of_any_batch_of_trees_has_its_chains_bits(quantised):
     backend, rng = native(*quantised), random.Random(1)
     prefix = backend.open()
-    backend.forward([chain(prefix, TOKENS)])
+    backend.forward(Pass([chain(prefix, TOKENS)]))
     backend.commit(prefix, list(range(len(TOKENS))))
     feeds, texts = [], []
     for kept, size in (70, 9), (64, 1), (3, 20):
@@ -120,7 +120,7 @@ def test_a_node_of_any_batch_of_trees_has_its_chains_bits(quantised):
             paths.append([*(paths[parent] if parent >= 0 else TOKENS[:kept]), token])
         feeds.append(Feed(backend.fork(prefix, kept), tokens, parents, size))
         texts += paths
-    for logits, text in zip(np.array(backend.forward(feeds)), texts, strict=True):
+    for logits, text in zip(np.array(backend.forward(Pass(feeds)).logits), texts, strict=True):
         np.testing.assert_array_equal(logits, logits_of(backend, text)[-1])
 
 

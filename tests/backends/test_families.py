@@ -13,7 +13,7 @@ from support.models import LLAMA3_ROPE, chain, edit_json, logits_of
 
 from forerun import _native
 from forerun.checkpoint.tensors import FLOATS, QUANTISED, REPACKED
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.models.json_config import parse_config
 from forerun.models.registry import BY_MODEL_TYPE
 
@@ -62,7 +62,7 @@ def test_windows_slide_inside_trees(tmp_path, family, window):
     while len(kept) < 140:
         guesses = rng.choices(range(261), k=24)
         parents = [-1] + [rng.randrange(max(0, node - 3), node) for node in range(1, 24)]
-        logits, paths = np.array(backend.forward([Feed(cache, guesses, parents, 24)])), [[0]]
+        logits, paths = np.array(backend.forward(Pass([Feed(cache, guesses, parents, 24)])).logits), [[0]]
         for node in range(1, 24):
             paths.append([*paths[parents[node]], node])
         for node in rng.sample(range(24), 4):
@@ -161,7 +161,7 @@ def test_a_mix_of_types_is_the_same_on_any_kernels_threads_and_chunks(tmp_path, 
         backend, start = native(path, threads=threads), 0
         cache = backend.open()
         for count in range(1, 15):
-            logits = backend.forward([chain(cache, TOKENS[start : start + count])])
+            logits = backend.forward(Pass([chain(cache, TOKENS[start : start + count])])).logits
             np.testing.assert_array_equal(logits, expected[start : start + count])
             backend.commit(cache, list(range(count)))
             start += count

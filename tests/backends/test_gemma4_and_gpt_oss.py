@@ -15,7 +15,7 @@ from support.models import edit_json, logits_of
 from support.trees import assert_trees_equal_chains
 
 from forerun import LLM, ModelError
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 
 TOKENS = random.Random(0).choices(range(261), k=100)
 LARGE = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True}
@@ -103,7 +103,7 @@ def test_a_prompt_whose_states_are_not_wanted_has_the_same_bits(quantised):
     expected, caches = logits_of(backend, TOKENS), [backend.open(), backend.open()]
     for start, end, scored in (0, 30, (0, 0)), (30, 70, (0, 3)), (70, 100, (1, 30)):
         feeds = [Feed.chain(cache, TOKENS[start:end], count) for cache, count in zip(caches, scored, strict=True)]
-        logits = backend.forward([feed._replace(with_states=False) for feed in feeds])
+        logits = backend.forward(Pass(feeds)).logits
         np.testing.assert_array_equal(logits, np.concatenate([expected[end - count : end] for count in scored]))
         for cache in caches:
             backend.commit(cache, list(range(end - start)))

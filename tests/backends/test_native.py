@@ -9,7 +9,7 @@ import pytest
 from support.models import chain, load, logits_of, write_model
 
 from forerun import _native
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 
 
 @pytest.fixture(params=["none", "q8", "q4"])
@@ -42,11 +42,11 @@ def test_threads_that_share_a_long_context_change_nothing(tmp_path, family, head
         backend = load(folder, "q8", threads).backend
         cache, seen = backend.open(), []
         for _ in range(2):
-            backend.forward([Feed.chain(cache, tokens(600), 0)])
+            backend.forward(Pass([Feed.chain(cache, tokens(600), 0)]))
             backend.commit(cache, list(range(600)))
         for nodes in 1, 2, 7, 20:
             parents = [(node - 1) // 2 for node in range(nodes)]
-            seen.append(backend.forward([Feed(cache, tokens(nodes), parents, nodes)]).copy())
+            seen.append(backend.forward(Pass([Feed(cache, tokens(nodes), parents, nodes)])).logits.copy())
         return np.concatenate(seen)
 
     expected = logits(1)
@@ -67,13 +67,13 @@ def test_every_instruction_set_converts_and_runs_alike(tiny, quant, backend, isa
 def test_the_cache_grows_with_its_tokens(backend):
     short, long = backend.open(), backend.open()
     assert short.bytes == 0
-    backend.forward([chain(short, tokens(64)), chain(long, tokens(129))])
+    backend.forward(Pass([chain(short, tokens(64)), chain(long, tokens(129))]))
     assert long.bytes == 3 * short.bytes > 0
 
 
 def test_a_cache_of_another_model_is_an_error_and_not_a_crash(tiny):
     with pytest.raises(ValueError, match="another model"):
-        load(tiny, "q8").backend.forward([chain(load(tiny, "none").backend.open(), [1])])
+        load(tiny, "q8").backend.forward(Pass([chain(load(tiny, "none").backend.open(), [1])]))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
@@ -93,7 +93,7 @@ def test_a_forked_child_starts_its_own_workers(tiny):
 
 def test_only_the_last_tree_can_be_extended(tiny):
     backend = load(tiny).backend
-    backend.forward([chain(cache := backend.open(), [1, 2, 3])])
+    backend.forward(Pass([chain(cache := backend.open(), [1, 2, 3])]))
     for parents, computed in ([-1, 0, 0, 1], 3), ([-1, 0, 1, 2, 3], 4), ([-1, 0, 1], 3), ([-1, 0], -1):
         with pytest.raises(ValueError, match="extended"):
-            backend.forward([Feed(cache, [1] * len(parents), parents, 0, computed=computed)])
+            backend.forward(Pass([Feed(cache, [1] * len(parents), parents, 0, computed=computed)]))

@@ -14,7 +14,7 @@ from support.models import chain, edit_json, logits_of
 from support.trees import assert_trees_equal_chains, committed, random_tree
 
 from forerun import LLM, _native
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 
@@ -85,7 +85,7 @@ def test_the_bits_are_the_same_on_any_kernels_threads_and_chunks(quantised, monk
         backend, start = native(quantised, threads=threads), 0
         cache = backend.open()
         for count in range(1, 13):
-            logits = backend.forward([chain(cache, TOKENS[start : start + count])])
+            logits = backend.forward(Pass([chain(cache, TOKENS[start : start + count])])).logits
             np.testing.assert_array_equal(logits, expected[start : start + count])
             backend.commit(cache, list(range(count)))
             start += count
@@ -98,13 +98,13 @@ def test_batched_trees_on_forks_have_their_chains_bits(quantised):
 def test_a_tree_can_be_extended_and_a_pass_dropped(quantised):
     backend, (tokens, parents, paths) = native(quantised), random_tree(random.Random(2), 12)
     cache = committed(backend, TOKENS[:9])
-    whole = np.array(backend.forward([Feed(cache, tokens, parents, 12)]))
+    whole = np.array(backend.forward(Pass([Feed(cache, tokens, parents, 12)])).logits)
     for start, end in (0, 1), (1, 5), (5, 12):
-        logits = backend.forward([Feed(cache, tokens[:end], parents[:end], end - start, computed=start)])
+        logits = backend.forward(Pass([Feed(cache, tokens[:end], parents[:end], end - start, computed=start)])).logits
         np.testing.assert_array_equal(logits, whole[start:end])
     backend.commit(cache, paths[-1])
     expected = logits_of(backend, [*TOKENS[:9], *(tokens[node] for node in paths[-1]), 7])[-1:]
-    np.testing.assert_array_equal(backend.forward([chain(cache, [7])]), expected)
+    np.testing.assert_array_equal(backend.forward(Pass([chain(cache, [7])])).logits, expected)
 
 
 def test_a_state_is_not_wound_back_or_moved_along_a_wrong_path(tmp_path, tiny):
@@ -112,12 +112,12 @@ def test_a_state_is_not_wound_back_or_moved_along_a_wrong_path(tmp_path, tiny):
     cache = committed(backend, TOKENS[:9])
     with pytest.raises(ValueError, match="only be forked whole"):
         backend.fork(cache, 8)
-    expected = np.array(backend.forward([chain(cache, [1, 2])]))
+    expected = np.array(backend.forward(Pass([chain(cache, [1, 2])])).logits)
     with pytest.raises(ValueError, match="not a path"):
         backend.commit(cache, [0, 2])
     with pytest.raises(ValueError, match="another model"):
         native(tiny).commit(cache, [0])
-    np.testing.assert_array_equal(backend.forward([chain(cache, [1, 2])]), expected)
+    np.testing.assert_array_equal(backend.forward(Pass([chain(cache, [1, 2])])).logits, expected)
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 3}])

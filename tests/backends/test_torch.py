@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from support.families import saved, tiny_model
-from support.heads import DESIGNS, label, random_student, save_student, states_of
 from support.models import edit_json, load, write_model
 
 from forerun import LLM, InputError, ModelError
@@ -74,22 +73,6 @@ def test_the_devices_noise_samples_the_distribution(varied):
     pairs = Counter(pairwise(picks))
     found = [[pairs[first, second] / 20_000 for second in range(4)] for first in range(4)]
     np.testing.assert_allclose(found, shares[:, None] * shares, atol=0.012)
-
-
-@pytest.mark.parametrize("design", DESIGNS, ids=label)
-def test_heads_equal_the_native_ones(tiny, tmp_path, design):
-    native = load(tiny, "none", backend="native")
-    trained = save_student(tmp_path / "heads", native.checkpoint, random_student(native.checkpoint, design))
-    tokens, results = list(range(40, 70)), []
-    for backend in native.backend, load(tiny, backend="torch", device="cpu").backend:
-        heads, states = backend.load_heads(trained), states_of(backend, tokens)
-        cache = heads.open()
-        tops = [heads.start([Feed.chain(cache, tokens[1:21], 0)], states[:20])]
-        runs = [Feed.chain(heads.fork(cache, 15), tokens[16:], 1), Feed.chain(heads.open(), tokens[1:3], 1)]
-        tops.append(heads.start(runs, np.concatenate([states[15:-1], states[:2]])))
-        tops += [heads.descend([1, 0, 0], [3, 4, 5]) for _ in range(design.depth - 1)]
-        results.append(np.concatenate([top.probabilities for top in tops]))
-    np.testing.assert_allclose(*results, rtol=2e-3)
 
 
 def test_the_default_is_the_native_core_unless_it_lacks_the_architecture(tiny, tmp_path, capsys):

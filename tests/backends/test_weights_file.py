@@ -9,11 +9,12 @@ import threading
 
 import numpy as np
 import pytest
-from support.heads import random_student, save_student, states_of
+from support.fakes import new_request
+from support.heads import follow, network_of, random_heads, save_heads
 from support.models import load, logits_of, write_model
 
 from forerun import ModelError
-from forerun.core.protocols import Feed
+from forerun.drafting.network import Query
 from forerun.heads.design import Design
 
 TOKENS = list(range(100))
@@ -108,15 +109,12 @@ def test_damage_during_a_pass_never_gives_other_logits(tmp_path, damage):
 @pytest.mark.parametrize("damage", [truncate, copy_noise_over])
 def test_heads_notice_too_as_they_read_the_models_head(tiny, tmp_path, damage):
     model = load(tiny, "q8")
-    trained = save_student(tmp_path / "heads", model.checkpoint, random_student(model.checkpoint, Design("clover")))
-    heads, states = model.backend.load_heads(trained), states_of(model.backend, [1, 2])
-
-    def start():
-        return heads.start([Feed.chain(heads.open(), [2, 3], 1)], states)
-
-    start()
+    trained = save_heads(tmp_path / "heads", model.checkpoint, random_heads(model.checkpoint, Design("clover")))
+    network, request = network_of(model.backend, trained), new_request([1, 2, 3])
+    follow(model.backend, network, request, model.backend.open())
+    network.rank([Query(request, [-1], [3])])
     damage(model.backend.weights.path)
-    for use in lambda: heads.descend([0], [4]), start, lambda: model.backend.load_heads(trained):
+    for use in lambda: network.rank([Query(request, [0], [4])]), lambda: network_of(model.backend, trained):
         with pytest.raises(ModelError, match=model.backend.weights.path.name):
             use()
 

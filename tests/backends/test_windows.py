@@ -9,6 +9,7 @@ from support.models import chain, logits_of
 from support.trees import assert_trees_equal_chains, committed
 
 from forerun import LLM, InputError
+from forerun.core.protocols import Pass
 
 TOKENS = random.Random(0).choices(range(261), k=900)
 
@@ -26,7 +27,7 @@ def test_a_window_holds_a_bounded_memory_and_every_fork_that_it_offers_is_right(
     assert cache.bytes <= 13 * 64 * backend.token_bytes + backend.other_bytes(800)
     assert 500 < cache.earliest <= 800 - 256
     for length in cache.earliest, 576, 799:
-        logits = backend.forward([chain(backend.fork(cache, length), TOKENS[length:])])
+        logits = backend.forward(Pass([chain(backend.fork(cache, length), TOKENS[length:])])).logits
         np.testing.assert_array_equal(logits, expected[length:])
     with pytest.raises(ValueError, match="no longer holds"):
         backend.fork(cache, cache.earliest - 1)

@@ -1,15 +1,16 @@
 import json
 
 import pytest
-from support.heads import random_student, save_student
+from support.heads import random_heads, save_heads
 
 from forerun.backends.native.backend import NativeBackend
 from forerun.bench import race
 from forerun.bench.report import rows_of
-from forerun.drafters.table_store import stored_tables
+from forerun.drafting.tables.store import stored_tables
 from forerun.heads.design import Design
 from forerun.models.checkpoint import Checkpoint
-from forerun.prompts import TaskPrompt
+from forerun.prompts import TaskPrompt, task_prompt
+from forerun.runtime.job import JobMaker
 
 
 @pytest.fixture
@@ -47,12 +48,34 @@ def test_the_report(bench, tmp_path):
     assert (tmp_path / "r.PNG").read_bytes().startswith(b"\x89PNG")
 
 
+def test_it_times_conversations_with_their_tools_and_a_schema(bench, tmp_path, monkeypatch):
+    asked, jobs = [], JobMaker.jobs
+    monkeypatch.setattr(JobMaker, "jobs", lambda maker, request: asked.append(request) or jobs(maker, request))
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+    lines = [
+        {"messages": [*turns, {"role": "assistant", "content": "left out"}]},
+        {"Conversations": [{"from": "human", "value": "d"}], "category": "other"},
+    ]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "schema.json").write_text(json.dumps(schema := {"type": "string", "minLength": 20}))
+    status, output, _ = bench("--schema", tmp_path / "schema.json")
+    assert (status, output.count("yes 2/2")) == (0, 2)
+    assert [request.prompts[0].messages for request in asked[::2]] == [
+        turns,
+        [{"from": "human", "value": "d", "role": "user", "content": "d"}],
+    ]
+    assert all(request.schema == schema for request in asked)
+    assert "line 1 of the prompts: a conversation needs the chat template" in bench("--raw")[2]
+    with_tools = task_prompt({"messages": turns, "tools": [{"type": "function", "function": {"name": "look"}}]}, 1)
+    assert [tool.name for tool in with_tools.prompt().tools.offered] == ["look"]
+
+
 def test_a_changed_token_fails_the_run(bench, monkeypatch):
     forward = NativeBackend.forward
 
-    def inexact(backend, feeds):
-        logits = forward(backend, feeds)
-        return -logits if len(logits) > 1 else logits
+    def inexact(backend, work):
+        result = forward(backend, work)
+        return result._replace(logits=-result.logits) if len(result.logits) > 1 else result
 
     monkeypatch.setattr(NativeBackend, "forward", inexact)
     status, output, errors = bench("--drafters", "recycling:4")
@@ -112,7 +135,7 @@ def test_bad_options_are_refused_before_the_race(bench, home, arguments):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_heads_race_alone_and_with_auto(bench, tiny, tmp_path, backend):
-    save_student(tmp_path / "heads", Checkpoint(tiny), random_student(Checkpoint(tiny), Design("medusa")))
+    save_heads(tmp_path / "heads", Checkpoint(tiny), random_heads(Checkpoint(tiny), Design("medusa")))
     heads = "--heads", tmp_path / "heads"
     assert bench(*heads, "--backend", backend, "--json", tmp_path / "out.json")[0] == 0
     report = json.loads((tmp_path / "out.json").read_text())

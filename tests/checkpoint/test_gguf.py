@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.families import saved, tiny_model
 from support.gguf_models import WIDE, mixed, write_gguf
-from support.heads import random_student, save_student
+from support.heads import random_heads, save_heads
 from support.models import load, logits_of
 
 from forerun import LLM, InputError, ModelError
@@ -42,7 +42,7 @@ def test_every_drafter_gives_the_same_tokens(path, tmp_path, options):
     for drafter in drafters:
         heads = tmp_path / drafter if drafter in HEAD_ARCHITECTURES else None
         if heads:
-            save_student(heads, original, random_student(original, Design(drafter, width=32 * (drafter == "sprig"))))
+            save_heads(heads, original, random_heads(original, Design(drafter, width=32 * (drafter == "sprig"))))
         llm = LLM(path, drafter=drafter, heads=heads, tree_nodes=None if drafter == "none" else 8)
         answers.append(llm.generate("abab abab", max_tokens=40, **options).token_ids)
     assert len(answers[0]) > 10

@@ -9,7 +9,7 @@ import pytest
 from support.disks import full_disk
 from support.families import tiny_model
 from support.gguf_models import WIDE, write_gguf
-from support.heads import random_student, save_student
+from support.heads import random_heads, save_heads
 from support.hub_mirror import mirror, use_mirror
 from support.models import LLAMA3_ROPE, forerun, write_model
 
@@ -68,7 +68,7 @@ def test_a_split_gguf_file_downloads_once(requested, tmp_path):
 def test_heads_download_once(requested, tiny, tmp_path):
     arguments = "run", "hi", "--model", tiny, "--max-tokens", 8, "--heads", "owner/tiny"
     assert "unknown heads owner/tiny" in forerun(*arguments)[2]
-    save_student(tmp_path / "served", Checkpoint(tiny), random_student(Checkpoint(tiny), Design("clover")))
+    save_heads(tmp_path / "served", Checkpoint(tiny), random_heads(Checkpoint(tiny), Design("clover")))
     assert forerun(*arguments)[0] == 0
     requested.clear()
     assert (forerun(*arguments)[0], requested) == (0, [])

@@ -2,8 +2,8 @@ import pytest
 from support.models import write_model
 
 from forerun.core.engine import Engine
-from forerun.drafters.table_file import TableFile
-from forerun.drafters.table_store import stored_tables
+from forerun.drafting.tables.file import TableFile
+from forerun.drafting.tables.store import stored_tables
 
 
 @pytest.fixture

@@ -30,21 +30,18 @@ class ChainDrafter(Drafter):
         return trees
 
 
-def simulate(cost, chances, steps=400, drafting=0.0, budget=None, speed=lambda step: 1, drafter=ChainDrafter):
+def simulate(cost, chances, steps=400, budget=None, speed=lambda step: 1, drafter=ChainDrafter):
     """The speed-up over plain decoding, and each step's tree sizes."""
     rng, budget = random.Random(0), budget or AdaptiveBudget()
     requests = [new_request([1] * 50) for _ in chances]
     tokens, seconds, sizes = 0, 0, []
     for step in range(steps):
-        drafted = budget.draft(drafter(chances), requests, beside_prompt=False)
-        trees = drafted or [Tree.root(0) for _ in chances]
+        trees = budget.draft(drafter(chances), requests, beside_prompt=False)
         sizes.append([len(tree) for tree in trees])
         took = cost(sum(sizes[-1]))
-        if drafted:
-            noise = rng.lognormvariate(0, 0.08) * (5 if rng.random() < 0.02 else 1) * 0.02 / speed(step)
-            budget.record(took * noise, drafting * noise)
+        budget.record(took * rng.lognormvariate(0, 0.08) * (5 if rng.random() < 0.02 else 1) * 0.02 / speed(step))
         tokens += sum(sum(tree.reach) for tree in trees)
-        seconds += took + (drafting if drafted else 0)
+        seconds += took
     return tokens / seconds / (len(chances) / cost(len(chances))), sizes
 
 
@@ -99,37 +96,18 @@ def test_rows_that_bring_new_experts_are_charged_from_the_first_step(chance):
     assert simulate(cost, [chance], budget=budget)[0] > 0.94 * best_possible(cost, chance)
 
 
-def test_useless_and_slow_drafting_is_rested():
-    assert simulate(MACHINES["laptop"], [0.01], drafting=0.2)[0] > 0.97
-
-
 def test_a_full_batch_checks_next_to_no_guesses():
     assert simulate(MACHINES["laptop"], [0.6] * 16)[0] > 0.98
 
 
-def test_a_drafter_that_weighs_its_own_time_is_asked_at_every_step():
-    class Refiner(ChainDrafter):
-        refines = weighs_its_time = True
-        asked = 0
+def test_a_network_is_told_what_each_node_costs_in_tokens():
+    class Priced(ChainDrafter):
+        def run_networks(self, requests, nodes, floor, prices):
+            told.append(prices)
 
-        def refine(self, requests, nodes, floor, token_seconds):
-            Refiner.asked += 1
-            return self.propose(requests, nodes, floor)  # no better, which would rest any other
-
-    simulate(MACHINES["laptop"], [0.6], drafting=0.01, drafter=Refiner)
-    assert Refiner.asked > 395
-
-
-def test_one_slow_refinement_does_not_stop_the_rough_trees(monkeypatch):
-    class Refiner(ChainDrafter):
-        refines = True
-
-    clock = iter([0, 9, *[0] * 40])
-    monkeypatch.setattr("forerun.core.budget.perf_counter", lambda: next(clock))
-    budget, requests = AdaptiveBudget(), [new_request([1] * 50)]
-    budget.draft(Refiner([0.7]), requests, beside_prompt=False)
-    budget.record(1, 9)
-    assert budget.draft(Refiner([0.7]), requests, beside_prompt=False)
+    told = []
+    speed_up, _ = simulate(MACHINES["laptop"], [0.8], drafter=Priced)
+    assert median(prices[7] for prices in told[-100:]) == pytest.approx(speed_up / 6, rel=0.35)
 
 
 def test_no_guess_delays_a_prompt():
@@ -173,35 +151,6 @@ def test_no_timings_can_break_the_costs(seed):
     assert simulate(MACHINES["laptop"], [0.7], budget=budget)[0] > 2
 
 
-@pytest.mark.parametrize(("refined_chance", "price", "used"), [(0.7, 0.1, True), (0.7, 0.6, False), (0.5, 0.1, False)])
-def test_refining_is_kept_up_only_where_it_pays(monkeypatch, refined_chance, price, used):
-    now, refined = [0.0], []
-    monkeypatch.setattr("forerun.core.budget.perf_counter", lambda: now[0])
-
-    class Refiner(ChainDrafter):
-        refines = True
-
-        def refine(self, requests, nodes, floor, token_seconds):
-            now[0] += price
-            refined.append(1)
-            return ChainDrafter([refined_chance]).propose(requests, nodes, floor)
-
-    budget, requests = AdaptiveBudget(), [new_request([1] * 50)]
-    for _ in range(1000):
-        start = now[0]
-        (tree,) = budget.draft(Refiner([0.5]), requests, beside_prompt=False)
-        budget.record(MACHINES["laptop"](len(tree)), now[0] - start)
-    assert len(refined) == 1000 if used else 20 < len(refined) < 130
-
-
-def test_refining_is_not_even_tried_once_rows_are_dear():
-    budget, requests = AdaptiveBudget(), [new_request([1] * 50) for _ in range(16)]
-    simulate(MACHINES["laptop"], [0.5] * 16, budget=budget)
-    drafter = ChainDrafter([0.5] * 16)
-    drafter.refines, drafter.refine = True, lambda *_: pytest.fail("it refined")
-    assert any([budget.draft(drafter, requests, beside_prompt=False) for _ in range(20)])  # noqa: C419
-
-
 def test_a_back_end_that_pads_pays_for_the_largest_tree_in_every_lane():
     def largest(**options):
         return median(map(max, simulate(MACHINES["laptop"], [0.9, 0.01, 0.01], budget=AdaptiveBudget(**options))[1]))
@@ -209,16 +158,5 @@ def test_a_back_end_that_pads_pays_for_the_largest_tree_in_every_lane():
     budget, requests, sizes = AdaptiveBudget(padded=True), [new_request([1] * 50) for _ in range(3)], []
     for _ in range(300):
         sizes.append(max(map(len, budget.draft(ChainDrafter([0.9, 0.01, 0.01]), requests, beside_prompt=False))))
-        budget.record(MACHINES["laptop"](3 * sizes[-1]), 0)
+        budget.record(MACHINES["laptop"](3 * sizes[-1]))
     assert median(sizes) == 2 < largest()
-
-
-def test_a_networks_slow_first_step_rests_no_drafting(monkeypatch):
-    class Reader(ChainDrafter):
-        refines = weighs_its_time = True
-
-    budget, requests, clock = AdaptiveBudget(), [new_request([1] * 50)], iter([0.0, 0.4, 1.0, 1.0])
-    monkeypatch.setattr("forerun.core.budget.perf_counter", lambda: next(clock))
-    budget.draft(Reader([0.4]), requests, beside_prompt=False)
-    budget.record(0.05, 0.4)
-    assert budget.draft(Reader([0.4]), requests, beside_prompt=False)

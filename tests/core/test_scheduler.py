@@ -58,10 +58,10 @@ def test_a_short_prompt_overtakes_a_long_one_without_starving_it():
 
 
 class Poisonable(FakeBackend):
-    def forward(self, feeds):
-        if any(len(feed.cache.tokens) > 8 and feed.cache.tokens[0] == 7 for feed in feeds):
+    def forward(self, work):
+        if any(len(feed.cache.tokens) > 8 and feed.cache.tokens[0] == 7 for feed in work.feeds):
             raise MemoryError
-        return super().forward(feeds)
+        return super().forward(work)
 
 
 @pytest.mark.parametrize("after", [0, 5])
@@ -151,9 +151,11 @@ def test_a_long_prompt_leaves_a_running_answer_a_quarter_of_its_speed_and_its_dr
     class Timed(FakeBackend):
         max_context, now = 9000, 0
 
-        def forward(self, feeds):
-            self.now += fixed + sum(per_row * len(feed.tokens) * (1 + len(feed.cache.tokens) / 2000) for feed in feeds)
-            return super().forward(feeds)
+        def forward(self, work):
+            self.now += fixed + sum(
+                per_row * len(feed.tokens) * (1 + len(feed.cache.tokens) / 2000) for feed in work.feeds
+            )
+            return super().forward(work)
 
     def tokens_per_second(until):
         start, tokens = backend.now, len(answer.tokens)

@@ -7,12 +7,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 from support.eagle import LAYOUTS, Eagle
 from support.fakes import new_request
-from support.families import native, saved, tiny_model
-from support.models import chain, edit_json
+from support.families import saved, tiny_model
+from support.heads import follow, network_of
+from support.models import edit_json, load
 
 from forerun import LLM, ModelError
-from forerun.core.protocols import Query
-from forerun.drafters.mtp import MtpNetwork
+from forerun.drafting.network import Query
 from forerun.heads.files import read_heads
 
 
@@ -26,15 +26,16 @@ def folder(target, tmp_path_factory):
     return saved(target, tmp_path_factory.mktemp("target") / "model")
 
 
+@pytest.mark.parametrize(
+    "settings", [{"quant": "none"}, {"backend": "torch", "device": "cpu"}], ids=["native", "torch"]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_node_gets_the_heads_ranking_for_its_path(target, folder, tmp_path, layout):
-    eagle, backend, rng = Eagle(target, **LAYOUTS[layout]), native(folder), random.Random(0)
-    layer = backend.load_eagle(read_heads(eagle.saved(tmp_path / "heads")), False)
-    network, request, cache = MtpNetwork(layer), new_request(rng.choices(range(261), k=40)), backend.open()
+def test_each_node_gets_the_heads_ranking_for_its_path(target, folder, tmp_path, layout, settings):
+    eagle, backend, rng = Eagle(target, **LAYOUTS[layout]), load(folder, **settings).backend, random.Random(0)
+    network = network_of(backend, read_heads(eagle.saved(tmp_path / "heads")))
+    request, cache = new_request(rng.choices(range(261), k=40)), backend.open()
     for _ in range(2):
-        backend.forward([chain(cache, tokens := request.tokens[cache.length : -1])._replace(taps=layer.taps)])
-        backend.commit(cache, list(range(len(tokens))))
-        network.observe(request, backend.states())
+        follow(backend, network, request, cache)
         for parents, paths in ([-1], [[]]), ([0, 0], [[5], [9]]), ([2, 1], [[9, 3], [5, 8]]):
             top = network.rank([Query(request, parents, [(request.tokens + path)[-1] for path in paths])])
             for tokens, probabilities, path in zip(*top, paths, strict=True):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.heads import random_student, save_student
+from support.heads import random_heads, save_heads, sprig_for
 from support.models import edit_json, write_model
 
 from forerun import LLM, InputError, ModelError
@@ -15,18 +15,19 @@ from forerun.models.checkpoint import Checkpoint, fingerprint_of
 @pytest.fixture
 def heads(tiny, tmp_path):
     checkpoint = Checkpoint(tiny)
-    save_student(tmp_path / "heads", checkpoint, random_student(checkpoint, Design("clover")))
+    save_heads(tmp_path / "heads", checkpoint, random_heads(checkpoint, Design("clover")))
     return tmp_path / "heads"
 
 
 def test_the_config_names_its_model_and_not_its_place(tiny, heads):
     assert json.loads((heads / "heads.json").read_text()) == {
-        "version": 2,
+        "version": 3,
         "model": {"name": tiny.name, "fingerprint": "f85d512d0ade0285"},
         "architecture": "clover",
         "depth": 3,
         "without": [],
         "width": 0,
+        "taps": [],
         "private": False,
     }
 
@@ -49,7 +50,7 @@ def test_heads_for_another_model_are_refused(tiny, heads, tmp_path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "format 3, which needs a newer Forerun"),
+        ({"version": 4}, "format 4, which needs a newer Forerun"),
         ({"version": None}, "damaged"),
         ({"architecture": "eagle"}, "unknown architecture 'eagle'"),
         ({"architecture": []}, "unknown architecture"),
@@ -59,6 +60,8 @@ def test_heads_for_another_model_are_refused(tiny, heads, tmp_path, change):
         ({"without": ["augmenting-block"]}, "hold the tensor block.0"),
         ({"without": [{}]}, "unknown part"),
         ({"model": "x"}, "damaged"),
+        ({"taps": None}, 'list of "taps"'),
+        ({"taps": [1]}, "only the architecture sprig"),
     ],
 )
 def test_a_wrong_config_is_refused(tiny, heads, change, message):
@@ -81,6 +84,13 @@ def test_wrong_weights_are_refused(tiny, heads, name, value, message):
     save_file(load_file(heads / "heads.safetensors") | {name: value}, heads / "heads.safetensors")
     with pytest.raises(ModelError, match=message):
         LLM(tiny, heads=heads)
+
+
+@pytest.mark.parametrize("taps", [[2], [-1], ["1"], [[1]]])
+def test_a_tap_that_the_model_lacks_is_refused(tiny, tmp_path, taps):
+    edit_json(sprig_for(tiny, tmp_path / "heads") / "heads.json", taps=taps)
+    with pytest.raises(ModelError, match="lacks the layers"):
+        LLM(tiny, heads=tmp_path / "heads")
 
 
 def test_a_cut_file_and_a_wrong_folder_are_named(tiny, heads):

@@ -3,10 +3,16 @@
 import shutil
 from pathlib import Path
 
+import pytest
+from support.fakes import new_request
+from support.heads import follow, network_of
+from support.models import load
 from support.tables import ask, keys_in
 
 from forerun import LLM
-from forerun.drafters.table_store import stored_tables
+from forerun.drafting.network import Query
+from forerun.drafting.tables.store import stored_tables
+from forerun.heads.files import TrainedHeads
 from forerun.models.checkpoint import Checkpoint
 
 HERE = Path(__file__).parent
@@ -28,6 +34,29 @@ def test_heads_of_format_1_still_guess_well(tiny):
 
 def test_heads_of_format_2_still_guess_well(tiny):
     assert ask(tiny, drafter="sprig", heads=HERE / "heads-2").stats.steps < 55  # 59 with no guess right
+
+
+def test_heads_of_format_3_still_guess_well(tiny):
+    assert ask(tiny, drafter="sprig", heads=HERE / "heads-3").stats.steps < 55
+
+
+@pytest.mark.parametrize(
+    "settings", [{"quant": "none"}, {"backend": "torch", "device": "cpu"}], ids=["native", "torch"]
+)
+@pytest.mark.parametrize(
+    ("name", "firsts"),
+    [
+        ("heads-1", [(20, 0.0556), (159, 0.0562), (20, 0.0555)]),
+        ("heads-2", [(159, 0.0207), (159, 0.0269), (159, 0.0204)]),
+    ],
+)
+def test_heads_rank_as_they_did_in_the_release(tiny, name, firsts, settings):
+    backend, heads = load(tiny, **settings).backend, TrainedHeads(HERE / name)
+    network, text = network_of(backend, heads), heads.tensors.integers("vocabulary")[:12].tolist()
+    follow(backend, network, request := new_request(text), backend.open())
+    for level, (token, (first, probability)) in enumerate(zip([text[-1], *text[3:5]], firsts, strict=True)):
+        top = network.rank([Query(request, [level - 1], [token])])
+        assert (top.tokens[0, 0], top.probabilities[0, 0]) == (first, pytest.approx(probability, abs=1e-4))
 
 
 def test_installed_heads_of_format_2_need_only_their_weights(tiny, home):

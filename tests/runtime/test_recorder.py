@@ -8,11 +8,12 @@ from dataclasses import fields
 import numpy as np
 import pytest
 from support.disks import full_disk
-from support.heads import random_student, save_student
+from support.heads import random_heads, save_heads
 from support.models import chain, load
 from support.servers import until
 
 from forerun import LLM, InputError
+from forerun.core.protocols import Pass, StateNeeds
 from forerun.heads.design import Design
 from forerun.heads.records import Nodes, at_unit_rms, read_record
 from forerun.models.checkpoint import Checkpoint
@@ -32,9 +33,7 @@ def recorded(home):
 def test_each_node_has_what_the_model_computes_after_its_path(tiny, home, tmp_path, drafter):
     prompts, heads = [[7] * 150, [8, 9]], None
     if drafter == "clover":
-        heads = save_student(
-            tmp_path / "heads", Checkpoint(tiny), random_student(Checkpoint(tiny), Design("clover"))
-        ).name
+        heads = save_heads(tmp_path / "heads", Checkpoint(tiny), random_heads(Checkpoint(tiny), Design("clover"))).name
     with LLM(tiny, drafter=drafter, heads=heads, tree_nodes=None if drafter == "none" else 4, record=True) as llm:
         outputs = llm.generate_batch(prompts, 12, **ENDLESS)
     nodes, backend = recorded(home), load(tiny).backend
@@ -42,9 +41,9 @@ def test_each_node_has_what_the_model_computes_after_its_path(tiny, home, tmp_pa
     texts = {}
     for row, (token, parent) in enumerate(zip(nodes.tokens.tolist(), nodes.parents, strict=True)):
         texts[row] = prompts[token == 9] if parent < 0 else [*texts[parent], token]
-        logits = backend.forward([chain(backend.open(), texts[row])._replace(taps=(1,))])
+        logits, states = backend.forward(Pass([chain(backend.open(), texts[row])], StateNeeds((1,))))
         assert nodes.top_tokens[row, 0] == logits[-1].argmax()
-        np.testing.assert_array_equal(nodes.states[row], at_unit_rms(backend.states()[-1:], 72)[0])
+        np.testing.assert_array_equal(nodes.states[row], at_unit_rms(states.of((1,))[-1:], 72)[0])
     accepted = [texts[row] for row in np.flatnonzero(nodes.accepted)]
     assert all(prompt + output.token_ids[:-1] in accepted for prompt, output in zip(prompts, outputs, strict=True))
 

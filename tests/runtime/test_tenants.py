@@ -8,9 +8,9 @@ from support.models import load
 from support.runners import answers, jobs_for, runner_for
 from support.servers import until
 
-from forerun.drafters.auto import AutoDrafter
-from forerun.drafters.table_file import TableFile
-from forerun.drafters.table_store import stored_tables
+from forerun.drafting.auto import AutoDrafter
+from forerun.drafting.tables.file import TableFile
+from forerun.drafting.tables.store import stored_tables
 from forerun.runtime.tenants import MAX_TABLES
 
 TENANTS = [f"{number:016x}" for number in range(MAX_TABLES + 4)]

@@ -40,7 +40,7 @@ def record(model):
 
 
 def in_use(model, key=None):
-    heads = find_heads(Checkpoint(model).fingerprint, key and tenant_of(key))
+    heads = find_heads(Checkpoint(model).identity, key and tenant_of(key))
     return heads and (heads.design.width, heads.private)
 
 

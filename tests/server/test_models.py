@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from gguf import TokenType
 from support.gguf_models import write_gguf
-from support.heads import random_student, save_student
+from support.heads import random_heads, save_heads
 from support.servers import serving, user
 
 from forerun import LLM
@@ -33,7 +33,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model):
     home, checkpoint = tmp_path_factory.mktemp("heads"), Checkpoint(model)
-    save_student(home / "heads", checkpoint, random_student(checkpoint, Design("clover2")))
+    save_heads(home / "heads", checkpoint, random_heads(checkpoint, Design("clover2")))
     with serving(home, "--model", model, "--heads", home / "heads", "--tree-nodes", 6) as server:
         yield server
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from forerun.config import SamplingParams
+from forerun.core.budget import FixedBudget
 from forerun.core.engine import Engine
-from forerun.core.protocols import Backend, Drafter, TopK
+from forerun.core.gate import Gate
+from forerun.core.protocols import Backend, Drafter, PassResult, TopK
 from forerun.core.request import Request
 from forerun.core.sampling import Sampler
 from forerun.core.scheduler import Limits
@@ -43,7 +45,8 @@ class FakeBackend(Backend):
     def fork(self, cache, length):
         return FakeCache(cache.tokens[:length])
 
-    def forward(self, feeds):
+    def forward(self, work):
+        feeds = work.feeds
         self.passes.append([len(feed.tokens) for feed in feeds])
         rows = []
         for cache, tokens, parents, n_logits, *_ in feeds:
@@ -53,7 +56,7 @@ class FakeBackend(Backend):
                 assert len(histories[-1]) <= self.max_context
             cache.tree = tokens
             rows += map(self.logits, histories[len(tokens) - n_logits :])
-        return np.array(rows, np.float32).reshape(-1, VOCABULARY)
+        return PassResult(np.array(rows, np.float32).reshape(-1, VOCABULARY))
 
     def commit(self, cache, path):
         cache.tokens += [cache.tree[node] for node in path]
@@ -104,7 +107,7 @@ def new_request(prompt, sampling=None, **options):
 
 
 def new_engine(backend, drafter, budget, **limits):
-    return Engine(backend, drafter, budget, Limits(**limits))
+    return Engine(backend, drafter, budget, Gate(always_open=isinstance(budget, FixedBudget)), Limits(**limits))
 
 
 def run_all(engine, requests):

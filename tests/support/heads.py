@@ -1,18 +1,21 @@
-"""Random heads for a tiny model, and what PyTorch makes of them."""
+"""Random heads for a tiny model, and what training makes of them."""
 
 import numpy as np
 import torch
 
-from forerun.core.protocols import MAX_TOP_K, Feed
+from forerun.core.protocols import Feed, Pass, StateNeeds
+from forerun.drafting.networks.head import HeadNetwork
 from forerun.heads.design import Design
 from forerun.heads.files import TrainedHeads, write_heads
+from forerun.heads.records import at_unit_rms
 from forerun.models.checkpoint import Checkpoint
 from forerun.train.batches import Batch
-from forerun.train.clover_student import CloverStudent
-from forerun.train.features import Passage
-from forerun.train.sprig_student import SprigStudent
+from forerun.train.objective import Objective
 
+SPRIG = Design("sprig", width=40)
 DESIGNS = [
+    SPRIG,
+    Design("sprig", width=48, taps=(1, 0)),
     Design("medusa"),
     Design("clover"),
     Design("clover2"),
@@ -21,54 +24,65 @@ DESIGNS = [
     Design("clover", without=("regressive-connection",)),
     Design("clover", depth=4, without=("augmenting-block",)),
 ]
-SPRIG = Design("sprig", width=40)
 
 
 def label(design):
-    return "-".join([design.architecture, str(design.depth), *design.without])
+    return "-".join([design.architecture, str(design.depth), *design.without, *map(str, design.taps or ())])
 
 
-def random_student(checkpoint, design, size=200):
-    """No weight is zero or one, so that every part shows in the result."""
+def random_heads(checkpoint, design, size=261):
+    """An Objective in which no weight is zero or one, so that every part shows in the result."""
     torch.manual_seed(1)
-    student = (SprigStudent if design.width else CloverStudent)(
-        checkpoint, design, torch.rand(checkpoint.config.vocab_size), size
-    )
-    for weight in student.parameters():
-        values = (
-            torch.randn_like(weight) * weight.shape[1] ** -0.5 if weight.dim() == 2 else 0.5 + torch.rand_like(weight)
-        )
+    objective = Objective(checkpoint, design, torch.rand(checkpoint.config.vocab_size), size).eval()
+    for weight in objective.head.weights().values():
+        is_matrix = weight.dim() == 2
+        values = torch.randn_like(weight) * weight.shape[1] ** -0.5 if is_matrix else 0.5 + torch.rand_like(weight)
         weight.data = values.half().float()
-    for statistics in student.network.buffers() if design.width else ():
-        statistics[:] = (0.5 + torch.rand_like(statistics)).half()
-    return student
+    return objective
 
 
-def save_student(folder, checkpoint, student):
+def save_heads(folder, checkpoint, objective):
     folder.mkdir(exist_ok=True, parents=True)
-    weights = {name: weight.numpy() for name, weight in student.network.state_dict().items()}
-    write_heads(folder, checkpoint, student.design, weights, student.vocabulary.numpy())
+    weights = {name: weight.detach().numpy() for name, weight in objective.head.weights().items()}
+    write_heads(folder, checkpoint, objective.design, weights, objective.vocabulary.numpy())
     return TrainedHeads(folder)
 
 
 def sprig_for(model, folder):
-    save_student(folder, Checkpoint(model), random_student(Checkpoint(model), SPRIG))
+    save_heads(folder, Checkpoint(model), random_heads(Checkpoint(model), SPRIG, 200))
     return folder
 
 
-def states_of(backend, tokens):
-    backend.forward([Feed.chain(backend.open(), list(tokens), 0)])
-    return backend.states()
+def network_of(backend, heads):
+    return HeadNetwork(backend.load_head(heads.weights_for(backend.identity), False))
 
 
-def probabilities_of(student, backend, tokens):
-    """[head, position, token] for a text, as in training. Position t has seen the tokens up to t + 1."""
-    states = states_of(backend, tokens[:-1])
-    states /= np.sqrt(np.square(states).mean(1, keepdims=True))
-    top = np.zeros((len(states), MAX_TOP_K))
-    batch = Batch.of([Passage(0, 0, 0, np.array(tokens[1:]), states, top, top)], torch.device("cpu"))
-    with torch.no_grad():
-        drafted = (student.outputs(batch) @ student.lm_head[student.vocabulary].T).softmax(2)
-    probabilities = np.zeros((*drafted.shape[:2], backend.vocab_size), np.float32)
-    probabilities[:, :, student.vocabulary.numpy()] = drafted.numpy()
-    return probabilities
+def states_of(backend, tokens, taps=()):
+    work = Pass([Feed.chain(backend.open(), list(tokens), 0)], StateNeeds(taps, every_node=True))
+    return backend.forward(work).states.of(taps)
+
+
+def follow(backend, network, request, cache):
+    """Shows the network the model's states, up to the request's last token but one."""
+    tokens = request.tokens[cache.length : -1]
+    states = backend.forward(Pass([Feed.chain(cache, tokens, 1)], network.needs([request]))).states
+    backend.commit(cache, list(range(len(tokens))))
+    network.observe_states(request, states, len(request.tokens) - 1)
+
+
+@torch.no_grad()
+def logits_in_training(objective, backend, text, path=()):
+    """Of the token after a text and then a path of draft tokens."""
+    spec = objective.head.spec
+    states = torch.tensor(at_unit_rms(states_of(backend, text[:-1], spec.taps), spec.model_width))
+    rows = [len(states)] * spec.attends, states, torch.tensor(text[1:]), torch.tensor([len(states) - 1])
+    batch = Batch(*rows, torch.tensor([text[-1], *path])[:, None], *[None] * 4)
+    return (objective.outputs(batch, [1] * (1 + len(path)))[-1] @ objective.lm_head.T)[0]
+
+
+def probabilities_in_training(objective, backend, text, path=()):
+    return logits_in_training(objective, backend, text, path).softmax(0).numpy()
+
+
+def assert_ranks(tokens, probabilities, expected, atol=1e-3):
+    np.testing.assert_allclose([probabilities] * 2, [np.sort(expected)[:-9:-1], expected[tokens]], atol=atol)

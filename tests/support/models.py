@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from support.vocabularies import byte_tokenizer
 
 from forerun.config import LoadConfig
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.runtime.model import Model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -101,7 +101,7 @@ def chain(cache, tokens):
 
 
 def logits_of(backend, tokens):
-    return np.array(backend.forward([chain(backend.open(), tokens)]))
+    return np.array(backend.forward(Pass([chain(backend.open(), tokens)])).logits)
 
 
 def command(*arguments):

@@ -19,6 +19,7 @@ from support.models import CONFIG
 from support.vocabularies import byte_tokenizer
 
 from forerun.cli import main
+from forerun.core.protocols import PassResult
 from forerun.text.tokenizer import Tokenizer
 
 FAILS = "\a"  # in a script
@@ -54,9 +55,9 @@ class ScriptedBackend(FakeBackend):
         self._core = Tokenizer(checkpoint.files).core
         self.vocab_size, self._end = self._core.get_vocab_size(), self._core.token_to_id("</s>")
 
-    def forward(self, feeds):
+    def forward(self, work):
         rows = []
-        for feed in feeds:
+        for feed in work.feeds:
             feed.cache.tree, paths = feed.tokens, []
             if not feed.n_logits:
                 continue
@@ -66,7 +67,7 @@ class ScriptedBackend(FakeBackend):
             told = re.findall(r"say-([0-9a-f]*)\.", self._text((text + paths[-1])[:start]))
             script = bytes.fromhex(told[-1]).decode() if told else "Hi"
             rows += (self._row(script, (text + path)[start:]) for path in paths[-feed.n_logits :])
-        return np.array(rows, np.float32).reshape(-1, self.vocab_size)
+        return PassResult(np.array(rows, np.float32).reshape(-1, self.vocab_size))
 
     def _text(self, tokens):
         return self._core.decode(tokens, skip_special_tokens=False)

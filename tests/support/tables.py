@@ -1,8 +1,8 @@
 """A short answer that leaves a draft table, and what a table holds."""
 
 from forerun import LLM
-from forerun.drafters.table_file import SLOT, TableFile
-from forerun.drafters.table_store import stored_tables
+from forerun.drafting.tables.file import SLOT, TableFile
+from forerun.drafting.tables.store import stored_tables
 
 
 def ask(model, prompt="one", **settings):

@@ -5,12 +5,12 @@ import random
 import numpy as np
 from support.models import chain, logits_of
 
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 
 
 def committed(backend, tokens):
     cache = backend.open()
-    backend.forward([chain(cache, tokens)])
+    backend.forward(Pass([chain(cache, tokens)]))
     backend.commit(cache, list(range(len(tokens))))
     return cache
 
@@ -30,7 +30,7 @@ def assert_trees_equal_chains(backend, prompt, plain):
     for _ in range(6):
         trees = [random_tree(rng, rng.choice([1, 3, 24])) for _ in caches]
         feeds = [Feed(cache, *tree[:2], len(tree[0])) for cache, tree in zip(caches, trees, strict=True)]
-        logits = list(np.array(backend.forward(feeds)))
+        logits = list(np.array(backend.forward(Pass(feeds)).logits))
         for cache, text, (tokens, _, paths) in zip(caches, texts, trees, strict=True):
             rows = [logits.pop(0) for _ in tokens]
             for path in rng.choices(paths, k=3):

@@ -7,10 +7,9 @@ from support.heads import states_of
 from support.models import load, logits_of
 
 from forerun import InputError
-from forerun.train.batches import shuffled
 from forerun.train.collect import collect, tasks_of
 from forerun.train.examples import Example
-from forerun.train.features import FeatureStore, PassageShard
+from forerun.train.features import Examples, FeatureStore, PassageShard, Use
 
 OPENING = list(range(20))
 
@@ -25,17 +24,21 @@ def examples(count):
 def test_features_are_the_models_own_at_every_position(tiny, tmp_path, backend):
     model, store, given = load(tiny, threads=1, backend=backend), FeatureStore(tmp_path, {}), examples(40)
     collect(model, islice(tasks_of(given, again=True), 45), store, "training", max_tokens=9)
-    passages = sorted(shuffled(store.shards("training"), 0), key=lambda passage: passage.number)
-    assert [passage.number for passage in passages] == list(range(45))
-    for passage, example in zip(passages, given + given[1:], strict=False):
-        text = [0, *passage.tokens[:-1].tolist()]
+    nodes = Examples.joined([shard.nodes() for shard in store.shards("training")])
+    passages = [nodes.where(nodes.texts == number) for number in range(45)]
+    assert sum(len(passage.tokens) for passage in passages) == len(nodes.tokens)
+    for number, (passage, example) in enumerate(zip(passages, given + given[1:], strict=False)):
+        text = [0, *passage.tokens[1:].tolist()]
         assert text[: len(example.tokens)] == example.tokens.tolist()[: len(text)]
-        assert passage.first == (len(OPENING) if passage.number < 40 else len(example.tokens) - 1)
+        assert passage.parents.tolist() == list(range(-1, len(text) - 1))
+        context = len(OPENING) + 1 if number < 40 else len(example.tokens)
+        uses = [Use.CONTEXT] * context + [Use.PROMPT] * (example.answer_start - context) + [Use.ANSWER] * len(text)
+        assert passage.uses.tolist() == uses[: len(text)]
         states = states_of(model.backend, text)
         np.testing.assert_allclose(passage.states, states / np.sqrt((states**2).mean(1, keepdims=True)), atol=3e-3)
         assert passage.top_tokens[:, 0].tolist() == logits_of(model.backend, text).argmax(1).tolist()
     assert len(passages[0].tokens) == len(given[0].tokens)
-    assert all(passages[n].tokens.tolist() != passages[n + 39].tokens.tolist() for n in range(1, 6))
+    assert all(passages[n].tokens[1:].tolist() != passages[n + 39].tokens[1:].tolist() for n in range(1, 6))
 
 
 def test_processes_share_the_jobs_and_skip_those_done():

@@ -1,13 +1,15 @@
 """Heads that are installed, learn from records, and go on from others."""
 
 import json
+import shutil
 import time
 
 import pytest
+from support.heads import SPRIG, sprig_for
 from support.servers import serving, until
 from support.training import PROMPTS, steps_as_seconds, write_learnable_model
 
-from forerun import LLM
+from forerun import LLM, storage
 from forerun.heads.installed import find_heads
 from forerun.models.checkpoint import Checkpoint
 from forerun.server.auth import tenant_of
@@ -24,10 +26,8 @@ def train(cli, model):
         yield lambda *more: cli("train", "-m", model, "--threads", 1, "--device", "cpu", "--batch-tokens", 128, *more)
 
 
-def tokens_per_step(model, **options):
-    outputs = LLM(model, drafter="sprig", tree_nodes=4, threads=1, **options).generate_batch(
-        ["a bag", "fed", "cob"], 30
-    )
+def tokens_per_step(model, drafter="sprig"):
+    outputs = LLM(model, drafter=drafter, tree_nodes=4, threads=1).generate_batch(["a bag", "fed", "cob"], 30)
     return sum(output.stats.decoded_tokens for output in outputs) / sum(output.stats.steps for output in outputs)
 
 
@@ -62,6 +62,27 @@ def test_heads_are_installed_only_while_they_get_better(train, model, tmp_path, 
     assert json.loads((tmp_path / "more" / "heads.json").read_text())["architecture"] == "medusa"
 
 
+@pytest.mark.parametrize("architecture", ["medusa", "clover", "clover2"])
+def test_every_design_learns_from_records_and_is_installed(train, model, architecture):
+    with LLM(model, record=True, tree_nodes=3, threads=1) as llm:
+        llm.generate_batch(PROMPTS, 30, temperature=0.7, seed=0)
+    status, _, errors = train("--recorded", "--arch", architecture, "--epochs", 4, "--learning-rate", 0.005)
+    assert (status, "They are installed" in errors) == (0, True), errors
+    assert tokens_per_step(model, architecture) > 1.8  # untrained heads give about 1
+
+
+def test_shipped_heads_are_gone_on_from_unless_another_design_is_asked_for(train, model, tmp_path, monkeypatch):
+    for module in "heads.installed", "train.run":
+        monkeypatch.setattr(f"forerun.{module}.SHIPPED", tmp_path / "shipped")
+    sprig_for(model, tmp_path / "shipped" / f"2x72-{Checkpoint(model).fingerprint}")
+    with LLM(model, record=True, tree_nodes=3, threads=1) as llm:
+        llm.generate_batch(PROMPTS, 20)
+    for asked, width in ([], SPRIG.width), (["--width", 24], 24):
+        shutil.rmtree(storage.home() / "heads", ignore_errors=True)
+        assert train("--recorded", "--epochs", 0.1, *asked)[0] == 0
+        assert [json.loads(path.read_text())["width"] for path in storage.home().rglob("heads.json")] == [width]
+
+
 def test_a_server_records_each_key_apart_and_takes_up_what_was_learned(train, model, home, tmp_path):
     options = "--model", model, "--record", "--tree-nodes", 4, "--threads", 1, "--api-key", "ann", "--api-key", "bob"
 
@@ -85,16 +106,15 @@ def test_a_server_records_each_key_apart_and_takes_up_what_was_learned(train, mo
             return "heads" in sources or time.sleep(1)
 
         until(drafts_with_heads)
-    fingerprint = Checkpoint(model).fingerprint
-    assert [bool(find_heads(fingerprint, tenant_of(key))) for key in ("ann", "bob")] == [True, False]
-    assert find_heads(fingerprint, tenant_of("ann")).private
+    identity = Checkpoint(model).identity
+    assert [bool(find_heads(identity, tenant_of(key))) for key in ("ann", "bob")] == [True, False]
+    assert find_heads(identity, tenant_of("ann")).private
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ([], "either --prompts FILE or --recorded"),
-        (["--recorded", "--arch", "clover"], "only sprig"),
         (["--recorded", "--tokens", 5], "go with --prompts"),
         (["--recorded", "--from", "x", "--fresh"], "neither --fresh"),
         (["--recorded", "--width", 4], "width"),

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
@@ -139,12 +139,8 @@ class LLM:
         """The same for `generate_batch`."""
         shared = dict(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop, **options)
         call = ApiCall.of_batch(self._model, prompts, shared, prediction, per_prompt, self._config.drafter)
-        ends = list[Finished]()
-        with self._counting(call.choices, progress) as count:
-            async for event in self._async_events(call, tokens=False):
-                ends += [event] if isinstance(event, Finished) else ()
-                count()
-        outputs = call.outputs(ends)
+        with self._counting(call.choices, progress) as counted:
+            outputs = call.outputs([counted(event) async for event in self._async_events(call, tokens=False)])
         call.warn()
         return outputs
 
@@ -178,22 +174,25 @@ class LLM:
         return ApiCall(self._model, [prompt], [{"max_tokens": _MAX_TOKENS, **options}], self._config.drafter)
 
     @contextmanager
-    def _counting(self, answers: int, progress: bool | None) -> Iterator[Callable[[], object]]:
-        """Yields a function that counts an answer."""
-        if progress is False or not (progress or self._config.progress):
-            yield lambda: None  # even a hidden bar starts a thread
-            return
-        shown = {"disable": False} if progress else {}
-        with progress_bar("Answering", logged=False, total=answers, unit="answer", leave=False, **shown) as bar:
-            yield lambda: bar.update()
+    def _counting(self, answers: int, progress: bool | None) -> Iterator[Callable[[Token | Finished], Finished]]:
+        """Yields a function that counts an answer's end, and returns it."""
+
+        def counted(end: Token | Finished) -> Finished:
+            assert isinstance(end, Finished)
+            if bar is not None:
+                bar.update()
+            return end
+
+        hidden = progress is False or not (progress or self._config.progress)  # even a hidden bar starts a thread
+        options: dict[str, Any] = {"total": answers, "unit": "answer", "leave": False} | (
+            {"disable": False} if progress else {}
+        )
+        with nullcontext() if hidden else progress_bar("Answering", logged=False, **options) as bar:
+            yield counted
 
     def _ends(self, jobs: list[Job], progress: bool | None) -> list[Finished]:
-        ends = list[Finished]()
-        with closing(self._runner.events(jobs, tokens=False)) as events, self._counting(len(jobs), progress) as count:
-            for event in events:
-                ends += [event] if isinstance(event, Finished) else ()
-                count()
-        return ends
+        with closing(self._runner.events(jobs, tokens=False)) as events, self._counting(len(jobs), progress) as counted:
+            return list(map(counted, events))
 
     # These are methods, so that a stream keeps its model alive.
     def _events(self, jobs: list[Job]) -> Generator[Token | Finished, None, None]:

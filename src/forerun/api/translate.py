@@ -36,7 +36,7 @@ def request_of(prompt: object, options: Mapping[str, Any]) -> GenerationRequest:
     if prompt_only := scores_prompt and given.get("max_tokens") == 0:
         given["max_tokens"] = None
     return GenerationRequest(
-        prompts=[_prompt(prompt, given)],
+        prompts=[prompt_of(prompt, given)],
         options=GenerationConfig.given_in(given),
         n=given["n"],
         schema=schema,
@@ -48,7 +48,7 @@ def request_of(prompt: object, options: Mapping[str, Any]) -> GenerationRequest:
     )
 
 
-def _prompt(prompt: Any, given: Mapping[str, Any]) -> Prompt:
+def prompt_of(prompt: Any, given: Mapping[str, Any]) -> Prompt:
     prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     is_ids = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Integral)
     if given.get("suffix") and not isinstance(prompt, str):

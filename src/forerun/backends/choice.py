@@ -5,6 +5,9 @@ import warnings
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.config import LoadConfig
@@ -77,6 +80,17 @@ def load_backend(config: LoadConfig, checkpoint: Checkpoint) -> Backend[Any]:
         if needs_native(config, is_gguf) or not _has_torch():
             raise ModelError(f"{error}; the torch back end (the extra 'torch', with no quant) may run it") from None
     return _load_torch(config, checkpoint, "cpu")
+
+
+def load_draft_model(
+    target: Backend[Any], checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool
+) -> Backend[Any]:
+    """Another model on the same threads or device. Its `top_k` need only rank the tokens of the shortlist."""
+    if isinstance(target, NativeBackend):
+        return target.load_draft_model(checkpoint, shortlist, progress)
+    from forerun.backends.pytorch import loading
+
+    return loading.load_beside(target, checkpoint)
 
 
 def _load_torch(config: LoadConfig, checkpoint: Checkpoint, device: str | None) -> Backend[Any]:

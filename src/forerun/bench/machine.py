@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.native.backend import NativeBackend
-from forerun.core.protocols import PREFILL_ROWS, Backend, Feed
+from forerun.core.protocols import PREFILL_ROWS, Backend, Feed, Pass
 
 TREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 CONTEXT = 256
@@ -49,7 +49,7 @@ def step_seconds(backend: Backend[Any], repeats: int = 7, context: int = CONTEXT
     cache, context = backend.open(), max(0, min(context, backend.max_context - 8))
     for start in range(0, context, PREFILL_ROWS):
         count = min(PREFILL_ROWS, context - start)
-        backend.forward([Feed.chain(cache, [0] * count, 0)])
+        backend.forward(Pass([Feed.chain(cache, [0] * count, 0)]))
         backend.commit(cache, list(range(count)))
     random = np.random.default_rng(0)
     timings: dict[int, list[float]] = {size: [] for size in TREE_SIZES}
@@ -58,6 +58,6 @@ def step_seconds(backend: Backend[Any], repeats: int = 7, context: int = CONTEXT
             tokens = random.integers(backend.vocab_size, size=size).tolist()  # equal ones would share their experts
             feed = Feed(cache, tokens, [(node - 1) // 2 for node in range(size)], size)
             begin = perf_counter()
-            backend.forward([feed])
+            backend.forward(Pass([feed]))
             timings[size].append(perf_counter() - begin)
     return {size: median(seconds) for size, seconds in timings.items()}

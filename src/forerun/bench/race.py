@@ -8,10 +8,11 @@ from itertools import zip_longest
 from time import perf_counter
 from typing import Any
 
-from forerun.chat.request import GenerationRequest, as_prompt
+from forerun.api.schemas import read_format
+from forerun.chat.request import GenerationRequest
 from forerun.config import GenerationConfig
 from forerun.core.request import Request
-from forerun.drafters.table_store import TableName
+from forerun.drafting.tables.store import TableName
 from forerun.prompts import TaskPrompt, distinct
 from forerun.runtime.build import Builder
 from forerun.runtime.job import JobMaker
@@ -41,9 +42,8 @@ class Contender:
     """It starts as on a fresh machine: the user's stored table may have seen these prompts."""
 
     def __init__(self, builder: Builder, model: Model, *, starter: bool = True, **options: Any) -> None:
-        self.runner = builder.build(
-            model.backend, TableName(None, model.tokenizer.digest if starter else ""), **options
-        )
+        table = model.table_name._replace(model_label=None) if starter else TableName(None, "")
+        self.runner = builder.build(model.backend, table, **options)
         self.runner.preload()
         self.tallies: dict[str, Tally] = defaultdict(Tally)
 
@@ -76,10 +76,21 @@ def _timed_step(runner: Runner, requests: Sequence[Request]) -> Tally:
 
 
 def race(
-    model: Model, contenders: dict[str, Contender], batch: Sequence[TaskPrompt], raw: bool, config: GenerationConfig
+    model: Model,
+    contenders: dict[str, Contender],
+    batch: Sequence[TaskPrompt],
+    raw: bool,
+    config: GenerationConfig,
+    response_format: object = None,
 ) -> None:
-    prompts, predictions = [as_prompt(one.prompt(raw)) for one in batch], [one.prediction for one in batch]
-    request = GenerationRequest(prompts=prompts, options=vars(config), predictions=predictions)
+    schema, strict = read_format(response_format)
+    request = GenerationRequest(
+        prompts=[one.prompt(raw) for one in batch],
+        options=vars(config),
+        schema=schema,
+        strict_schema=strict,
+        predictions=[one.prediction for one in batch],
+    )
     race_request(model, contenders, request, batch[0].task)
 
 

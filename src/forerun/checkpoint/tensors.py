@@ -78,6 +78,15 @@ class Tensors:
         """Of the files' content, all of which it reads."""
         return _joined(file.whole().digest() for file in self.files)
 
+    def renamed(self, starts: Mapping[str, str | None]) -> "Tensors":
+        """Each name's start is replaced, by the first entry that fits. With None, the tensor is left out."""
+        by_name = {}
+        for name, tensor in self.by_name.items():
+            old, new = next((entry for entry in starts.items() if name.startswith(entry[0])), ("", ""))
+            if new is not None:
+                by_name[new + name.removeprefix(old)] = tensor
+        return Tensors(self.files, by_name, self.metadata)
+
     def dtype(self, name: str, shape: tuple[int, ...]) -> str:
         """The tensor's type, once it is known to exist in this shape and a type that is read."""
         tensor = self.by_name.get(name)
@@ -130,7 +139,10 @@ class Tensors:
         return np.ascontiguousarray(rows, np.float32)
 
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        self.dtype(name, (size,))
+        return self.finite(name, (size,))
+
+    def finite(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        self.dtype(name, shape)
         values = self.floats(name)
         if not np.isfinite(values).all():
             raise ModelError(f"the tensor {self.by_name[name].name} holds a value that is not finite")

@@ -21,7 +21,7 @@ def load(options: argparse.Namespace) -> LLM:
 
 def generation_options(options: argparse.Namespace) -> dict[str, Any]:
     GenerationConfig(**(given := GenerationConfig.given_in(vars(options))))  # refuses them before a model is loaded
-    return given | {"response_format": _read_schema(options.schema) if options.schema else None}
+    return given | {"response_format": read_schema(options.schema) if options.schema else None}
 
 
 def check_whole(output: Output, options: dict[str, Any]) -> None:
@@ -44,7 +44,7 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not JSON: {error}") from None
 
 
-def _read_schema(path: Path) -> dict[str, Any]:
+def read_schema(path: Path) -> dict[str, Any]:
     if not isinstance(schema := read_json(path), dict):
         raise InputError(f"{path} is not a JSON schema, which is an object")
     read_format(schema)

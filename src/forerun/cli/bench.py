@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,7 @@ from forerun import storage
 from forerun.bench import machine
 from forerun.bench.race import BASELINE, Contender, batches, race
 from forerun.bench.report import OVERALL, rows_of, table_of
+from forerun.cli.answering import read_schema
 from forerun.cli.commands import BENCH_TOKENS, BUILT_IN_BENCH_TOKENS
 from forerun.cli.terminal import note
 from forerun.config import EngineConfig, GenerationConfig, LoadConfig
@@ -30,6 +32,7 @@ def bench(options: argparse.Namespace) -> int:
         options.max_tokens = BENCH_TOKENS if options.prompts else BUILT_IN_BENCH_TOKENS
     config = GenerationConfig.among(vars(options))
     _check(options)
+    schema = read_schema(options.schema) if options.schema else None
     builders = _builders(options, _installed(options))
     timed = batches(read_prompts(options.prompts or built_in("bench")), options.per_task, options.batch)
     texts = {prompt.text for batch in timed for prompt in batch}
@@ -45,15 +48,15 @@ def bench(options: argparse.Namespace) -> int:
     contenders = {label: Contender(builder, model) for label, builder in builders.items()}
     drafting = {label: contender for label, contender in contenders.items() if label != BASELINE}
     for batch in progress_bar("Warming up", bool(others), iterable=batches(others, None, options.batch), leave=False):
-        race(model, drafting, batch, options.raw, config)
+        race(model, drafting, batch, options.raw, config, schema)
     for contender in contenders.values():
         contender.tallies.clear()
     for batch in progress_bar("Timing", iterable=timed, leave=False):
-        race(model, contenders, batch, options.raw, config)
+        race(model, contenders, batch, options.raw, config, schema)
 
     rows = rows_of({label: contender.tallies for label, contender in contenders.items()})
     settings = {name: value for name, value in vars(config).items() if name in options} | {"stop": config.stop_strings}
-    settings |= {"batch": options.batch, "warm_up_prompts": len(others), "raw": options.raw}
+    settings |= {"batch": options.batch, "warm_up_prompts": len(others), "raw": options.raw, "schema": schema}
     report = {
         "version": 1,
         "model": model.name,
@@ -81,11 +84,13 @@ def _installed(options: argparse.Namespace) -> TrainedHeads | None:
     """They race unless others are given."""
     if options.heads and options.no_heads:
         raise InputError("give --heads or --no-heads, not both")
-    if options.heads or options.no_heads or "sprig" not in (options.drafters or "sprig").lower():
+    if options.heads or options.no_heads:
         return None
     load = LoadConfig.among(vars(options))
     with suppress(ModelError):  # loading the model says what is wrong with it
-        return find_heads(Checkpoint(load.model, load.revision).fingerprint, None)
+        found = find_heads(Checkpoint(load.model, load.revision).identity, None)
+        labels = re.split("[^a-z0-9]+", (options.drafters or "").lower())
+        return found if found and (options.drafters is None or found.architecture in labels) else None
     return None
 
 
@@ -96,8 +101,10 @@ def _builders(options: argparse.Namespace, installed: TrainedHeads | None) -> di
         raise InputError("--heads: give one folder for each architecture")
     builders = {BASELINE: Builder(EngineConfig(drafter=BASELINE))}
     default = ["auto", *(label for kind in heads for label in (kind, f"auto+{kind}"))]
-    default += [_WITH_DRAFT_MODEL] * bool(options.draft_model) + ["auto+sprig"] * bool(installed)
-    heads |= {"sprig": installed} if installed else {}
+    default += [_WITH_DRAFT_MODEL] * bool(options.draft_model)
+    if installed:
+        default.append(f"auto+{installed.architecture}")
+        heads[installed.architecture] = installed
     for label in default if options.drafters is None else "".join(options.drafters.lower().split()).split(","):
         name, colon, size = label.partition(":")
         name, plus, kind = name.partition("+")
@@ -131,7 +138,7 @@ def _check(options: argparse.Namespace) -> None:
     check_integer("--batch", options.batch, 1, EngineConfig.max_batch)
     if options.per_task is not None:
         check_integer("--per-task", options.per_task, 1)
-    inputs = [path.resolve() for path in (options.prompts, options.warm_up) if path]
+    inputs = [path.resolve() for path in (options.prompts, options.warm_up, options.schema) if path]
     for path, kind in (options.json, BENCH_REPORT), (options.plot, BENCH_PLOT):
         if path and (path.is_dir() or not path.parent.is_dir() or path.resolve() in inputs):
             raise InputError(f"cannot write {path}: it must be a file in an existing folder, and not the prompts")

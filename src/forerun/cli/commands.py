@@ -11,7 +11,7 @@ from forerun.cli.options import Parser, add_flags, add_model, add_prompt_flags, 
 from forerun.config import EFFORTS, HEAD_ARCHITECTURES, AnswerTokens, EngineConfig, LoadConfig, ServerConfig
 from forerun.heads.design import OPTIONAL_PARTS, SPRIG_WIDTH
 from forerun.server.auth import KEYS_VARIABLE
-from forerun.train.plan import SPRIG_EPOCHS, USUAL_EPOCHS, USUAL_TOKENS
+from forerun.train.plan import RECIPES, USUAL_TOKENS
 
 BENCH_TOKENS, BUILT_IN_BENCH_TOKENS = 128, 64
 SHELLS = ("bash", "zsh", "fish", "powershell")
@@ -86,7 +86,8 @@ def _bench(parser: Parser) -> None:
         help="default: none, auto, and auto with any heads or draft model",
     )
     add("--heads", action="append", default=[], metavar="DIR", help="for the drafters ARCH and auto+ARCH; repeatable")
-    add("--no-heads", action="store_true", help="leave out the installed heads")
+    add("--no-heads", action="store_true", help="leave out the installed or shipped heads")
+    add("--schema", type=Path, metavar="FILE", help="hold every answer to this JSON schema")
     add("--per-task", type=int, metavar="N", help="take only N evenly spaced prompts of each task")
     add("--warm-up", type=Path, metavar="FILE", help="other prompts to answer first, untimed")
     add("--batch", type=int, default=1, metavar="N", help="answer N prompts of a task at once")
@@ -123,7 +124,7 @@ def _train(parser: Parser) -> None:
         "--epochs",
         type=float,
         metavar="N",
-        help=f"default: {SPRIG_EPOCHS} for sprig, else {USUAL_EPOCHS}; more in --minutes",
+        help=f"default: {RECIPES['sprig'].epochs} for sprig, else {RECIPES['clover'].epochs}; more in --minutes",
     )
     add("--features", type=Path, metavar="DIR", help="keep what the model computed here, for further runs")
     add("--depth", type=int, metavar="N", help="the number of heads (default: 3)")

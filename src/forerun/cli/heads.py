@@ -9,14 +9,14 @@ from pathlib import Path
 from forerun import storage
 from forerun.cli.terminal import visible
 from forerun.errors import ForerunError
+from forerun.heads import installed
 from forerun.heads.files import TrainedHeads
-from forerun.heads.installed import STORE_NAME, remove_heads
 from forerun.heads.records import read_record, record_files, remove_records
 from forerun.models.checkpoint import Checkpoint
 
 
 def heads(options: argparse.Namespace) -> None:
-    for folder in _stored("heads", _pattern(options), options.action, remove_heads):
+    for folder in _stored("heads", _pattern(options), options.action, installed.remove_heads):
         try:
             found = TrainedHeads(folder)
             about = (
@@ -26,6 +26,9 @@ def heads(options: argparse.Namespace) -> None:
         except ForerunError as error:
             about = str(error) if any(folder.glob("heads.*")) else "none are installed"
         print(visible(f"{folder}\n  {_size(folder)}; {about}"))
+    for folder in installed.SHIPPED.glob(f"*-{_pattern(options)}") if options.action != "clear" else ():
+        found = TrainedHeads(folder)
+        print(f"{found.architecture} heads for {found.model_name} come with Forerun, for when none are installed")
 
 
 def records(options: argparse.Namespace) -> None:
@@ -47,7 +50,7 @@ def _pattern(options: argparse.Namespace) -> str:
 
 def _folders(kind: str, pattern: str) -> list[Path]:
     found = (storage.home() / kind).glob(pattern)
-    return sorted(path for path in found if path.is_dir() and re.fullmatch(STORE_NAME, path.name))
+    return sorted(path for path in found if path.is_dir() and re.fullmatch(installed.STORE_NAME, path.name))
 
 
 def _stored(kind: str, pattern: str, action: str, remove: Callable[[Path], None]) -> list[Path]:

@@ -11,7 +11,7 @@ from forerun import _native, storage
 from forerun.backends.native.cpu import instruction_set, memory_bytes, thread_count
 from forerun.backends.native.weights import stored_weights
 from forerun.bench.machine import bandwidth, cpu_name
-from forerun.drafters.table_store import stored_tables
+from forerun.drafting.tables.store import stored_tables
 from forerun.ownership import TABLE, WEIGHTS, Kind
 from forerun.runtime.library import label_of
 

@@ -5,9 +5,9 @@ import argparse
 from forerun import storage
 from forerun.cli.terminal import note
 from forerun.config import EngineConfig
-from forerun.drafters.auto import TABLE_SLOTS
-from forerun.drafters.table_file import TableFile
-from forerun.drafters.table_store import stored_tables
+from forerun.drafting.auto import TABLE_SLOTS
+from forerun.drafting.tables.file import TableFile
+from forerun.drafting.tables.store import stored_tables
 from forerun.errors import ForerunError, check_integer
 from forerun.ownership import TABLE
 from forerun.prompts import built_in, read_prompts

@@ -3,9 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from time import perf_counter
+from itertools import accumulate, pairwise
 
 from forerun.core.costs import PassCosts
 from forerun.core.protocols import Drafter
@@ -16,8 +14,7 @@ _MOST_NODES = 128  # in one request's tree
 _MOST_DRAFT_TOKENS = 256  # in one step
 _LEAD_TOKENS = 12  # a request this far ahead of another is e times less likely to end last
 _TIMINGS_AT_ONCE = 6
-_RATE_MEMORY = 0.97  # for each step
-_MAX_ROW_SHARE = 0.5  # of a token's cost. Above it, better drafts cannot pay even for finding that out
+_SPEED_UP_STEPS = 16
 _NEAR_ROWS = 16  # the rows past the roots by which a row's cost is judged
 
 
@@ -29,6 +26,12 @@ def _row_share(costs: Sequence[float], requests: int) -> float:
     """The cost of the cheapest further row, as a share of what a token costs with no drafts."""
     cheapest_row = min((costs[rows] - costs[0]) / rows for rows in range(1, _NEAR_ROWS + 1))
     return min(requests * cheapest_row / costs[0], 1.0)
+
+
+def _prices(costs: Sequence[float], requests: int, speed_up: float) -> list[float]:
+    """The tokens that decoding makes in the time of each further node of a tree, if all trees grow alike."""
+    prices = [(more - less) / costs[0] * speed_up for less, more in pairwise(costs[::requests][:_MOST_NODES])]
+    return prices + prices[-1:] * (_MOST_NODES - len(prices))
 
 
 def token_values(requests: Sequence[Request], row_share: float) -> list[float]:
@@ -76,35 +79,20 @@ def _prune_evenly(trees: Sequence[Tree], values: Sequence[float], costs: Sequenc
     return [tree.best(1 + taken) for tree in trees], rates[taken] / rates[0]
 
 
-@dataclass(slots=True)
-class Backoff:
-    """Work that is skipped for some steps while it costs more than it gains, and then tried again."""
-
-    memory: int  # steps
-    tolerated_loss: float
-    max_skips: int
-    gain: float = 0.0  # the recent speed-up less one, with the work's own time counted
-    to_skip: int = 0
-
-    def skips(self) -> bool:
-        skipping, self.to_skip = self.to_skip > 0, max(0, self.to_skip - 1)
-        return skipping
-
-    def record(self, speed_up: float) -> None:
-        self.gain += (speed_up - 1 - self.gain) / self.memory
-        self.to_skip = min(int(-self.gain / self.tolerated_loss), self.max_skips)
-
-
 class FixedBudget:
     """The same tree size at every step, for study."""
+
+    gain = 0.0
 
     def __init__(self, nodes: int) -> None:
         self.least_nodes = nodes
 
-    def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
-        return _fitted(drafter.refine(requests, self.least_nodes, 0.0, math.inf), requests)
+    def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree]:
+        nodes = self.least_nodes
+        drafter.run_networks(requests, nodes, 0.0, [0.0] * nodes)
+        return _fitted(drafter.propose(requests, nodes, 0.0), requests)
 
-    def record(self, pass_seconds: float, drafting_seconds: float) -> None:
+    def record(self, pass_seconds: float) -> None:
         pass
 
 
@@ -113,79 +101,47 @@ class AdaptiveBudget:
 
     least_nodes = 1
 
-    def __init__(self, costs: PassCosts | None = None, *, may_skip: bool = True, padded: bool = False) -> None:
+    def __init__(self, costs: PassCosts | None = None, *, padded: bool = False) -> None:
+        self.gain = 0.0  # the tokens that the last trees were expected to add, less the cost of their rows
         self._padded = padded
         self._costs = costs or PassCosts()
         self._largest = 1  # the last step's largest tree
-        self._step = (0, 0.0, 0, 1.0)  # the last step's requests, context, rows and expected speed-up
-        self._drafting = Backoff(memory=8, tolerated_loss=0.005, max_skips=15 if may_skip else 0)
-        # Refining pays best at a light load, and where the rough trees are poor. Each kind of step has its own backoff.
-        self._refining = defaultdict[tuple[int, int], Backoff](lambda: Backoff(32, 0.002, max_skips=63, gain=0.05))
-        self._refinement: tuple[Backoff, float, float] | None = None  # the last step's, its expected gain, its seconds
-        self._weighed_seconds = 0.0  # of the last step's drafting, those that the drafter itself answers for
+        self._speed_up = 1.0  # of the recent steps, as expected
+        self._step = (0, 0.0, 0)  # the last step's requests, context and rows
         self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
-        self._seconds, self._tokens = 0.0, 1e-9  # of the recent steps, drafting included
-        self._expected_tokens = 0.0  # of the last step
         self._curve: list[float] = []
+        self._prices: list[float] = []
         self._curve_for: tuple[int, int] | None = None
 
-    def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree] | None:
-        """The trees to verify, or None if the drafter skips this step."""
+    def draft(self, drafter: Drafter, requests: Sequence[Request], beside_prompt: bool) -> list[Tree]:
         if beside_prompt:  # its rows have taken all that were cheap
             return drafter.propose(requests, 1, 0.0)
-        if self._drafting.skips():
-            return None
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
         if self._curve_for != (load := (count, int(context) // 64)):
             self._curve, self._curve_for = self._costs.curve(count, context, _MOST_DRAFT_TOKENS), load
-        costs = self._curve
-        row_share = _row_share(costs, count)
+            self._prices = _prices(self._curve, count, self._speed_up)
+        row_share = _row_share(self._curve, count)
         values = token_values(requests, row_share)
         floor, prune = row_share / max(values), _prune_evenly if self._padded else _prune
 
-        def pruned(trees: list[Tree]) -> tuple[list[Tree], float]:
-            return prune(_fitted(trees, requests), values, costs)
-
-        self._refinement, self._weighed_seconds, token_seconds = None, 0.0, self._seconds / self._tokens
-        may_refine = drafter.refines and row_share < _MAX_ROW_SHARE
-        if may_refine and drafter.weighs_its_time:
-            start = perf_counter()
-            trees, speed_up = pruned(drafter.refine(requests, nodes, floor, token_seconds))
-            self._weighed_seconds = perf_counter() - start
-        else:
-            trees, speed_up = pruned(drafter.propose(requests, nodes, floor))
-            kind = count.bit_length(), min(int(4 * math.log(speed_up)), 4)
-            if may_refine and not (backoff := self._refining[kind]).skips():
-                start, rough = perf_counter(), speed_up
-                trees, speed_up = pruned(drafter.refine(requests, nodes, floor, token_seconds))
-                self._refinement = backoff, speed_up / rough, perf_counter() - start
-
+        drafter.run_networks(requests, nodes, floor, self._prices[:nodes])
+        trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), values, self._curve)
         sizes = [len(tree) for tree in trees]
-        self._largest, self._expected_tokens = max(sizes), sum(sum(tree.reach) for tree in trees)
-        self._step = count, context, count * self._largest if self._padded else sum(sizes), speed_up
+        self._largest, self.gain = max(sizes), sum(sum(tree.reach) for tree in trees) * (1 - 1 / speed_up)
+        self._speed_up += (speed_up - self._speed_up) / _SPEED_UP_STEPS
+        self._step = count, context, count * self._largest if self._padded else sum(sizes)
         return trees
 
-    def record(self, pass_seconds: float, drafting_seconds: float) -> None:
-        """The timings of the last drafted step, unless it shared its pass with a prompt."""
-        requests, context, rows, speed_up = self._step
-        self._timings.append((requests, context, rows, pass_seconds))
+    def record(self, pass_seconds: float) -> None:
+        """The time of the last drafted step's pass, unless it was shared with a prompt."""
+        self._timings.append((*self._step, pass_seconds))
         # A pass leaves the CPU's caches cold, so several updates in a row cost little more than one.
         if len(self._timings) >= min(self._costs.timings // 8, _TIMINGS_AT_ONCE):
             while self._timings:
                 self._costs.record(*self._timings.pop(0))
             self._curve_for = None
-        seconds = pass_seconds + drafting_seconds
-        self._seconds = _RATE_MEMORY * self._seconds + seconds
-        self._tokens = _RATE_MEMORY * self._tokens + self._expected_tokens
-        # A network's reading of a prompt is slow once, and no reason to rest all drafting.
-        speed_up *= pass_seconds / max(pass_seconds, seconds - self._weighed_seconds)
-        if self._refinement:
-            backoff, gain, price = self._refinement
-            backoff.record(net_gain := gain * (1 - price / seconds))
-            speed_up /= min(max(net_gain, 1e-3), 1)  # a loss by refining is no reason to skip the rough trees too
-        self._drafting.record(speed_up)
 
 
 Budget = FixedBudget | AdaptiveBudget

@@ -7,11 +7,14 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from forerun.core.budget import Budget
-from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, Logits, Recorder, TopK
+from forerun.core.gate import Account, Gate
+from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, Logits, Pass, Recorder, StateNeeds, States, TopK
 from forerun.core.request import Request
 from forerun.core.scheduler import Limits, Scheduler, Slot
 from forerun.core.tree import Source, Tree
 from forerun.core.verify import verify
+
+_LIKELY_GAIN = 0.3  # tokens that drafting adds to a step, until that has been measured
 
 
 class _Work(NamedTuple):
@@ -20,14 +23,6 @@ class _Work(NamedTuple):
     slot: Slot
     feed: Feed[Any]
     tree: Tree | None
-
-
-class _Reading(NamedTuple):
-    """Which states a pass gives. It is settled beforehand, as a drafter may get heads at any time."""
-
-    taps: tuple[int, ...]
-    drafter_states: int  # how many of a node's states, from the last, are the drafter's
-    whole_prompts: bool
 
 
 @contextmanager
@@ -50,10 +45,12 @@ class Engine:
         backend: Backend[Any],
         drafter: Drafter | None,
         budget: Budget,
+        gate: Gate,
         limits: Limits,
         recorder: Recorder | None = None,
     ) -> None:
         self.backend, self.drafter, self.budget, self._recorder = backend, drafter, budget, recorder
+        self._gate, self._drafting = gate, Account(gain=_LIKELY_GAIN)
         fitting = (MAX_ROWS - backend.prefill_rows) // budget.least_nodes
         self.scheduler = Scheduler(backend, drafter, replace(limits, max_batch=min(limits.max_batch, fitting)))
 
@@ -77,7 +74,7 @@ class Engine:
         paced = self.scheduler.paces(slots)
         chunks = [self._chunk(slot, count) for slot, count in self.scheduler.chunks(slots, paced)]
         drafted = None
-        if self.drafter and requests:
+        if self.drafter and requests and self._gate.admits(self._drafting, 1, len(requests)):
             drafted = self.budget.draft(self.drafter, requests, bool(chunks) and not paced)
         trees = drafted or [Tree.root(request.tokens[-1]) for request in requests]
         works = [
@@ -87,9 +84,12 @@ class Engine:
         drafting_seconds = perf_counter() - start
         pass_seconds, observing_seconds = self._run([*works, *chunks], observes=bool(drafted))
         if drafted and not chunks and pass_seconds:
-            self.budget.record(pass_seconds, drafting_seconds + observing_seconds)
+            self.budget.record(pass_seconds)
+            self._gate.record(self._drafting, 1, len(requests), self.budget.gain, drafting_seconds + observing_seconds)
 
         seconds = perf_counter() - start
+        if not chunks:
+            self._gate.record_step(sum(sum(tree.reach) for tree in trees), seconds)
         if paced or not chunks:
             self.scheduler.pacer.record(sum(len(chunk.feed.tokens) for chunk in chunks), seconds)
         for request, tree in zip(requests, trees, strict=True):
@@ -104,19 +104,14 @@ class Engine:
         tokens = request.tokens[slot.prefilled : end]
         return _Work(slot, Feed.chain(slot.cache, tokens, n_logits, request.sampler if picks else None), None)
 
-    def _reading(self) -> _Reading:
-        drafter, recorded = self.drafter, self._recorder.taps if self._recorder else ()
-        if not (drafter and drafter.reads_states):
-            return _Reading(recorded, 0, False)
-        taps = drafter.taps if recorded == drafter.taps else recorded + drafter.taps
-        return _Reading(taps, len(drafter.taps) + 1, not drafter.skips_prompt_states)
-
     def _run(self, works: Sequence[_Work], *, observes: bool) -> tuple[float, float]:
         """The seconds of the pass, and of the drafter's learning from it. Both are 0 if the pass failed."""
-        start, reading = perf_counter(), self._reading()
-        first = works[0].feed._replace(with_states=reading.whole_prompts, taps=reading.taps)
+        drafter, recorder = self.drafter, self._recorder
+        wanted = drafter.needs([work.slot.request for work in works]) if drafter else None
+        needs = StateNeeds.joined([wanted, recorder.needs]) if recorder else wanted
+        start = perf_counter()
         try:
-            logits = self.backend.forward([first, *(work.feed for work in works[1:])])
+            logits, states = self.backend.forward(Pass([work.feed for work in works], needs))
         except Exception:
             if len(works) == 1:
                 raise
@@ -127,31 +122,53 @@ class Engine:
             return 0, 0
         pass_seconds = perf_counter() - start
 
-        paths, row = [], 0
-        for slot, feed, tree in works:
-            paths.append(list(range(len(feed.tokens))))
+        outcomes, row, node = [], 0, 0
+        for work in works:
+            slot, feed, tree = work
+            rows = slice(row, row := row + feed.n_logits)
+            nodes = slice(node, node := node + (len(feed.tokens) if needs and needs.every_node else feed.n_logits))
             with _blamed(slot):
-                if tree:
-                    paths[-1] = verify(tree, logits[row : row + feed.n_logits], slot.request)
-                self.backend.commit(slot.cache, paths[-1])
-            row += feed.n_logits
-        if reading.drafter_states or self._recorder:
-            self._observe_states(reading, works, paths, logits)
+                path = verify(tree, logits[rows], slot.request) if tree else list(range(len(feed.tokens)))
+                self.backend.commit(slot.cache, path)
+                outcomes.append((work, path, rows, states.at(nodes) if states and nodes.start < node else None))
+
         start = perf_counter()
-        if self.drafter and observes:
-            self._observe_trees(self.drafter, works, paths, logits)
-        observing_seconds, row = perf_counter() - start, 0
-        for slot, feed, tree in works:
+        learns = drafter and (observes or not works[-1].tree)  # the trees come first in a pass
+        top = self.backend.top_k(
+            logits, max(drafter.top_k if drafter and learns else 0, recorder.top_k if recorder else 0)
+        )
+        for work, path, rows, own_states in outcomes:
+            if not work.slot.request.error:
+                with _blamed(work.slot):
+                    self._show(work, path, top.part(rows), own_states, observes=observes)
+        observing_seconds = perf_counter() - start
+
+        for (slot, feed, tree), _, rows, _ in outcomes:
             if not (tree or slot.request.error):
                 with _blamed(slot):
-                    self._take_chunk(slot, feed, logits[row : row + feed.n_logits])
-            row += feed.n_logits
+                    self._take_chunk(slot, feed, logits[rows])
         return pass_seconds, observing_seconds
+
+    def _show(self, work: _Work, path: list[int], top: TopK, states: States | None, *, observes: bool) -> None:
+        """Shows the drafter and the recorder what the pass has computed for one request."""
+        (slot, feed, tree), drafter, recorder = work, self.drafter, self._recorder
+        request = slot.request
+        end = len(request.tokens) - 1 if tree else slot.prefilled + len(feed.tokens)
+        if drafter and states:
+            drafter.observe_states(request, states.at(path) if tree else states, end)
+        if drafter and tree and observes:
+            drafter.observe(request, tree, path, top.part(slice(None), drafter.top_k))
+        elif drafter and not tree and feed.n_logits:
+            drafter.observe_prompt(request, end, top.part(slice(None), drafter.top_k))
+        if recorder and states and feed.sampler:
+            nodes = tree or Tree.root(feed.tokens[-1])
+            last = slice(-len(nodes), None)
+            recorder.observe(
+                request, nodes, path if tree else [0], states.at(last), top.part(last, recorder.top_k), not tree
+            )
 
     def _take_chunk(self, slot: Slot, feed: Feed[Any], logits: Logits) -> None:
         self.scheduler.advance_prefill(slot, len(feed.tokens))
-        if self.drafter and feed.n_logits:
-            self.drafter.observe_prompt(slot.request, slot.prefilled, self.backend.top_k(logits, self.drafter.top_k))
         if slot.request.owes_scores:
             slot.request.score_prompt(slot.prefilled - feed.n_logits, map(logits.__getitem__, range(feed.n_logits)))
         if feed.sampler and not slot.request.room:
@@ -159,34 +176,3 @@ class Engine:
         elif feed.sampler:
             slot.request.advance(logits[-1])
             slot.request.sources.append(Source.MODEL)
-
-    def _observe_states(
-        self, reading: _Reading, works: Sequence[_Work], paths: list[list[int]], logits: Logits
-    ) -> None:
-        states, end, scored = self.backend.states(), 0, 0
-        first_column = states.shape[1] - states.shape[1] // (len(reading.taps) + 1) * reading.drafter_states
-        recorder = self._recorder
-        top = self.backend.top_k(logits, recorder.top_k) if recorder and len(logits) else None
-        for (slot, feed, tree), path in zip(works, paths, strict=True):
-            own = states[end : (end := end + (len(feed.tokens) if reading.whole_prompts else feed.n_logits))]
-            scored += feed.n_logits
-            if slot.request.error or not len(own):
-                continue
-            with _blamed(slot):
-                if self.drafter and reading.drafter_states:
-                    self.drafter.observe_states(slot.request, (own[path] if tree else own)[:, first_column:])
-                if recorder and top and feed.sampler:
-                    nodes = tree or Tree.root(feed.tokens[-1])
-                    rows = slice(scored - len(nodes), scored)
-                    ranked = TopK(top.tokens[rows], top.probabilities[rows])
-                    recorder.observe(slot.request, nodes, path if tree else [0], own[-len(nodes) :], ranked, not tree)
-
-    def _observe_trees(self, drafter: Drafter, works: Sequence[_Work], paths: list[list[int]], logits: Logits) -> None:
-        """The trees come first in a pass."""
-        top, row = self.backend.top_k(logits[: sum(len(work.tree or ()) for work in works)], drafter.top_k), 0
-        for (slot, feed, tree), path in zip(works, paths, strict=True):
-            rows = slice(row, row + feed.n_logits)
-            if tree and not slot.request.error:
-                with _blamed(slot):
-                    drafter.observe(slot.request, tree, path, TopK(top.tokens[rows], top.probabilities[rows]))
-            row = rows.stop

@@ -1,7 +1,7 @@
 """What the engine asks of a model and of a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
 
 import numpy as np
@@ -27,8 +27,6 @@ class Feed(NamedTuple, Generic[CacheT]):
     n_logits: int  # how many of the last nodes need logits
     sampler: Sampler | None = None  # that will pick from those logits
     computed: int = 0  # how many of the first nodes were in this cache's last pass. A back end need not run them again
-    with_states: bool = True  # if any feed's is off, `states` has only the scored nodes, so no others need be finished
-    taps: tuple[int, ...] = ()  # the layers whose input `states` is to give too. The first feed's count for the pass
 
     @classmethod
     def chain(cls, cache: CacheT, tokens: list[int], n_logits: int, sampler: Sampler | None = None) -> "Feed[CacheT]":
@@ -39,6 +37,44 @@ class Feed(NamedTuple, Generic[CacheT]):
         for parent in self.parents[1:]:
             depths.append(depths[parent] + 1)
         return depths
+
+    def ancestry(self) -> NDArray[np.bool_]:
+        """[node, node]: whether the second is the first, or one of its ancestors."""
+        seen = np.eye(len(self.parents), dtype=bool)
+        for node, parent in enumerate(self.parents[1:], 1):
+            seen[node] |= seen[parent]
+        return seen
+
+
+class StateNeeds(NamedTuple):
+    """Which hidden states a pass is to give."""
+
+    taps: tuple[int, ...] = ()  # the layers whose input is wanted. The last layer's output, before its norm, always is
+    every_node: bool = False  # or only the scored ones, so that the rest of a prompt need not be finished
+
+    @classmethod
+    def joined(cls, needs: Iterable["StateNeeds | None"]) -> "StateNeeds | None":
+        if len(given := set(filter(None, needs))) < 2:
+            return given.pop() if given else None
+        return cls(tuple(sorted({tap for one in given for tap in one.taps})), any(one.every_node for one in given))
+
+
+class States(NamedTuple):
+    taps: tuple[int, ...]
+    values: Floats  # [node, state, channel]: the input of each tapped layer, and then the last layer's output
+
+    def at(self, nodes: slice | list[int]) -> "States":
+        return States(self.taps, self.values[nodes])
+
+    def of(self, taps: tuple[int, ...]) -> Floats:
+        """[node, channel]: the states of these taps, and then the last, side by side."""
+        values = self.values if taps == self.taps else self.values[:, [*map(self.taps.index, taps), -1]]
+        return values.reshape(len(values), -1)
+
+
+class Pass(NamedTuple, Generic[CacheT]):
+    feeds: Sequence[Feed[CacheT]]
+    states: StateNeeds | None = None
 
 
 class Logits(Protocol):
@@ -51,6 +87,11 @@ class Logits(Protocol):
     def __getitem__(self, rows: slice, /) -> "Logits": ...
 
 
+class PassResult(NamedTuple):
+    logits: Logits  # of each feed's last `n_logits` nodes, feed after feed. They are valid until the next pass
+    states: States | None = None  # if the pass asked for them. The caller may keep them
+
+
 class TopK(NamedTuple):
     """The model's likeliest tokens after each node, best first: [node, rank]."""
 
@@ -61,14 +102,20 @@ class TopK(NamedTuple):
     def empty(cls, rows: int, k: int) -> "TopK":
         return cls(np.empty((rows, k), np.int32), np.empty((rows, k), np.float32))
 
+    @classmethod
+    def joined(cls, parts: Iterable["TopK"]) -> "TopK":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def part(self, rows: slice, k: int | None = None) -> "TopK":
+        return TopK(self.tokens[rows, :k], self.probabilities[rows, :k])
+
 
 class ModelIdentity(NamedTuple):
     """What heads are found by, and made to fit."""
 
     name: str
-    fingerprint: str
-    layers: int
-    hidden: int
+    config: Any  # a ModelConfig
+    fingerprint: Callable[[], str]  # it reads a tensor of every layer, so it is left until it is needed
 
 
 class Backend(Protocol[CacheT]):
@@ -98,18 +145,13 @@ class Backend(Protocol[CacheT]):
         """None if its layers cannot be tapped."""
         return None
 
-    def load_heads(self, heads: Any) -> "Heads[Any]": ...
-
-    def load_sprig(self, heads: Any) -> "Sprig": ...
-
-    def load_eagle(self, heads: Any, progress: bool) -> "Mtp[Any]": ...
-
-    def load_draft_model(self, checkpoint: Any, shortlist: NDArray[np.int32], progress: bool) -> "Backend[Any]":
-        """Another model on the same threads or device. Its `top_k` need only rank the tokens of the shortlist."""
-
-    def load_mtp(self, progress: bool) -> "Mtp[Any] | None":
-        """The model's own multi-token prediction layer, if it has one and this back end runs it."""
+    @property
+    def mtp(self) -> Any:
+        """The weights of the model's own multi-token prediction layer, for `load_head`. None if there are none."""
         return None
+
+    def load_head(self, weights: Any, progress: bool) -> Any:
+        """Makes a Head of HeadWeights; both are in forerun.heads. It needs an `identity`."""
 
     def open(self) -> CacheT:
         """An empty cache. Its memory is freed with the last reference to it."""
@@ -125,17 +167,8 @@ class Backend(Protocol[CacheT]):
     def fork(self, cache: CacheT, length: int) -> CacheT:
         """A cache of the first `length` tokens of another, which is left as it is."""
 
-    def forward(self, feeds: Sequence[Feed[CacheT]]) -> Logits:
-        """Logits for each feed's last `n_logits` nodes, feed after feed, valid until the next pass.
-
-        A node sees its cache, its ancestors and itself, at the cache's length plus its depth.
-        """
-
-    def states(self) -> Floats:
-        """For every node of the last pass: the input of each tapped layer, and then the last layer's output.
-
-        That is before the final norm. The caller may keep it.
-        """
+    def forward(self, work: Pass[CacheT]) -> PassResult:
+        """A node sees its cache, its ancestors and itself, at the cache's length plus its depth."""
 
     def commit(self, cache: CacheT, path: list[int]) -> None:
         """Adds a path from the root of the last tree to the cache, and drops the other nodes."""
@@ -143,131 +176,25 @@ class Backend(Protocol[CacheT]):
     def top_k(self, logits: Logits, k: int) -> TopK: ...
 
 
-class Heads(Protocol[CacheT]):
-    """Trained heads, on a back end. They work level by level, on all requests' trees at once."""
-
-    depth: int
-
-    def open(self) -> CacheT:
-        """An empty cache for the Augmenting Block."""
-
-    def fork(self, cache: CacheT, length: int) -> CacheT: ...
-
-    def start(self, runs: Sequence[Feed[CacheT]], states: Floats) -> TopK:
-        """Adds the model's states to the caches, and gives the first head's candidates wherever logits are wanted.
-
-        Each run is a chain with a state for each token: the state that the token *followed*.
-        """
-
-    def descend(self, parents: list[int], tokens: list[int]) -> TopK:
-        """The next head's candidates after each token. A parent is a row of the last level's."""
-
-
-class Sprig(Protocol):
-    """Heads with no cache. Each level takes what the parent's gave, and a token."""
-
-    def ranker(self) -> "SprigRanker":
-        """For one tenant."""
-
-
-class SprigRanker(Protocol):
-    def include(self, tokens: Sequence[int]) -> None:
-        """These are ranked too, for a while, beside the heads' own vocabulary."""
-
-    def start(self, states: Floats) -> Floats:
-        """What the roots start from."""
-
-    def step(self, carried: Floats, tokens: list[int]) -> TopK:
-        """The candidates after each token. `carried` becomes what those start from."""
-
-
-class Mtp(Protocol[CacheT]):
-    """A multi-token prediction layer. From a state and the token after it, it guesses the next of each."""
-
-    vocab_size: int
-    shortlist_unit: int  # tokens that are ranked together or not at all; 0 if it needs no shortlist
-    taps: tuple[int, ...]
-    starts_from_zeros: bool  # whether it reads the first token too, after a state of zeros
-
-    def open(self) -> CacheT: ...
-
-    def fork(self, cache: CacheT, length: int) -> CacheT: ...
-
-    def earliest_fork(self, cache: CacheT) -> int: ...
-
-    def commit(self, cache: CacheT, path: list[int]) -> None: ...
-
-    def as_inputs(self, states: Floats) -> Floats:
-        """The model's states in the form of the layer's own."""
-
-    def forward(
-        self, feeds: Sequence[Feed[CacheT]], states: Floats, shortlist: NDArray[np.int32]
-    ) -> tuple[TopK, Floats]:
-        """Takes the state before each new node. The shortlist holds the numbers of its units, in rising order."""
-
-
-class Query(NamedTuple):
-    """New nodes of a request's tree. Parents count all the nodes so far, and -1 starts a new tree at its root."""
-
-    request: Request
-    parents: list[int]
-    tokens: list[int]
-
-
-class DraftNetwork(Protocol):
-    """A network that ranks the tokens after any node, and keeps for each request what it has computed."""
-
-    level_by_level: bool  # whether a new node's parent must be from an earlier query
-
-    def rank(self, queries: Sequence[Query]) -> TopK:
-        """A row for each new node, query after query."""
-
-    def unread(self, request: Request) -> int:
-        """How many rows it would have to compute before the root's."""
-
-    def forget(self, request: Request) -> None: ...
-
-
 class Recorder(Protocol):
     """It is shown every node that an answer's steps compute."""
 
-    taps: tuple[int, ...]
+    needs: StateNeeds
     top_k: int
 
-    def observe(self, request: Request, tree: Tree, path: list[int], states: Floats, top: TopK, first: bool) -> None:
-        """The `first` tree is a prompt's last token. In `states`, a drafter's taps may follow the recorder's."""
+    def observe(self, request: Request, tree: Tree, path: list[int], states: States, top: TopK, first: bool) -> None:
+        """The `first` tree is a prompt's last token."""
 
 
-class Drafter(ABC):
-    """Only proposes: nothing that it returns can change an answer.
+class Follower:
+    """Keeps something for each request, which goes with that request's KV cache."""
 
-    A request may grow by steps that its drafter neither proposed for nor observed.
-    """
+    def needs(self, requests: Sequence[Request]) -> StateNeeds | None:
+        """The hidden states that it wants of a pass for these requests."""
+        return None
 
-    top_k: int = 0  # how many of the model's likeliest tokens it wants to see
-    reads_prompts: bool = False  # whether it wants them at every position of a prompt
-    reads_states: bool = False  # whether it wants the model's hidden states
-    skips_prompt_states: bool = False  # whether, of a prompt's, it needs only the last
-    taps: tuple[int, ...] = ()  # the layers whose input it wants in those states, ahead of the last layer's output
-    refines: bool = False  # whether `refine` knows more than `propose`
-    weighs_its_time: bool = False  # whether `refine` itself leaves out the work that does not pay
-
-    @abstractmethod
-    def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
-        """For each request, a tree of at most `nodes` nodes. Nodes with a reach under `floor` are of no use."""
-
-    def refine(self, requests: Sequence[Request], nodes: int, floor: float, token_seconds: float) -> list[Tree]:
-        """Better trees than `propose` gives, at a price in time. One more token is worth `token_seconds`."""
-        return self.propose(requests, nodes, floor)
-
-    def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
-        """`tree` was verified, and the request has gained a token for each node of `path`."""
-
-    def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
-        """`top` belongs to the prompt's positions just before `end`."""
-
-    def observe_states(self, request: Request, states: Floats) -> None:
-        """The hidden states at the request's next positions. None is left out, whatever steps the drafter skipped."""
+    def observe_states(self, request: Request, states: States, end: int) -> None:
+        """The hidden states at the request's positions just before `end`."""
 
     def forget(self, request: Request) -> None:
         """The request has ended, or has been preempted and will start again from an empty cache."""
@@ -277,3 +204,26 @@ class Drafter(ABC):
 
     def resume(self, request: Request, snapshot: Any, length: int) -> None:
         """The request skips its first `length` positions, which it shares, and one token more, with an earlier one."""
+
+
+class Drafter(Follower, ABC):
+    """Only proposes: nothing that it returns can change an answer.
+
+    A request may grow by steps that its drafter neither proposed for nor observed.
+    """
+
+    top_k: int = 0  # how many of the model's likeliest tokens it wants to see
+    reads_prompts: bool = False  # whether it wants them at every position of a prompt
+
+    def run_networks(self, requests: Sequence[Request], nodes: int, floor: float, prices: Sequence[float]) -> None:
+        """Prepares `propose` with the same arguments. `prices` are what each further node of a tree costs in tokens."""
+
+    @abstractmethod
+    def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
+        """For each request, a tree of at most `nodes` nodes. Nodes with a reach under `floor` are of no use."""
+
+    def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
+        """`tree` was verified, and the request has gained a token for each node of `path`."""
+
+    def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
+        """`top` belongs to the prompt's positions just before `end`."""

@@ -23,6 +23,7 @@ class Stats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     model_seconds: float = 0.0  # the part of decode_seconds spent in the model's passes
+    drafters: tuple[str, ...] = ()  # what could draft for it, such as "table", "copying" and "sprig heads"
 
     @property
     def tokens_per_step(self) -> float:
@@ -31,6 +32,11 @@ class Stats:
     @property
     def tokens_per_second(self) -> float:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+
+def with_drafters(stats: Stats) -> str:
+    """To follow a speed, in a line for people."""
+    return f" with {' + '.join(stats.drafters)}" if stats.drafters else ""
 
 
 def check_prompt(prompt: Sequence[int], max_context: int) -> None:

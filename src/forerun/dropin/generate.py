@@ -16,7 +16,7 @@ from transformers.generation import GenerationMode
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.paths import backend_for
 from forerun.checkpoint.files import ModelFiles
-from forerun.drafters.table_store import TableName
+from forerun.drafting.tables.store import TableName
 from forerun.dropin.call import GenerateCall
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.runtime.build import Builder
@@ -92,9 +92,9 @@ class Generate:
     def _table_name(self) -> TableName:
         with contextlib.suppress(ForerunError, OSError):  # a model that was made in memory has no tokenizer to go by
             files = ModelFiles(self._model.name_or_path, "tokenizer")
-            name = TableName(files.label, Tokenizer(files).digest)
+            tokenizer = Tokenizer(files)
             files.remember()
-            return name
+            return TableName(files.label, tokenizer.digest, tokenizer.core)
         return TableName(None, "")
 
     def _rerouted(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

@@ -13,18 +13,24 @@ from forerun import storage
 from forerun.checkpoint.files import CONFIG as MODEL_CONFIG
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.safetensors_file import read_safetensors
+from forerun.core.protocols import ModelIdentity
 from forerun.errors import InputError, ModelError
 from forerun.heads.design import Design
 from forerun.heads.eagle import EagleHeads, is_eagle
+from forerun.heads.spec import HeadWeights
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.config import ModelConfig
 from forerun.ownership import CURVES, HEADS_CONFIG, HEADS_WEIGHTS, TRAINING_REPORT
 
-VERSION = 2
+VERSION = 3
 CONFIG, WEIGHTS = "heads.json", "heads.safetensors"
 REPORT, PLOT = "training.json", "curves.png"
 FILES = {WEIGHTS: HEADS_WEIGHTS, CONFIG: HEADS_CONFIG, REPORT: TRAINING_REPORT, PLOT: CURVES}
-VOCABULARY = "vocabulary"
+VOCABULARY = "vocabulary"  # the tokens that the heads draft among, most frequent first
+_FORMAT_2_NAMES = {  # of sprig's weights
+    "embed.": "entry.mix.",
+    "mlp_norm.": "block.0.post_attention_layernorm.",
+    **{f"{name}.": f"block.0.mlp.{name}_proj." for name in ("gate", "up", "down")},
+}
 
 
 class TrainedHeads:
@@ -41,10 +47,13 @@ class TrainedHeads:
         if isinstance(version, int) and version > VERSION:
             raise ModelError(f"the heads {source} have format {version}, which needs a newer Forerun")
         try:
-            if version not in (1, VERSION) or not isinstance(model, dict) or not isinstance(without, list):
+            if version not in range(1, VERSION + 1) or not isinstance(model, dict) or not isinstance(without, list):
                 raise InputError('it needs a "version", a "model" and a "without"')
+            if version == VERSION and not isinstance(config.get("taps"), list):
+                raise InputError('it needs a list of "taps"')
+            taps = tuple(config["taps"]) if version == VERSION else None
             self.design = Design(
-                config.get("architecture", ""), config.get("depth", 0), tuple(without), config.get("width", 0)
+                config.get("architecture", ""), config.get("depth", 0), tuple(without), config.get("width", 0), taps
             )
         except InputError as error:
             raise ModelError(f"{CONFIG} of {source} is damaged: {error}") from None
@@ -58,18 +67,21 @@ class TrainedHeads:
         except (ValueError, TypeError, RecursionError):
             raise ModelError(f"the config in {WEIGHTS} of {self.name} is damaged") from None
 
-    def vocabulary_for(self, model: str, fingerprint: str, config: ModelConfig) -> NDArray[np.int32]:
-        """The tokens that the heads draft among, most frequent first. Refuses another model than theirs."""
-        if fingerprint != self._fingerprint:
+    def weights_for(self, model: ModelIdentity) -> HeadWeights:
+        """Refuses another model than theirs."""
+        if model.fingerprint() != self._fingerprint:
             raise ModelError(
-                f"the heads {self.name} were trained for {self.model_name}, and {model} is "
+                f"the heads {self.name} were trained for {self.model_name}, and {model.name} is "
                 "another model; `forerun train` makes heads for it"
             )
-        tokens = self.tensors.integers(VOCABULARY)
-        if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= config.vocab_size:
+        spec, tokens = self.design.spec(model.config), self.tensors.integers(VOCABULARY)
+        if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= model.config.vocab_size:
             raise ModelError(f"the vocabulary in {WEIGHTS} of {self.name} is damaged")
+        if not all(type(layer) is int and 0 <= layer < model.config.layers for layer in spec.taps):
+            raise ModelError(f"{CONFIG} of {self.name} is damaged: the model lacks the layers {list(spec.taps)}")
         self._files.remember()
-        return tokens.astype(np.int32)
+        tensors = self.tensors.renamed({VOCABULARY: None} | (_FORMAT_2_NAMES if self.config["version"] == 2 else {}))
+        return HeadWeights(spec, tensors, tokens.astype(np.int32), "q8" if spec.widens else "q4")
 
 
 def read_heads(source: str | Path) -> TrainedHeads | EagleHeads:
@@ -96,6 +108,7 @@ def write_heads(
         "depth": design.depth,
         "without": design.without,
         "width": design.width,
+        "taps": design.spec(checkpoint.config).taps,
         "private": private,
     }
     # The config comes last: a folder that has one is whole.

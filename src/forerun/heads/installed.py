@@ -1,4 +1,4 @@
-"""The heads that a model gets with nothing to pass: those that `forerun train` has installed for its fingerprint."""
+"""The heads that a model gets with nothing to pass: those that `forerun train` has installed, or those that ship."""
 
 import json
 import os
@@ -8,10 +8,12 @@ from pathlib import Path
 from safetensors.numpy import load, save
 
 from forerun import storage
+from forerun.core.protocols import ModelIdentity
 from forerun.errors import ModelError
 from forerun.heads.files import CONFIG, FILES, WEIGHTS, TrainedHeads
 from forerun.ownership import CHECKPOINT, FEATURES, FEATURES_ORIGIN, JOURNAL, LOCK, writable_target
 
+SHIPPED = Path(__file__).with_name("shipped")  # its folders are named LAYERSxWIDTH-FINGERPRINT
 STORE_NAME = r"[0-9a-f]{16}(\.key-[0-9a-f]{16}|\.private)?"
 # Folders within a folder of heads.
 WORK = "unfinished-training"
@@ -28,31 +30,42 @@ def installed_folder(fingerprint: str, tenant: str | None, *, private: bool = Fa
     return storage.home() / "heads" / (store_name(fingerprint, tenant) + ".private" * (private and not tenant))
 
 
-def _places(fingerprint: str, tenant: str | None) -> list[Path]:
-    folders = installed_folder(fingerprint, tenant, private=True), installed_folder(fingerprint, None)
+def _places(model: ModelIdentity, tenant: str | None) -> list[Path]:
+    """Best first. The fingerprint is computed only if some heads could be this model's."""
+    folders = _shipped(model)
+    if os.path.isdir(storage.home() / "heads"):
+        folders[:0] = (
+            installed_folder(model.fingerprint(), tenant, private=True),
+            installed_folder(model.fingerprint(), None),
+        )
     return [folder for folder in folders if os.path.isfile(folder / WEIGHTS)]
 
 
-def stamp(fingerprint: str, tenant: str | None) -> object:
+def _shipped(model: ModelIdentity) -> list[Path]:
+    alike = SHIPPED.glob(f"{model.config.layers}x{model.config.hidden}-*")
+    return [folder for folder in alike if folder.name.partition("-")[2] == model.fingerprint()]
+
+
+def stamp(model: ModelIdentity, tenant: str | None) -> object:
     """It changes when the tenant's heads may have."""
-    stats = [os.stat(folder / WEIGHTS) for folder in _places(fingerprint, tenant)]
-    return [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
+    stats = {folder: os.stat(folder / WEIGHTS) for folder in _places(model, tenant)}
+    return tuple((folder, stat.st_ino, stat.st_mtime_ns) for folder, stat in stats.items())
 
 
-def find_heads(fingerprint: str, tenant: str | None) -> TrainedHeads | None:
-    """Heads that have learned from one user's records draft for nobody else: their speed would tell of that text."""
-    for folder in _places(fingerprint, tenant):
+def find_heads(model: ModelIdentity, tenant: str | None, *, private: bool = True) -> TrainedHeads | None:
+    """Heads that have learned from one user's records draft for nobody else: their speed would tell of that text.
+
+    Without `private`, they are those of every key that has none of its own.
+    """
+    for folder in _places(model, tenant):
         heads = TrainedHeads(folder)
-        if not (heads.private and tenant and folder == installed_folder(fingerprint, None)):
+        if not heads.private or (private and not (tenant and folder == installed_folder(model.fingerprint(), None))):
             return heads
     return None
 
 
-def shared_heads(fingerprint: str) -> TrainedHeads | None:
-    """Those of every key that has none of its own."""
-    folder = installed_folder(fingerprint, None)
-    heads = TrainedHeads(folder) if os.path.isfile(folder / WEIGHTS) else None
-    return heads if heads and not heads.private else None
+def shipped_heads(model: ModelIdentity) -> TrainedHeads | None:
+    return next(map(TrainedHeads, _shipped(model)), None)
 
 
 def check_writable(folder: Path) -> None:

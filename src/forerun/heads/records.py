@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from safetensors.numpy import save
 
 from forerun import storage
 from forerun.errors import InputError
-from forerun.heads.design import SPRIG_STATES
 from forerun.heads.installed import store_name
 from forerun.ownership import RECORD
 
@@ -35,19 +34,13 @@ class Nodes:
     top_tokens: NDArray[np.int32]
     top_probabilities: NDArray[np.float16]
 
-    def where(self, kept: NDArray[np.bool_]) -> "Nodes":
+    def where(self, kept: NDArray[np.bool_]) -> Self:
         places = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1).astype(np.int32)
         columns: dict[str, Any] = vars(self) | {"parents": places[self.parents]}
-        return Nodes(**{name: rows[kept] for name, rows in columns.items()})
+        return type(self)(**{name: rows[kept] for name, rows in columns.items()})
 
     @classmethod
-    def none(cls, hidden: int) -> "Nodes":
-        rows, top = np.empty(0, np.int32), np.empty((0, RANKS), np.int32)
-        states = np.empty((0, SPRIG_STATES * hidden), np.float16)
-        return cls(rows, rows, rows.astype(bool), rows.astype(np.uint32), states, top, top.astype(np.float16))
-
-    @classmethod
-    def joined(cls, parts: list["Nodes"]) -> "Nodes":
+    def joined(cls, parts: list[Self]) -> Self:
         columns: dict[str, Any] = {one.name: [getattr(part, one.name) for part in parts] for one in fields(cls)}
         starts = np.cumsum([0, *(len(part.tokens) for part in parts)]).tolist()
         columns["parents"] = [

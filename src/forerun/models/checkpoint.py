@@ -12,6 +12,7 @@ from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.findings import remembered
 from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
 from forerun.checkpoint.tensors import Tensors
+from forerun.core.protocols import ModelIdentity
 from forerun.errors import ModelError
 from forerun.models import naming
 from forerun.models.advice import gguf_advice, json_advice
@@ -114,3 +115,7 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint_of(self.config, self.tensors.floats)
+
+    @property
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(self.files.public_name, self.config, lambda: self.fingerprint)

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from forerun.chat.events import Event, Finished, Token
 from forerun.runtime.job import Job
-from forerun.runtime.runner import Runner, sound
+from forerun.runtime.runner import Runner, without_aborts
 
 
 async def async_events(runner: Runner, jobs: Sequence[Job], *, tokens: bool) -> AsyncGenerator[Token | Finished, None]:
@@ -19,7 +19,7 @@ async def async_events(runner: Runner, jobs: Sequence[Job], *, tokens: bool) -> 
     try:
         runner.submit(jobs, sink)
         while unfinished:
-            for event in sound(await batches.get()):
+            for event in without_aborts(await batches.get()):
                 unfinished -= isinstance(event, Finished)
                 yield event
     finally:

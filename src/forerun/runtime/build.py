@@ -3,36 +3,35 @@
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from forerun.backends.native.cpu import memory_bytes
 from forerun.config import HEAD_ARCHITECTURES, EngineConfig
-from forerun.core.budget import AdaptiveBudget, FixedBudget
+from forerun.core.budget import AdaptiveBudget, Budget, FixedBudget
 from forerun.core.costs import PassCosts
 from forerun.core.engine import Engine
+from forerun.core.gate import Gate
 from forerun.core.prefixes import PAGE_TOKENS, other_pages
 from forerun.core.protocols import Backend, Drafter, ModelIdentity
 from forerun.core.scheduler import Limits
-from forerun.drafters.auto import AutoDrafter, Use
-from forerun.drafters.draft_model import DraftModel
-from forerun.drafters.heads import HeadsDrafter
-from forerun.drafters.lookup import LookupDrafter
-from forerun.drafters.mtp import MtpDrafter
-from forerun.drafters.network import NetworkDrafter
-from forerun.drafters.recycling import TEMPLATE, RecyclingDrafter
-from forerun.drafters.sprig import SprigDrafter
-from forerun.drafters.table_store import TableName, TableStore, load_starter
+from forerun.drafting.auto import AutoDrafter, Use
+from forerun.drafting.baselines.lookup import LookupDrafter
+from forerun.drafting.baselines.recycling import TEMPLATE, RecyclingDrafter
+from forerun.drafting.drafter import Sources, TenantsDrafter
+from forerun.drafting.networks.draft_model import DraftModel
+from forerun.drafting.networks.head import HeadNetwork
+from forerun.drafting.rounds import Rounds
+from forerun.drafting.tables.starter import starter_table
+from forerun.drafting.tables.store import TableName, TableStore
 from forerun.errors import InputError, UnsupportedError, check_integer
-from forerun.heads.design import sprig_taps
-from forerun.heads.eagle import EagleHeads
 from forerun.heads.files import read_heads
-from forerun.heads.installed import stamp
 from forerun.runtime.cost_store import CostStore
 from forerun.runtime.draft_checkpoint import DraftCheckpoint
-from forerun.runtime.found_heads import FoundHeads
+from forerun.runtime.networks import FoundNetworks
 from forerun.runtime.recorder import FeatureRecorder
 from forerun.runtime.runner import Runner
-from forerun.runtime.tenants import Loaded, TenantDrafters
+from forerun.runtime.tenants import Loaded, NetworkFinder, Tenants
 from forerun.runtime.threaded import ThreadedRunner
 
 
@@ -50,11 +49,8 @@ class Builder:
             check_integer("tree_nodes", config.tree_nodes, 1, len(TEMPLATE))
         if name == "none" and (config.tree_nodes or 1) > 1:
             warnings.warn("tree_nodes has no effect with the drafter 'none'", stacklevel=3)
-        if heads is None and (
-            name == "eagle3" or (name in HEAD_ARCHITECTURES and (name, config.heads) != ("sprig", None))
-        ):
-            made = f"; `forerun train --arch {name}` makes them" * (name != "eagle3")
-            raise InputError(f"the drafter {name!r} needs heads (--heads){made}")
+        if not heads and (name == "eagle3" or (name in HEAD_ARCHITECTURES and config.heads is False)):
+            raise _needs_heads(name, "")
         if heads and name not in ("auto", heads.architecture):
             raise InputError(
                 f"the heads {heads.name} are for the drafters {heads.architecture!r} and 'auto', not {name!r}"
@@ -92,16 +88,17 @@ class Builder:
             raise InputError(f"--cache-gb holds only {held} tokens of this model; it needs {2 * PAGE_TOKENS}")
         # The default bounds a batch, and leaves a request that runs alone the model's whole context.
         max_context = min(backend.max_context, held - PAGE_TOKENS) if config.cache_gb else backend.max_context
-        load = self._loader(backend, table, new_drafter)
         if not backend.verifies and (config.drafter not in ("auto", "none") or config.draft_model or config.tree_nodes):
             warnings.warn("nothing is drafted: this model's cache cannot drop a rejected token", stacklevel=3)
-        drafts = backend.verifies and (new_drafter or config.drafter != "none")
-        drafters = TenantDrafters(load, chains=not backend.branches) if drafts else None
-        fixed = FixedBudget(config.tree_nodes) if drafters and config.tree_nodes else None
-        guess = PassCosts(weights_read=backend.weights_read)
-        cost_store = CostStore(table.model_label, backend.summary, guess) if table.model_label and not fixed else None
-        costs = cost_store.costs if cost_store else guess
-        budget = fixed or AdaptiveBudget(costs, may_skip=not new_drafter, padded=backend.pads_trees)
+        gate, tenants, drafter = Gate(always_open=bool(new_drafter or config.tree_nodes)), None, None
+        if backend.verifies and (new_drafter or config.drafter != "none"):
+            network_for = _no_network if new_drafter else self._network_finder(backend, table.digest, gate)
+            new_drafter = new_drafter or partial(self._drafter, backend.vocab_size)
+            tenants = Tenants(partial(self._load, table, new_drafter), network_for)
+            if config.drafter in HEAD_ARCHITECTURES and not tenants.usual_network:
+                raise _needs_heads(config.drafter, ", and this model has none")
+            drafter = TenantsDrafter(tenants.sources_of, new_drafter(False), chains=not backend.branches)
+        budget, cost_store = self._budget(backend, table, drafts=bool(drafter))
         limits = Limits(
             max_batch=config.max_batch,
             cache_tokens=cache_tokens,
@@ -110,62 +107,58 @@ class Builder:
             whole_pages=whole_pages,
         )
         recorder = FeatureRecorder(_tappable(backend), 1e9 * config.record_gb) if config.record else None
-        engine = Engine(backend, drafters, budget, limits, recorder)
+        engine = Engine(backend, drafter, budget, gate, limits, recorder)
         kind = ThreadedRunner if threaded else Runner
-        return kind(engine, drafters, max_context, None if config.learn is False else cost_store, recorder)
+        return kind(engine, tenants, max_context, None if config.learn is False else cost_store, recorder)
 
-    def _loader(
-        self, backend: Backend[Any], table: TableName, new_drafter: Callable[[bool], Drafter] | None
-    ) -> Callable[[str | None, bool], Loaded]:
-        """It takes a tenant, and whether there is room for its table."""
-        config, found = self.config, None
-        if not new_drafter:
-            new_drafter, found = self._drafters(backend, table.tokenizer)
+    def _budget(self, backend: Backend[Any], table: TableName, *, drafts: bool) -> tuple[Budget, CostStore | None]:
+        if nodes := self.config.tree_nodes if drafts else 1:
+            return FixedBudget(nodes), None
+        costs = PassCosts(weights_read=backend.weights_read)
+        store = CostStore(table.model_label, backend.summary, costs) if table.model_label else None
+        return AdaptiveBudget(store.costs if store else costs, padded=backend.pads_trees), store
 
-        def load(tenant: str | None, with_table: bool) -> Loaded:
-            drafter = new_drafter(with_table)
-            follow = found.follower(drafter, tenant) if found and isinstance(drafter, SprigDrafter) else None
-            if not isinstance(drafter, AutoDrafter) or config.drafter != "auto":
-                return Loaded(drafter, None, follow)
-            if not (drafter.has_table and table.model_label):
-                load_starter(drafter.core, table.tokenizer if drafter.has_table else "")
-                return Loaded(drafter, None, follow)
-            store = TableStore(drafter.core, table, tenant)
-            return Loaded(drafter, store if config.learn else None, follow)
+    def _drafter(self, vocab_size: int, with_table: bool) -> Drafter:
+        if (name := self.config.drafter) in ("recycling", "lookup"):
+            return RecyclingDrafter(vocab_size) if name == "recycling" else LookupDrafter()
+        return AutoDrafter(vocab_size, Use.ALL if name == "auto" else Use.NOISE, table=with_table)
 
-        return load
+    def _load(
+        self, table: TableName, new_drafter: Callable[[bool], Drafter], tenant: str | None, with_table: bool
+    ) -> Loaded:
+        drafter, name = new_drafter(with_table), self.config.drafter
+        if not isinstance(drafter, AutoDrafter) or name != "auto":
+            return Loaded(Sources(drafter, own_names=() if isinstance(drafter, AutoDrafter) else (name,)), None)
+        store = TableStore(drafter.core, table, tenant) if drafter.has_table and table.model_label else None
+        if not store:
+            starter_table(*(table[1:] if drafter.has_table else ("", None))).add_to(drafter.core)
+        names = ("table", "copying") if drafter.has_table else ("copying",)
+        return Loaded(Sources(drafter, own_names=names), store if self.config.learn else None)
 
-    def _drafters(self, backend: Backend[Any], tokenizer: str) -> tuple[Callable[[bool], Drafter], FoundHeads | None]:
-        """One network drafts: that which was given, or else the installed heads, or else the model's MTP layer."""
-        config, heads, size = self.config, self.heads, backend.vocab_size
-        name, uses = config.drafter, Use.ALL if config.drafter == "auto" else Use.NOISE
+    def _network_finder(self, backend: Backend[Any], tokenizer_digest: str, gate: Gate) -> NetworkFinder:
+        """At most one network drafts: that which was given, or else one that is found."""
+        config, network = self.config, None
         if self._draft_model:
-            draft = self._draft_model.load(backend, tokenizer, config.progress)
-            return lambda table: NetworkDrafter(size, DraftModel(draft, size), table=table), None
-        if isinstance(heads, EagleHeads):
-            eagle = backend.load_eagle(heads, config.progress)
-            return lambda table: MtpDrafter(eagle, uses, table=table), None
-        if heads and heads.architecture == "sprig":
-            taps, sprig = sprig_taps(_tappable(backend).layers), backend.load_sprig(heads)
-            return lambda table: SprigDrafter(size, taps, sprig, uses, table=table), None
-        if heads:
-            clover = backend.load_heads(heads)
-            return lambda table: HeadsDrafter(size, clover, alone=name != "auto", table=table), None
-        if name not in ("auto", "sprig"):
-            return lambda table: RecyclingDrafter(size) if name == "recycling" else LookupDrafter(), None
-        model = backend.identity if config.heads is None and backend.verifies else None
-        has_heads = bool(model and stamp(model.fingerprint, None))
-        if name == "sprig" and not has_heads:
-            raise InputError("the drafter 'sprig' needs heads, and this model has none; `forerun train` installs them")
-        if config.mtp and not has_heads and (mtp := backend.load_mtp(config.progress)):
-            return lambda table: MtpDrafter(mtp, table=table), None
-        if not model:
-            return lambda table: AutoDrafter(size, table=table), None
-        taps = sprig_taps(model.layers)
-        return lambda table: SprigDrafter(size, taps, None, uses, table=table), FoundHeads(backend, model)
+            draft = self._draft_model.load(backend, tokenizer_digest, config.progress)
+            network = Rounds(DraftModel(draft, backend.vocab_size), gate)
+        elif self.heads:
+            head = backend.load_head(self.heads.weights_for(_tappable(backend)), config.progress)
+            network = Rounds(HeadNetwork(head), gate)
+        elif config.drafter in ("auto", *HEAD_ARCHITECTURES) and backend.identity:
+            return FoundNetworks(backend, backend.identity, config, gate)
+        return lambda tenant, current: network
+
+
+def _no_network(tenant: object, current: Rounds | None) -> None:
+    return None
+
+
+def _needs_heads(drafter: str, cause: str) -> InputError:
+    made = f"; `forerun train --arch {drafter}` makes them" * (drafter != "eagle3")
+    return InputError(f"the drafter {drafter!r} needs heads (--heads){cause}{made}")
 
 
 def _tappable(backend: Backend[Any]) -> ModelIdentity:
     if not backend.identity:
-        raise UnsupportedError("sprig heads and --record need a model whose layers can be read, and this one's cannot")
+        raise UnsupportedError("heads and --record need a model whose layers can be read, and this one's cannot")
     return backend.identity

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from forerun.backends.choice import load_draft_model
 from forerun.core.protocols import Backend
-from forerun.drafters.draft_model import LEAST_CONTEXT
+from forerun.drafting.networks.draft_model import LEAST_CONTEXT
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.text.core import added_tokens
@@ -31,7 +32,7 @@ class DraftCheckpoint:
         if self._checkpoint.files.gguf and target.name != "native":
             raise ModelError(f"the draft model {name} is a GGUF file, which only the native back end runs")
         tokens = np.union1d(np.arange(min(_SHORTLIST, self._size)), self._added).astype(np.int32)
-        draft = target.load_draft_model(self._checkpoint, tokens[tokens < target.vocab_size], progress)
+        draft = load_draft_model(target, self._checkpoint, tokens[tokens < target.vocab_size], progress)
         if not draft.branches:
             raise ModelError(f"the draft model {name} cannot run a tree")
         if draft.max_context < LEAST_CONTEXT:

@@ -14,7 +14,7 @@ from forerun.checkpoint.findings import stored_findings
 from forerun.checkpoint.names import HubName, LocalName, gguf_models, label_of_path
 from forerun.checkpoint.notes import Note, all_notes, files_of_others
 from forerun.checkpoint.ollama import ollama_models
-from forerun.drafters.table_store import stored_tables
+from forerun.drafting.tables.store import stored_tables
 from forerun.errors import ModelError
 from forerun.heads.files import WEIGHTS as HEADS_WEIGHTS
 from forerun.ownership import COSTS, DOWNLOADS, FINDINGS, NOTE, TABLE, WEIGHTS, Kind, own_versions

@@ -18,7 +18,7 @@ from forerun.chat.template import ChatTemplate, read_template
 from forerun.checkpoint.files import names_gguf
 from forerun.config import GenerationConfig, LoadConfig, SamplingParams
 from forerun.core.sampling import Constraint, Sampler, Suppressed
-from forerun.drafters.table_store import TableName
+from forerun.drafting.tables.store import TableName
 from forerun.errors import InputError, ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.text.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ class Model:
         left_out = _defaults(checkpoint, sampling, defaults)
         self.name, self.public_name = checkpoint.files.name, checkpoint.files.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.files)
-        self.table_name = TableName(checkpoint.files.label, tokenizer.digest)
+        self.table_name = TableName(checkpoint.files.label, tokenizer.digest, tokenizer.core)
         self.backend = load_backend(config, checkpoint)
         self.template = template = ChatTemplate(own_template or tokenizer.chat_template, tokenizer.named_tokens)
         self.end_ids = checkpoint.end_ids | tokenizer.end_ids | end_tokens(template, tokenizer.special)

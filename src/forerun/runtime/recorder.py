@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from forerun import storage
-from forerun.core.protocols import ModelIdentity, TopK
+from forerun.core.protocols import ModelIdentity, StateNeeds, States, TopK
 from forerun.core.request import Request
 from forerun.core.sampling import Floats
 from forerun.core.tree import Tree
-from forerun.heads.design import sprig_taps
+from forerun.heads.design import late_tap
 from forerun.heads.records import RANKS, Nodes, add_record, at_unit_rms, records_folder
 
 WRITE_SECONDS = 30
@@ -45,7 +45,8 @@ class FeatureRecorder:
     top_k = RANKS
 
     def __init__(self, model: ModelIdentity, most_bytes: float) -> None:
-        self._model, self._most_bytes, self.taps = model, most_bytes, sprig_taps(model.layers)
+        self._model, self._most_bytes, self.needs = model, most_bytes, StateNeeds(late_tap(model.config.layers))
+        self._fingerprint = model.fingerprint()
         self._texts = WeakKeyDictionary[Request, _Text]()
         self.start()
 
@@ -54,12 +55,12 @@ class FeatureRecorder:
         self._steps, self._pending_bytes = deque[_Step](maxlen=_MOST_STEPS), 0
         self._writing, self._due = threading.RLock(), monotonic() + WRITE_SECONDS
 
-    def observe(self, request: Request, tree: Tree, path: list[int], states: Floats, top: TopK, first: bool) -> None:
+    def observe(self, request: Request, tree: Tree, path: list[int], states: States, top: TopK, first: bool) -> None:
         if first or request not in self._texts:
             prompt = np.array(request.tokens[: request.prompt_length], np.int32)
             self._texts[request] = _Text(request.tenant, zlib.crc32(prompt.data), object())
-        self._steps.append(_Step(self._texts[request], tree, path, states, top))
-        self._pending_bytes += states.nbytes
+        self._steps.append(_Step(self._texts[request], tree, path, states.of(self.needs.taps), top))
+        self._pending_bytes += states.values.nbytes
 
     def save_if_due(self) -> None:
         if self._steps and (monotonic() > self._due or self._pending_bytes > min(_PENDING_BYTES, self._most_bytes / 4)):
@@ -75,7 +76,7 @@ class FeatureRecorder:
             try:
                 with storage.if_writable():
                     for tenant, steps in by_tenant.items():
-                        folder = records_folder(self._model.fingerprint, tenant)
+                        folder = records_folder(self._fingerprint, tenant)
                         add_record(folder, self._model.name, self._nodes(steps), self._most_bytes)
             except OSError as error:
                 warnings.warn(f"some features were not recorded: {error}", stacklevel=2)
@@ -93,19 +94,13 @@ class FeatureRecorder:
             accepted += (node in path for node in range(len(tree)))
             texts += [text.checksum] * len(tree)
             last_rows[text] = root + path[-1]
-        hidden, states = self._model.hidden, np.concatenate([step.states[:, self._columns(step)] for step in steps])
-        top = TopK(*map(np.concatenate, zip(*(step.top for step in steps), strict=True)))
+        top = TopK.joined(step.top for step in steps)
         return Nodes(
             np.array(tokens, np.int32),
             np.array(parents, np.int32),
             np.array(accepted, bool),
             np.array(texts, np.uint32),
-            at_unit_rms(states, hidden),
+            at_unit_rms(np.concatenate([step.states for step in steps]), self._model.config.hidden),
             top.tokens,
             top.probabilities.astype(np.float16),
         )
-
-    def _columns(self, step: _Step) -> Any:
-        """A drafter's taps may lie between its own and the last layer's output."""
-        hidden = self._model.hidden
-        return slice(None) if step.states.shape[1] == 2 * hidden else np.r_[:hidden, -hidden:0]

@@ -11,20 +11,20 @@ from queue import Empty, SimpleQueue
 from forerun.chat.events import Aborted, Event, Finished, Progress, Token
 from forerun.core.engine import Engine
 from forerun.core.request import Request
-from forerun.drafters.table_store import TableStore
+from forerun.drafting.tables.store import TableStore
 from forerun.errors import ForerunError
 from forerun.runtime.cost_store import CostStore
 from forerun.runtime.job import Job
 from forerun.runtime.recorder import FeatureRecorder
-from forerun.runtime.tenants import Loaded, TenantDrafters
+from forerun.runtime.tenants import Loaded, Tenants
 
 Sink = Callable[[list[Event]], object]  # called on the thread that steps, so it must not wait for anything
 
 _POLL_SECONDS = 0.001  # while every job waits for its grammar or its table
 
 
-def sound(events: Iterable[Event]) -> Iterator[Token | Finished]:
-    """Raises the error of a job that was aborted."""
+def without_aborts(events: Iterable[Event]) -> Iterator[Token | Finished]:
+    """Raises the error of a job that was aborted, and leaves out reports of progress."""
     for event in events:
         if isinstance(event, Aborted):
             raise event.error or ForerunError("the answer was cancelled")
@@ -38,17 +38,21 @@ class Runner:
     def __init__(
         self,
         engine: Engine,
-        drafters: TenantDrafters | None,
+        tenants: Tenants | None,
         max_context: int,
         cost_store: CostStore | None,
         recorder: FeatureRecorder | None = None,
     ) -> None:
-        self.engine, self.max_context, self._drafters = engine, max_context, drafters
+        self.engine, self.max_context, self._tenants = engine, max_context, tenants
         self._cost_store, self._recorder = cost_store, recorder
         self._inbox: deque[Callable[[], object]] = deque()
         self._submitted: deque[tuple[Sequence[Job], Sink]] = deque()
         self._wake = SimpleQueue[None]()
         self._live: dict[Request, tuple[Job, Sink]] = {}
+        self._start()
+
+    def _start(self) -> None:
+        """For a runner that steps by itself."""
 
     @property
     def busy(self) -> bool:
@@ -60,7 +64,7 @@ class Runner:
 
     def preload(self, tenant: Hashable = None) -> TableStore | None:
         """Reads a tenant's table now, before any job, and not when its first one comes."""
-        return self._drafters.preload(tenant).store if self._drafters else None
+        return self._tenants.preload(tenant).store if self._tenants else None
 
     def submit(self, jobs: Sequence[Job], sink: Sink) -> None:
         """The jobs are one tenant's."""
@@ -104,7 +108,7 @@ class Runner:
             self.submit(jobs, sink)
             unfinished = len(jobs)
             while unfinished:
-                for event in sound([self._next(arrived)]):
+                for event in without_aborts([self._next(arrived)]):
                     unfinished -= isinstance(event, Finished)
                     yield event
         finally:
@@ -136,8 +140,8 @@ class Runner:
 
     def save(self) -> None:
         """Stores what the drafters and the budget have learned. Any thread may call it."""
-        if self._drafters:
-            self._drafters.save()
+        if self._tenants:
+            self._tenants.save()
         if self._cost_store:
             self._cost_store.save()
         if self._recorder:
@@ -167,9 +171,12 @@ class Runner:
         def start(loaded: Future[Loaded] | None) -> None:
             if error := loaded and loaded.exception():
                 self._end(requests, error)
+            elif loaded:
+                for request in requests:
+                    request.stats.drafters = loaded.result().sources.names if request.drafts else ()
             self.engine.scheduler.submit(*requests)
 
-        loading = self._drafters.acquire(requests[0].tenant, len(jobs)) if self._drafters else None
+        loading = self._tenants.acquire(requests[0].tenant, len(jobs)) if self._tenants else None
         if loading and not loading.done():
             loading.add_done_callback(lambda loaded: self._post(partial(start, loaded)))
         else:
@@ -198,9 +205,9 @@ class Runner:
                 del self._live[request]
                 if request.error:
                     traceback.clear_frames(request.error.__traceback__)  # they hold caches
-                if self._drafters:
-                    self._drafters.release(request.tenant)
-                    self._drafters.save_if_due()
+                if self._tenants:
+                    self._tenants.release(request.tenant)
+                    self._tenants.save_if_due()
 
     def _abort(self, jobs: Sequence[Job], sink: Sink, error: BaseException) -> None:
         for job in jobs:

@@ -11,13 +11,10 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from forerun.chat.events import Event
-from forerun.core.engine import Engine
 from forerun.errors import ForerunError
-from forerun.runtime.cost_store import CostStore
 from forerun.runtime.job import Job
-from forerun.runtime.recorder import FeatureRecorder
 from forerun.runtime.runner import Runner, Sink
-from forerun.runtime.tenants import SAVE_SECONDS, TenantDrafters
+from forerun.runtime.tenants import SAVE_SECONDS
 
 _WAKE_SECONDS = 0.1 if sys.platform == "win32" else None  # there, Ctrl-C does not end a wait
 
@@ -27,19 +24,8 @@ class EngineStoppedError(ForerunError):
 
 
 class ThreadedRunner(Runner):
-    def __init__(
-        self,
-        engine: Engine,
-        drafters: TenantDrafters | None,
-        max_context: int,
-        cost_store: CostStore | None,
-        recorder: FeatureRecorder | None = None,
-    ) -> None:
-        super().__init__(engine, drafters, max_context, cost_store, recorder)
-        self._stopped: EngineStoppedError | None = None
-        self._paused_by: int | None = None
-        self._start()
-        _RUNNERS.add(self)
+    _stopped: EngineStoppedError | None = None
+    _paused_by: int | None = None
 
     @property
     def alive(self) -> bool:
@@ -63,22 +49,22 @@ class ThreadedRunner(Runner):
         """Waits until no step and no save is under way, and keeps it so."""
         with self._turnstile:
             self._stepping.acquire()
-        if self._drafters:
-            self._drafters.disk_lock.acquire()
+        if self._tenants:
+            self._tenants.disk_lock.acquire()
         self._paused_by = threading.get_ident()
 
     def resume(self) -> None:
         if self._paused_by == threading.get_ident():
             self._paused_by = None
-            if self._drafters:
-                self._drafters.disk_lock.release()
+            if self._tenants:
+                self._tenants.disk_lock.release()
             self._stepping.release()
 
     def restart_in_child(self) -> None:
         if self._paused_by != threading.get_ident() or self._thread.ident == threading.get_ident():
             self._stopped = EngineStoppedError("this process was forked in the middle of a step; load the model again")
-        if self._drafters:
-            self._drafters.start()
+        if self._tenants:
+            self._tenants.start()
         if self._recorder:
             self._recorder.start()
         self._wake = SimpleQueue()
@@ -93,6 +79,7 @@ class ThreadedRunner(Runner):
         self._paused_by = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
+        _RUNNERS.add(self)
 
     def _run(self) -> None:
         try:
@@ -100,11 +87,11 @@ class ThreadedRunner(Runner):
                 with self._turnstile:
                     self._stepping.acquire()
                 try:
-                    if self._drafters:
-                        self._drafters.follow_if_due()
+                    if self._tenants:
+                        self._tenants.follow_if_due()
                     self.step()
-                    if self._drafters and not self._live:
-                        self._drafters.save_if_due()
+                    if self._tenants and not self._live:
+                        self._tenants.save_if_due()
                 finally:
                     self._stepping.release()
                 if not (self.busy or self._stopped):

@@ -26,6 +26,7 @@ from forerun.runtime.build import Builder, default_cache_gb
 from forerun.runtime.confinement import STACK_BYTES
 from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
+from forerun.runtime.runner import without_aborts
 from forerun.server.call import About, Call, Generate, Inspect, Part, ReplyContext, Unused
 from forerun.server.errors import ApiError, failure, queue_is_full, refusal
 from forerun.server.inspection import Inspected, Inspector, inspect_again
@@ -111,7 +112,11 @@ class Service:
             if plan.streams:
                 yield reply.opening()
             while unfinished:
-                events = _sound(batch := await batches.get())
+                batch = await batches.get()
+                try:
+                    events = list(without_aborts(batch))
+                except BaseException as error:  # it came from another thread
+                    raise failure(error) from None
                 if plan.streams and (reports := [event for event in batch if isinstance(event, Progress)]):
                     yield [chunk for report in reports for chunk in reply.progress(report)]
                 unfinished -= sum(isinstance(event, Finished) for event in events)
@@ -260,10 +265,3 @@ def _exchange_tokens(model: Model) -> int:
     with suppress(ForerunError):
         return max(len(model.encode(ChatRequest(turns[:5]))) - len(model.encode(ChatRequest(turns[:3]))) - 1, 2)
     return 2
-
-
-def _sound(events: Sequence[Event]) -> list[Token | Finished]:
-    for event in events:
-        if isinstance(event, Aborted):
-            raise failure(event.error or ForerunError("the answer was cancelled"))
-    return [event for event in events if isinstance(event, Token | Finished)]

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from forerun.config import EngineConfig, SamplingParams
 from forerun.core.prefixes import shared_length
-from forerun.core.protocols import MAX_TOP_K, Drafter, TopK
+from forerun.core.protocols import MAX_TOP_K, Drafter, StateNeeds, States, TopK
 from forerun.core.request import Request
-from forerun.core.sampling import Floats
 from forerun.core.tree import Tree
 from forerun.heads.records import at_unit_rms
 from forerun.runtime.build import Builder
@@ -69,16 +68,15 @@ class _Features:
     tops: list[TopK] = field(default_factory=list)
 
     def joined(self, length: int | None = None) -> tuple[NDArray[np.float16], TopK]:
-        top = TopK(*(np.concatenate(column)[:length] for column in zip(*self.tops, strict=True)))
-        return np.concatenate(self.states)[:length], top
+        return np.concatenate(self.states)[:length], TopK.joined(self.tops).part(slice(length))
 
 
 class _Collector(Drafter):
     top_k = MAX_TOP_K
-    reads_prompts = reads_states = True
+    reads_prompts = True
 
     def __init__(self, taps: tuple[int, ...]) -> None:
-        self.taps = taps
+        self._needs = StateNeeds(taps, every_node=True)
         self.features: dict[Request, _Features] = defaultdict(_Features)
         self.scale = 1.0
 
@@ -91,11 +89,13 @@ class _Collector(Drafter):
     def observe_prompt(self, request: Request, end: int, top: TopK) -> None:
         self.features[request].tops.append(top)
 
-    def observe_states(self, request: Request, states: Floats) -> None:
-        hidden = states.shape[1] // (len(self.taps) + 1)
-        size = float(np.sqrt(np.square(states[-1, -hidden:]).mean()))
+    def needs(self, requests: Sequence[Request]) -> StateNeeds:
+        return self._needs
+
+    def observe_states(self, request: Request, states: States, end: int) -> None:
+        size = float(np.sqrt(np.square(states.values[-1, -1]).mean()))
         self.scale += (size - self.scale) / (1 if self.scale == 1 else 64)
-        self.features[request].states.append(at_unit_rms(states, hidden))
+        self.features[request].states.append(at_unit_rms(states.of(states.taps), states.values.shape[2]))
 
     def forget(self, request: Request) -> None:
         if not request.finish_reason:  # it was preempted, and all its positions will come again

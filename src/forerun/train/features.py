@@ -1,10 +1,11 @@
 """What the model computed on the examples, kept on disk in shards so that memory does not grow with it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,12 +38,18 @@ class Passage:
     def train_tokens(self) -> int:
         return len(self.tokens) - self.first
 
-    def answer_nodes(self) -> Nodes:
-        rows = slice(max(self.answer_start - 1, 0), None)
-        tokens = np.roll(self.tokens, 1)[rows]  # the first has no parent, so its token is never read
-        count = len(tokens)
-        chain = np.arange(-1, count - 1, dtype=np.int32), np.ones(count, bool), np.full(count, self.number, np.uint32)
-        return Nodes(tokens, *chain, self.states[rows], self.top_tokens[rows], self.top_probabilities[rows])
+
+class Use(IntEnum):
+    """What a node is to the heads."""
+
+    CONTEXT = 0  # only attended to: it is a chat template's opening, or a prompt that has been learned before
+    PROMPT = 1
+    ANSWER = 2
+
+
+@dataclass(frozen=True)
+class Examples(Nodes):
+    uses: NDArray[np.integer]
 
 
 class Shard(Protocol):
@@ -58,10 +65,9 @@ class Shard(Protocol):
     @property
     def answer_tokens(self) -> int: ...
 
-    def column(self, name: str) -> NDArray[np.generic]: ...
+    def column(self, name: str) -> NDArray[Any]: ...
 
-    def nodes(self) -> Nodes:
-        """Of its answers, each from its prompt's last position."""
+    def nodes(self) -> Examples: ...
 
 
 class PassageShard:
@@ -92,20 +98,21 @@ class PassageShard:
         """Those of its answers but each first, which is never drafted."""
         return self.answer_tokens - len(self._index)
 
-    def column(self, name: str) -> NDArray[np.generic]:
+    def column(self, name: str) -> NDArray[Any]:
         with safe_open(self.path, "numpy") as file:
             return np.asarray(file.get_tensor(name))
 
-    def passages(self) -> Iterator[Passage]:
-        with safe_open(self.path, "numpy") as file:
-            columns = [file.get_tensor(name) for name in _COLUMNS]
-        start = 0
-        for number, length, first, answer_start in self._index.tolist():
-            yield Passage(number, first, answer_start, *(column[start : start + length] for column in columns))
-            start += length
-
-    def nodes(self) -> Nodes:
-        return Nodes.joined([passage.answer_nodes() for passage in self.passages()])
+    def nodes(self) -> Examples:
+        following, states, top_tokens, top_probabilities = map(self.column, _COLUMNS)
+        numbers, _, firsts, answers = (np.repeat(one, self._index[:, _LENGTH]) for one in self._index.T)
+        rows = np.arange(len(following), dtype=np.int32)
+        positions = rows - np.repeat(
+            np.cumsum(self._index[:, _LENGTH]) - self._index[:, _LENGTH], self._index[:, _LENGTH]
+        )
+        uses = np.select([positions >= answers, positions > firsts], [Use.ANSWER, Use.PROMPT], Use.CONTEXT)
+        tokens = np.roll(following, 1)  # a text's first has no parent, so its token is never read
+        chains = np.where(positions, rows - 1, -1), np.ones(len(rows), bool), numbers.astype(np.uint32)
+        return Examples(tokens, *chains, states, top_tokens, top_probabilities, uses)
 
 
 class FeatureStore:

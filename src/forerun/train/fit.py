@@ -20,12 +20,13 @@ from forerun import _native, storage
 from forerun.errors import ForerunError, InputError
 from forerun.ownership import CHECKPOINT
 from forerun.progress import progress_bar
+from forerun.train.batches import Group
 from forerun.train.features import Shard
 from forerun.train.journal import Journal
+from forerun.train.objective import Objective
 from forerun.train.plan import Plan
 from forerun.train.products import NativeProducts
 from forerun.train.report import Accuracy
-from forerun.train.student import Group, Student
 
 _WARM_UP = 0.03  # of the run
 _CURVE_POINTS = 8
@@ -50,28 +51,36 @@ def learning_rate_share(progress: float) -> float:
     return min((progress + 0.001) / _WARM_UP, 1) * (0.51 + 0.49 * math.cos(math.pi * progress))
 
 
-def _products(student: Student, cpu: _native.Cpu) -> AbstractContextManager[Any]:
-    return NativeProducts(cpu) if student.lm_head.is_cpu else nullcontext()
+def _products(objective: Objective, cpu: _native.Cpu) -> AbstractContextManager[Any]:
+    return NativeProducts(cpu) if objective.lm_head.is_cpu else nullcontext()
 
 
-def measure(student: Student, held_out: Sequence[Shard], cpu: _native.Cpu, groups: int | None = None) -> Accuracy:
-    hits = torch.zeros(student.design.depth, 3, dtype=torch.long, device=student.lm_head.device)
-    student.eval()
-    with _products(student, cpu):
-        for group in islice(student.groups(held_out, _HELD_OUT_GROUP, None), groups):
-            hits += student.hits(group.on(hits.device))
-    student.train()
+def measure(objective: Objective, held_out: Sequence[Shard], cpu: _native.Cpu, groups: int | None = None) -> Accuracy:
+    hits = torch.zeros(objective.design.depth, 3, dtype=torch.long, device=objective.lm_head.device)
+    objective.eval()
+    with _products(objective, cpu):
+        for group in islice(objective.groups(held_out, _HELD_OUT_GROUP, None), groups):
+            hits += objective.hits(group.on(hits.device))
+    objective.train()
     top_1, top_5, asked = hits.T
     return Accuracy((top_1 / asked.clamp(min=1)).tolist(), (top_5 / asked.clamp(min=1)).tolist(), int(asked[0]))
 
 
 class Trainer:
-    def __init__(self, student: Student, plan: Plan, accelerator: Accelerator, cpu: _native.Cpu, state: Path) -> None:
+    def __init__(
+        self, objective: Objective, plan: Plan, accelerator: Accelerator, cpu: _native.Cpu, state: Path
+    ) -> None:
         """Goes on from the checkpoint at `state`, if there is one."""
-        self._student, self._plan, self._accelerator, self._cpu, self._state = student, plan, accelerator, cpu, state
-        self._wrapped = accelerator.prepare_model(student)
+        self._objective, self._plan, self._accelerator, self._cpu, self._state = (
+            objective,
+            plan,
+            accelerator,
+            cpu,
+            state,
+        )
+        self._wrapped = accelerator.prepare_model(objective)
         self._optimiser = torch.optim.AdamW(
-            student.parameters(), betas=student.betas, weight_decay=student.weight_decay, fused=True
+            objective.parameters(), betas=plan.recipe.betas, weight_decay=plan.recipe.weight_decay, fused=True
         )
         self.steps = self.seen = 0
         self.curve: list[tuple[int, Accuracy]] = []
@@ -82,7 +91,7 @@ class Trainer:
     def fit(self, shards: Sequence[Shard], held_out: Sequence[Shard], journal: Journal) -> Accuracy | None:
         """Trains until the epochs or the minutes are over. Only the main process gets the accuracy."""
         main = self._accelerator.is_main_process
-        planned = self._plan.most_epochs * sum(map(self._student.tokens_in, shards))
+        planned = self._plan.most_epochs * sum(map(self._objective.tokens_in, shards))
         start = saved_at = monotonic()
         sample = self.measure(held_out, _CURVE_GROUPS) if main else None
         if sample and not self.curve:
@@ -116,11 +125,11 @@ class Trainer:
         return self.measure(held_out) if main else None
 
     def measure(self, held_out: Sequence[Shard], groups: int | None = None) -> Accuracy:
-        return measure(self._student, held_out, self._cpu, groups)
+        return measure(self._objective, held_out, self._cpu, groups)
 
     def save(self) -> None:
         tensors = {}
-        for name, weight in self._student.named_parameters():
+        for name, weight in self._objective.named_parameters():
             tensors[name] = weight.detach()
             tensors |= {f"{name}/{key}": value for key, value in self._optimiser.state[weight].items()}
         curve = [(seen, asdict(accuracy)) for seen, accuracy in self.curve]
@@ -131,7 +140,7 @@ class Trainer:
         try:
             with safe_open(self._state, "pt", str(self._accelerator.device).removesuffix(":0")) as file:
                 self.steps, self.seen, self._progress, curve = json.loads(file.metadata()["place"])
-                for name, weight in self._student.named_parameters():
+                for name, weight in self._objective.named_parameters():
                     weight.data.copy_(file.get_tensor(name))
                     moments = ("step", "exp_avg", "exp_avg_sq")
                     self._optimiser.state[weight] = {key: file.get_tensor(f"{name}/{key}").clone() for key in moments}
@@ -147,7 +156,7 @@ class Trainer:
         return islice(zip(*[groups] * self._accelerator.num_processes, strict=False), self.steps, None)
 
     def _epoch(self, shards: Sequence[Shard], epoch: int) -> Iterator[Group]:
-        groups = self._student.groups(shards, self._plan.step_tokens, epoch)
+        groups = self._objective.groups(shards, self._plan.batch_tokens or self._plan.recipe.batch_tokens, epoch)
         if not (first := next(groups, None)):
             raise InputError(
                 "there is nothing to learn from: the answers are empty, or their features have been removed"
@@ -157,12 +166,13 @@ class Trainer:
     def _step(self, group: Group) -> float:
         accelerator = self._accelerator
         torch.manual_seed(self.steps * accelerator.num_processes + accelerator.process_index)
-        with _products(self._student, self._cpu):
+        with _products(self._objective, self._cpu):
             loss = self._wrapped(group.on(accelerator.device))
         accelerator.backward(loss)
-        if not torch.nn.utils.clip_grad_norm_(self._student.parameters(), self._student.most_gradient).isfinite():
+        if not torch.nn.utils.clip_grad_norm_(self._objective.parameters(), self._plan.recipe.most_gradient).isfinite():
             raise ForerunError("training diverged; try a lower --learning-rate")
-        self._optimiser.param_groups[0]["lr"] = self._plan.peak_rate * learning_rate_share(self._progress)
+        peak_rate = self._plan.learning_rate or self._plan.recipe.learning_rate
+        self._optimiser.param_groups[0]["lr"] = peak_rate * learning_rate_share(self._progress)
         self._optimiser.step()
         self._optimiser.zero_grad()
         self.steps += 1

@@ -3,17 +3,53 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.config import Config, LoadConfig
 from forerun.errors import InputError, check_integer, check_number
 from forerun.heads.design import Design
 
 USUAL_TOKENS = 1_000_000
-USUAL_EPOCHS = 3
-MOST_TIMED_EPOCHS = 8  # after these, heads mostly learn their data by heart
-SPRIG_EPOCHS = 8  # its dropout lets it see the data more often; twice as many in --minutes
 _TRIAL_SHARE = 0.1  # of --minutes, to time heads before they are installed
+
+
+class Recipe(NamedTuple):
+    """How an architecture is trained."""
+
+    learning_rate: float = 1e-3
+    batch_tokens: int = 640
+    epochs: int = 3
+    timed_epochs: int = 8  # the most within --minutes. After these, heads mostly learn their data by heart
+    betas: tuple[float, float] = (0.9, 0.95)
+    weight_decay: float = 0.01
+    most_gradient: float = 0.5
+    dropout: float = 0
+    sampled_tokens: int = 768  # in a softmax, beside the batch's targets
+    level_share: float = 0.7  # of the loss, from one level to the next
+    state_weight: float = 0  # of a pull towards the model's own hidden state
+    learns_prompts: bool = True
+
+
+RECIPES = {
+    "medusa": Recipe(),
+    "clover": Recipe(),
+    "clover2": Recipe(state_weight=10),
+    # Its dropout lets it see little data many times.
+    "sprig": Recipe(
+        learning_rate=2e-3,
+        batch_tokens=512,
+        epochs=8,
+        timed_epochs=16,
+        betas=(0.9, 0.98),
+        weight_decay=0.05,
+        most_gradient=1,
+        dropout=0.2,
+        sampled_tokens=512,
+        level_share=0.5,
+        state_weight=20,
+        learns_prompts=False,
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +83,10 @@ class Plan(Config):
                 check_number("--" + name.replace("_", "-"), value, 0, most, above_low=True)
         if self.load.device not in (None, "cpu", "cuda"):
             raise InputError("training runs on the --device cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
-        if self.copy_layer and not self.design.block_layers:
+        if self.copy_layer and not self.design.layers:
             raise InputError("--copy-layer starts an Augmenting Block, and these heads have none")
         if bool(self.prompts) == self.recorded:
             raise InputError("give either --prompts FILE or --recorded")
-        if self.design.architecture != "sprig" and (self.recorded or not self.out):
-            raise InputError(
-                "only sprig heads learn from --recorded, or are installed; the others need --prompts and --out"
-            )
         if self.recorded and (self.features or self.tokens or self.raw):
             raise InputError("--features, --tokens and --raw go with --prompts")
         if self.start and (self.fresh or self.copy_layer):
@@ -66,6 +98,9 @@ class Plan(Config):
         for folder in filter(None, (self.out, self.features)):
             if folder.exists() and not folder.is_dir():
                 raise InputError(f"{folder} is a file, and a folder is needed")
+
+    def suits(self, design: Design) -> bool:
+        return all(getattr(design, field) == value for field, value in self.asked.items() if field != "depth")
 
     def continuing(self, name: str, design: Design) -> "Plan":
         """From those heads, whose design it takes on. Sprig's levels share their weights, so its depth is free."""
@@ -79,20 +114,14 @@ class Plan(Config):
         return replace(self, design=design, learning_rate=self.learning_rate or 1e-3)
 
     @property
+    def recipe(self) -> Recipe:
+        return RECIPES[self.design.architecture]
+
+    @property
     def most_epochs(self) -> float:
-        if self.design.architecture == "sprig":
-            return self.epochs or SPRIG_EPOCHS * (2 if self.minutes else 1)
-        return self.epochs or (MOST_TIMED_EPOCHS if self.minutes else USUAL_EPOCHS)
+        return self.epochs or (self.recipe.timed_epochs if self.minutes else self.recipe.epochs)
 
     @property
     def training_share(self) -> float:
         """Of --minutes, by which the training must have ended."""
         return 1 if self.out else 1 - _TRIAL_SHARE
-
-    @property
-    def peak_rate(self) -> float:
-        return self.learning_rate or (2e-3 if self.design.architecture == "sprig" else 1e-3)
-
-    @property
-    def step_tokens(self) -> int:
-        return self.batch_tokens or (512 if self.design.architecture == "sprig" else 640)

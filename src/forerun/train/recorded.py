@@ -1,16 +1,16 @@
 """Recorded features as shards to train on."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import InputError
-from forerun.heads.records import Nodes, read_record, record_files
-from forerun.train.features import Shard
+from forerun.heads.records import RANKS, Nodes, read_record, record_files
+from forerun.train.features import Examples, Shard, Use
 
 _HELD_OUT_ONE_IN = 10
 _HELD_OUT_TOKENS = 16_000  # the newest
@@ -26,20 +26,23 @@ class RecordShard:
         self.answer_tokens = self.train_tokens = int((nodes.parents >= 0).sum())
         self.numbers = np.unique(nodes.texts).tolist()
 
-    def column(self, name: str) -> NDArray[np.generic]:
+    def column(self, name: str) -> NDArray[Any]:
         return np.asarray(getattr(self._read(with_states=False), name))
 
-    def nodes(self) -> Nodes:
+    def nodes(self) -> Examples:
         return self._read(with_states=True)
 
-    def _read(self, *, with_states: bool) -> Nodes:
+    def _read(self, *, with_states: bool) -> Examples:
         names = [one.name for one in fields(Nodes) if with_states or one.name != "states"]
-        with suppress(FileNotFoundError):  # a server has made room for newer ones
+        try:
             columns = read_record(self.path, *names)[1]
-            columns.setdefault("states", np.empty((len(columns["tokens"]), 0), np.float16))
-            nodes = Nodes(**columns)
-            return nodes.where((nodes.texts % _HELD_OUT_ONE_IN == 0) == self._held_out)
-        return Nodes.none(self._hidden)
+        except FileNotFoundError:  # a server has made room for newer ones
+            rows, top = np.empty(0, np.int32), np.empty((0, RANKS), np.int32)
+            states = np.empty((0, 2 * self._hidden), np.float16)
+            return Examples(rows, rows, rows > 0, rows.view(np.uint32), states, top, top.astype(np.float16), rows)
+        count = len(columns["tokens"])
+        nodes = Examples(**{"states": np.empty((count, 0), np.float16), "uses": np.full(count, Use.ANSWER)} | columns)
+        return nodes.where((nodes.texts % _HELD_OUT_ONE_IN == 0) == self._held_out)
 
 
 def recorded_names(folder: Path) -> list[str]:

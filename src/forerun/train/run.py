@@ -11,15 +11,18 @@ from typing import Any
 import filelock
 import torch
 from accelerate import Accelerator
+from torch import Tensor
 
 from forerun import _native, storage
 from forerun.backends.choice import needs_native
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.checkpoint.files import ModelFiles
 from forerun.errors import InputError
+from forerun.heads.design import late_tap
 from forerun.heads.files import CONFIG, PLOT, REPORT, TrainedHeads, write_heads
 from forerun.heads.installed import (
     NOT_INSTALLED,
+    SHIPPED,
     WORK,
     check_writable,
     copy_heads,
@@ -27,22 +30,19 @@ from forerun.heads.installed import (
     install,
     installed_folder,
     remove_work,
-    shared_heads,
 )
 from forerun.heads.records import records_folder
 from forerun.models.checkpoint import Checkpoint
 from forerun.ownership import CURVES, TRAINING_REPORT
 from forerun.runtime.model import Model
-from forerun.train.clover_student import CloverStudent
 from forerun.train.features import PassageShard, Shard
 from forerun.train.fit import Trainer, measure, new_accelerator
 from forerun.train.journal import Journal
+from forerun.train.objective import Objective, token_frequencies, with_earlier
 from forerun.train.plan import Plan
 from forerun.train.recorded import openings, recorded_names, recorded_shards
 from forerun.train.report import Accuracy, plot_curves
 from forerun.train.sources import PromptFeatures
-from forerun.train.sprig_student import SprigStudent
-from forerun.train.student import Student, token_frequencies, with_earlier
 from forerun.train.trial import Trial, try_heads
 
 
@@ -107,12 +107,17 @@ class _Run:
         self._record_names = [] if model else recorded_names(self._records)
         self._start = TrainedHeads(plan.start) if plan.start else None
         if not (plan.start or plan.fresh or plan.out):
-            self._start = find_heads(checkpoint.fingerprint, plan.tenant)
+            found = find_heads(checkpoint.identity, plan.tenant)
+            # The user has not chosen the heads that ship, so another design needs no --fresh.
+            if found and (plan.suits(found.design) or not Path(found.name).is_relative_to(SHIPPED)):
+                self._start = found
         self.private = plan.recorded or bool(self._start and self._start.private)
         self.out = plan.out or installed_folder(checkpoint.fingerprint, plan.tenant, private=self.private)
         self.work = self.out / WORK
         if self._start:
-            self._vocabulary(self._start)  # refuses another model's now
+            taps = self._start.weights_for(checkpoint.identity).spec.taps  # which refuses another model's now
+            if taps not in ((), late_tap(checkpoint.config.layers)) and not (plan.prompts and plan.out):
+                raise InputError(f"the heads {self._start.name} read other layers than usual: give --prompts and --out")
             plan = plan.continuing(self._start.name, self._start.design)
         self._plan = plan
         self._prompts = PromptFeatures(plan, plan.prompts, model, accelerator) if model and plan.prompts else None
@@ -124,14 +129,14 @@ class _Run:
         if main:
             journal.save()
         torch.manual_seed(0)
-        student = self._student(shards)
+        objective = self._objective(shards)
         _native.keep_freed_memory()
         cpu = _native.Cpu(instruction_set(), threads, patient=False)
-        trainer = Trainer(student, plan, self._accelerator, cpu, self.work / "checkpoint.safetensors")
+        trainer = Trainer(objective, plan, self._accelerator, cpu, self.work / "checkpoint.safetensors")
         accuracy = trainer.fit(shards, held_out, journal)
         if accuracy is None:
             return None
-        tokens = sum(map(student.tokens_in, shards))
+        tokens = sum(map(objective.tokens_in, shards))
         report = {
             "tokens": tokens,
             "answer_tokens": sum(shard.answer_tokens for shard in shards),
@@ -143,11 +148,17 @@ class _Run:
             "curve": [{"tokens": seen, **asdict(point)} for seen, point in trainer.curve],
         }
         trained = plan.out or self.work / "heads"
-        self._write(trained, student, report, trainer.curve)
+        self._write(trained, objective, report, trainer.curve)
         if plan.out:
             return Result(accuracy, report, plan.out)
-        rivals = self._rivals()
-        before = measure(self._as_student(rivals), held_out, cpu) if rivals else None
+        # The heads whose place these would take. Another run may have installed some meanwhile.
+        rivals, before = (
+            find_heads(self._checkpoint.identity, plan.tenant, private=bool(self.private or plan.tenant)),
+            None,
+        )
+        if rivals:
+            unseen = torch.zeros(self._checkpoint.config.vocab_size)
+            before = measure(self._loaded(rivals, unseen).to(self._accelerator.device), held_out, cpu)
         model = self._model or _load(plan, self._accelerator, threads)
         prompts = self._prompts.trial_prompts if self._prompts else openings(held_out)
         trial = try_heads(model, trained, prompts, journal.deadline(1))
@@ -156,11 +167,6 @@ class _Run:
             return Result(accuracy, report, folder, before, trial, installed=True)
         copy_heads(trained, self.out / NOT_INSTALLED)
         return Result(accuracy, report, self.out / NOT_INSTALLED, before, trial)
-
-    def _rivals(self) -> TrainedHeads | None:
-        """The heads whose place these would take. Another run may have installed some meanwhile."""
-        fingerprint, tenant = self._checkpoint.fingerprint, self._plan.tenant
-        return find_heads(fingerprint, tenant) if self.private or tenant else shared_heads(fingerprint)
 
     def _settings(self) -> dict[str, object]:
         plan, free = self._plan, ("out", "load", "design", "asked", "features", "prompts", "start", "tenant")
@@ -180,36 +186,32 @@ class _Run:
         names = journal.shards or journal.fix_shards(self._record_names)
         return recorded_shards(self._records, names, self._checkpoint.config.hidden)
 
-    def _student(self, shards: Sequence[Shard]) -> Student:
+    def _objective(self, shards: Sequence[Shard]) -> Objective:
         plan, checkpoint = self._plan, self._checkpoint
         frequencies = token_frequencies(shards, checkpoint.config.vocab_size)
         if self._start:
-            frequencies = with_earlier(frequencies, self._vocabulary(self._start))
-        kind = SprigStudent if plan.design.architecture == "sprig" else CloverStudent
-        student = kind(checkpoint, plan.design, frequencies, plan.vocabulary)
-        if self._start:
-            student.start_from(self._start)
-        elif isinstance(student, SprigStudent):
-            student.fit_scales(shards)
-        elif plan.copy_layer and isinstance(student, CloverStudent) and isinstance(shards[-1], PassageShard):
-            student.copy_last_layer(checkpoint, shards[-1].scale)
-        return student
+            return self._loaded(self._start, frequencies, plan.vocabulary)
+        objective = Objective(checkpoint, plan.design, frequencies, plan.vocabulary)
+        objective.start_afresh(shards)
+        if plan.copy_layer and isinstance(shards[-1], PassageShard):
+            objective.copy_last_layer(shards[-1].scale)
+        return objective
 
-    def _as_student(self, heads: TrainedHeads) -> Student:
-        vocabulary, design = self._vocabulary(heads), replace(heads.design, depth=self._plan.design.depth)
-        frequencies = with_earlier(torch.zeros(self._checkpoint.config.vocab_size), vocabulary)
-        student = SprigStudent(self._checkpoint, design, frequencies, len(vocabulary))
-        student.start_from(heads)
-        return student.to(self._accelerator.device)
+    def _loaded(self, heads: TrainedHeads, frequencies: Tensor, vocabulary: int | None = None) -> Objective:
+        weights, design = heads.weights_for(self._checkpoint.identity), heads.design
+        design = design if weights.spec.levels else replace(design, depth=self._plan.design.depth)
+        frequencies = with_earlier(frequencies, weights.vocabulary)
+        objective = Objective(self._checkpoint, design, frequencies, vocabulary or len(weights.vocabulary))
+        objective.head.load(weights.tensors)
+        return objective
 
-    def _vocabulary(self, heads: TrainedHeads) -> Any:
-        return heads.vocabulary_for(self._checkpoint.files.name, self._checkpoint.fingerprint, self._checkpoint.config)
-
-    def _write(self, folder: Path, student: Student, report: dict[str, Any], curve: list[tuple[int, Accuracy]]) -> None:
+    def _write(
+        self, folder: Path, objective: Objective, report: dict[str, Any], curve: list[tuple[int, Accuracy]]
+    ) -> None:
         folder.mkdir(exist_ok=True)
         text, private = json.dumps(report, indent=2) + "\n", self.private
         storage.publish(folder / REPORT, TRAINING_REPORT, text.encode(), private=private)
-        title = f"{student.design.architecture} heads for {self._checkpoint.files.public_name}"
+        title = f"{objective.design.architecture} heads for {self._checkpoint.files.public_name}"
         storage.publish(folder / PLOT, CURVES, plot_curves(curve, title), private=private)
-        weights = {name: weight.cpu().numpy() for name, weight in student.network.state_dict().items()}
-        write_heads(folder, self._checkpoint, student.design, weights, student.vocabulary.cpu().numpy(), private)
+        weights = {name: weight.detach().cpu().numpy() for name, weight in objective.head.weights().items()}
+        write_heads(folder, self._checkpoint, objective.design, weights, objective.vocabulary.cpu().numpy(), private)

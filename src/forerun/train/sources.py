@@ -11,7 +11,7 @@ from accelerate import Accelerator
 
 from forerun import storage
 from forerun.errors import InputError
-from forerun.heads.design import sprig_taps
+from forerun.heads.design import late_tap
 from forerun.progress import progress_bar
 from forerun.runtime.model import Model
 from forerun.train.collect import collect, tasks_of
@@ -35,8 +35,10 @@ class PromptFeatures:
         examples = read_examples(prompts, model, plan.raw)
         digest = hashlib.sha256(repr([example.digest for example in examples]).encode()).hexdigest()[:16]
         self.origin = {"model": model.checkpoint.fingerprint, "prompts": digest, "max_tokens": plan.max_tokens}
-        if plan.design.architecture == "sprig":  # the others can do with such features, or without
-            self.origin["taps"] = list(sprig_taps(model.checkpoint.config.layers))
+        config = model.checkpoint.config
+        # Heads without taps can use such features too. If they are to be installed, their rivals may need them.
+        if taps := plan.design.spec(config).taps or (() if plan.out else late_tap(config.layers)):
+            self.origin["taps"] = list(taps)
         held_out = min(_HELD_OUT_EXAMPLES, math.ceil(len(examples) / 10))
         # A short run answers only a few of them: started all at once, none would get far.
         answered = min(held_out, math.ceil(_HELD_OUT_PER_MINUTE * plan.minutes)) if plan.minutes else held_out

@@ -1,29 +1,20 @@
 """The engine's Backend, on the C++ transformer."""
 
-import warnings
-from collections.abc import Sequence
-from functools import cached_property
-
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.native.eagle import NativeEagle
-from forerun.backends.native.heads import NativeHeads
-from forerun.backends.native.mtp import NativeMtp
+from forerun.backends.native.head import NativeHead
 from forerun.backends.native.parts import rows_of
 from forerun.backends.native.plan import plan_parts
-from forerun.backends.native.sprig import NativeSprig
 from forerun.backends.native.weights import PackedWeights
 from forerun.core.prefixes import PAGE_TOKENS, pages_for
-from forerun.core.protocols import Backend, Feed, Logits, ModelIdentity, TopK
-from forerun.core.sampling import Floats
-from forerun.errors import InputError, ModelError
-from forerun.heads.eagle import EagleHeads
-from forerun.heads.files import TrainedHeads
+from forerun.core.protocols import Backend, Logits, ModelIdentity, Pass, PassResult, StateNeeds, States, TopK
+from forerun.errors import InputError
+from forerun.heads.mtp import mtp_weights
+from forerun.heads.spec import HeadWeights
 from forerun.models.checkpoint import Checkpoint
 
-_HEADS_QUANT = "q4"
 _DRAFT_QUANT = "q4"
 _EXPERTS_PREFILL_ROWS = 384  # each expert gets only a share of them
 
@@ -76,7 +67,6 @@ class NativeBackend(Backend[_native.KvCache]):
         self._window_tokens = max(config.windows) + _native.REWIND + PAGE_TOKENS
         self.state_bytes, self.forgets = empty.state_bytes, bool(empty.state_bytes or sliding)
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
-        self._states_shape = 0, config.hidden
 
     @property
     def summary(self) -> str:
@@ -90,42 +80,16 @@ class NativeBackend(Backend[_native.KvCache]):
         experts = self._checkpoint.config.experts
         return self.weights.bytes_read(experts.read_by(rows) / experts.count if experts else 1)
 
-    def load_mtp(self, progress: bool) -> NativeMtp | None:
-        try:
-            if self._checkpoint.mtp_tensors.by_name:
-                return NativeMtp(self._checkpoint, self.quant, self.cpu, self.weights, progress, self._converted)
-        except ModelError as error:  # the model itself can do without
-            warnings.warn(f"the model's MTP layer does not draft: {error}", stacklevel=2)
-        return None
-
-    def load_heads(self, heads: TrainedHeads) -> NativeHeads:
-        checkpoint = self._checkpoint
-        vocabulary = heads.vocabulary_for(checkpoint.files.name, checkpoint.fingerprint, checkpoint.config)
-        quant = _HEADS_QUANT if self.weights.quantised else "none"
-        return NativeHeads(heads, vocabulary, checkpoint.config, self.cpu, self.weights, quant)
-
-    @cached_property
+    @property
     def identity(self) -> ModelIdentity:
-        checkpoint = self._checkpoint
-        return ModelIdentity(
-            checkpoint.files.public_name, checkpoint.fingerprint, checkpoint.config.layers, checkpoint.config.hidden
-        )
+        return self._checkpoint.identity
 
-    def load_sprig(self, heads: TrainedHeads) -> NativeSprig:
-        config, head = self._checkpoint.config, self.weights.matrix("head")
-        cpu, reading = self.cpu, self.weights.reading
+    @property
+    def mtp(self) -> HeadWeights | None:
+        return mtp_weights(self._checkpoint)
 
-        def head_rows(tokens: list[int]) -> Floats:
-            rows = np.empty((len(tokens), config.hidden), np.float32)
-            with reading():
-                cpu.unpack(head, tokens, rows)
-            return rows
-
-        vocabulary = heads.vocabulary_for(self._checkpoint.files.name, self.identity.fingerprint, config)
-        return NativeSprig(heads, vocabulary, config.hidden, cpu, head_rows)
-
-    def load_eagle(self, heads: EagleHeads, progress: bool) -> NativeEagle:
-        return NativeEagle(heads, self._checkpoint, self.cpu, self.weights, progress, self._converted)
+    def load_head(self, weights: HeadWeights, progress: bool) -> NativeHead:
+        return NativeHead(weights, self.cpu, self.weights, self.quant, progress, self._converted)
 
     def load_draft_model(self, checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool) -> "NativeBackend":
         quant = "none" if checkpoint.files.gguf else _DRAFT_QUANT
@@ -153,23 +117,22 @@ class NativeBackend(Backend[_native.KvCache]):
     def fork(self, cache: _native.KvCache, length: int) -> _native.KvCache:
         return self.cpu.fork(cache, length)
 
-    def forward(self, feeds: Sequence[Feed[_native.KvCache]]) -> Floats:
+    def forward(self, work: Pass[_native.KvCache]) -> PassResult:
+        (feeds, needs), states = work, None
         rows = sum(feed.n_logits for feed in feeds)
         if rows > len(self._logits):
             # Room to spare costs nothing until it is written, and spares the page faults of growing again.
             self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
-        trees, taps = [(*feed[:4], feed.computed) for feed in feeds], feeds[0].taps if feeds else ()
-        all_states = all(feed.with_states for feed in feeds)
+        taps, every_node = needs or StateNeeds()
         with self.weights.reading():
-            self._model.forward(trees, self._logits, all_states, taps)
-        nodes = sum(len(feed.tokens) - feed.computed for feed in feeds) if all_states else rows
-        self._states_shape = nodes, (1 + len(taps)) * self._checkpoint.config.hidden
-        return self._logits[:rows, : self.vocab_size if self._shortlist is None else len(self._shortlist)]
-
-    def states(self) -> Floats:
-        states = np.empty(self._states_shape, np.float32)
-        self._model.states(states)
-        return states
+            self._model.forward([(*feed[:4], feed.computed) for feed in feeds], self._logits, every_node, taps)
+        if needs:
+            nodes = sum(len(feed.tokens) - feed.computed for feed in feeds) if every_node else rows
+            states = States(taps, np.empty((nodes, 1 + len(taps), self._checkpoint.config.hidden), np.float32))
+            self._model.states(states.values)
+        return PassResult(
+            self._logits[:rows, : self.vocab_size if self._shortlist is None else len(self._shortlist)], states
+        )
 
     def commit(self, cache: _native.KvCache, path: list[int]) -> None:
         self._model.commit(cache, path)

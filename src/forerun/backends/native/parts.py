@@ -132,11 +132,20 @@ class Part:
                 yield np.concatenate(pieces)
 
 
+def pack_rows(cpu: _native.Cpu, rows: Floats, first: int, outputs: int, kind: Format, out: NDArray[np.uint8]) -> None:
+    if not cpu.pack(np.ascontiguousarray(rows), first, outputs, kind, out):
+        raise ModelError("a drafter's output layer holds a weight that is far too large")
+
+
 def packed_matrix(cpu: _native.Cpu, weights: Floats, kind: Format) -> _native.PackedMatrix:
     packed = np.zeros(_native.packed_bytes(kind, *weights.shape), np.uint8)
-    if not cpu.pack(np.ascontiguousarray(weights), 0, len(weights), kind, packed):
-        raise ModelError("the heads hold a weight that is far too large")
+    pack_rows(cpu, weights, 0, len(weights), kind, packed)
     return _native.PackedMatrix(packed, kind, *weights.shape)
+
+
+def unpacked(cpu: _native.Cpu, matrix: _native.PackedMatrix, rows: list[int], width: int) -> Floats:
+    cpu.unpack(matrix, rows, values := np.empty((len(rows), width), np.float32))
+    return values
 
 
 def rows_of(
@@ -144,9 +153,6 @@ def rows_of(
 ) -> _native.PackedMatrix:
     packed = np.zeros(_native.packed_bytes(kind, len(rows), width), np.uint8)
     for first in range(0, len(rows), _SLAB_ROWS):
-        chosen = rows[first : first + _SLAB_ROWS].tolist()
-        slab = np.empty((len(chosen), width), np.float32)
-        cpu.unpack(matrix, chosen, slab)
-        if not cpu.pack(slab, first, len(rows), kind, packed):
-            raise ModelError("the model's LM head holds a weight that is far too large")
+        slab = unpacked(cpu, matrix, rows[first : first + _SLAB_ROWS].tolist(), width)
+        pack_rows(cpu, slab, first, len(rows), kind, packed)
     return _native.PackedMatrix(packed, kind, len(rows), width)

@@ -8,11 +8,11 @@ from forerun._native import Format
 from forerun.backends.native.parts import EACH, Part, Vector
 from forerun.checkpoint.tensors import FLOATS, WIDENED, Tensors
 from forerun.errors import InputError, ModelError
-from forerun.heads.eagle import LAYER, EagleHeads
+from forerun.heads.spec import HeadWeights, Intake
 from forerun.models import naming
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.config import DELTA, DeltaNet, Experts, ModelConfig
-from forerun.models.naming import DOWN_NORM, EXPERTS, MTP, OUT_NORM, ROUTER, SHARED_EXPERT, SHARED_LOGIT
+from forerun.models.naming import DOWN_NORM, EXPERTS, OUT_NORM, ROUTER, SHARED_EXPERT, SHARED_LOGIT
 
 _MIXER_NORM, _MLP_NORM = "input_layernorm", "post_attention_layernorm"
 _OTHER_FORMATS = {"Q4_0": "q4", **dict.fromkeys(WIDENED, "q8")}
@@ -151,40 +151,33 @@ class _LayerPlan:
         return parts
 
 
-def plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, quant: str) -> Parts:
+def _plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, quant: str, joined: bool = False) -> Parts:
     return {
         f"{layer}.{name}": part
         for layer in range(config.layers)
-        for name, part in _LayerPlan(config, tensors, f"{prefix}.{layer}.", quant).layer(layer).items()
+        for name, part in _LayerPlan(config, tensors, f"{prefix}.{layer}.", quant, joined).layer(layer).items()
     }
 
 
-def plan_mtp(config: ModelConfig, tensors: Tensors, quant: str) -> Parts:
-    plan, hidden = _LayerPlan(config, tensors, "model.layers.0.", quant), config.hidden
-    norms = {"embedding_norm": "enorm", "state_norm": "hnorm"}
-    if f"{plan.within}{MTP}.shared_head_norm.weight" in tensors.by_name:
-        norms["final_norm"] = "shared_head_norm"
-    return (
-        plan.vectors(**{name: (f"{MTP}.{tensor}.weight", hidden) for name, tensor in norms.items()})
-        | plan.matrix("join", {f"{MTP}.eh_proj": hidden}, 2 * hidden)
-        | plan_layers(config, tensors, "model.layers", quant)
-    )
-
-
-def plan_eagle(config: ModelConfig, heads: EagleHeads, tapped: int, ranked: int, quant: str) -> Parts:
-    """`tapped` is the width of the model's states together, and `ranked` the size of the heads' vocabulary."""
-    tensors, hidden = heads.tensors, config.hidden
-    plan = _LayerPlan(config, tensors, LAYER, quant, joined=True)
-    parts = plan.vectors(embedding_norm=(f"{_MIXER_NORM}.weight", hidden), state_norm=("hidden_norm.weight", hidden))
-    parts["final_norm"] = Vector({"norm.weight": hidden})
-    # The states come as they are, with a few huge channels, which 8-bit activations would let drown the others.
-    parts["fuse"] = plan_part(tensors, "fc", hidden, tapped, "none", "input_norm" if heads.norms_states else None)
-    parts |= {f"0.{name}": part for name, part in plan.layer(0).items()}
-    if "lm_head.weight" in tensors.by_name:
-        parts["head"] = plan_part(tensors, "lm_head", ranked, hidden, quant)
-    if "embed_tokens.weight" in tensors.by_name:
-        parts["embedding"] = plan_part(tensors, "embed_tokens", config.vocab_size, hidden, quant)
-    tensors.check_all_used({"d2t", "t2d", *tensors_in(parts)})
+def plan_head(head: HeadWeights, quant: str) -> Parts:
+    spec, tensors = head.spec, head.tensors
+    parts = _plan_layers(spec.block, tensors, "block", quant, spec.entry is Intake.BESIDE)
+    for name, shape in spec.shapes().items():
+        if len(shape) == 1:
+            parts[name] = Vector({name: shape[0]})
+        elif name != "out.weight":  # which is multiplied into the output layer
+            # A few channels of raw states are huge, and in 8-bit activations they would drown the others.
+            exact = name == "fuse.weight" and not spec.centred
+            parts[name] = plan_part(
+                tensors, name.removesuffix(".weight"), shape[0], shape[1], "none" if exact else quant
+            )
+    for name, tensor, rows in (
+        ("head", "lm_head", len(head.vocabulary)),
+        ("embedding", "embedding", spec.block.vocab_size),
+    ):
+        if spec.embeds and f"{tensor}.weight" in tensors.by_name:
+            parts[name] = plan_part(tensors, tensor, rows, spec.block.hidden, quant)
+    tensors.check_all_used({*spec.shapes(), *tensors_in(parts)})
     return parts
 
 
@@ -211,7 +204,7 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> Parts:
         parts["layer_embedding"] = outer(naming.LAYER_EMBEDDING, shape=(config.vocab_size, width))
         parts["layer_projection"] = outer(naming.LAYER_PROJECTION, shape=(width, config.hidden))
         parts["layer_projection_norm"] = Vector({f"{naming.LAYER_PROJECTION_NORM}.weight": config.layer_embedding})
-    parts |= plan_layers(config, tensors, "model.layers", quant)
+    parts |= _plan_layers(config, tensors, "model.layers", quant)
     parts["head"] = outer(checkpoint.head_name, "model.norm")
     # Safetensors also hold what is no part of the text model, such as a vision tower.
     tensors.check_all_used(tensors_in(parts), "" if checkpoint.files.gguf else "model.layers.")

@@ -3,27 +3,31 @@
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun import _native
-from forerun.backends.native.cpu import instruction_set
-from forerun.backends.native.sprig import NativeSprig
 from forerun.backends.pytorch.cache import TreeCache
-from forerun.backends.pytorch.heads import TorchHeads
+from forerun.backends.pytorch.head import TorchHead
 from forerun.backends.pytorch.logits import DeviceLogits
-from forerun.core.protocols import MAX_ROWS, Backend, Feed, Logits, ModelIdentity, TopK
-from forerun.core.sampling import Floats
-from forerun.errors import ModelError, UnsupportedError
-from forerun.heads.files import TrainedHeads
-from forerun.models.checkpoint import Checkpoint, fingerprint_of
-from forerun.models.config import ModelConfig
+from forerun.core.protocols import (
+    MAX_ROWS,
+    Backend,
+    Feed,
+    Logits,
+    ModelIdentity,
+    Pass,
+    PassResult,
+    StateNeeds,
+    States,
+    TopK,
+)
+from forerun.errors import ModelError
+from forerun.heads.spec import HeadWeights
+from forerun.models.checkpoint import fingerprint_of
 from forerun.models.json_config import parse_config
 
 _MAX_CONTEXT = 2**24
@@ -66,8 +70,6 @@ class TorchBackend(Backend[TorchCacheT]):
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.token_bytes = _cached_numbers(self.config) * self.dtype.itemsize
-        self._states: list[Tensor] = []  # of the last pass
-        self._wanted: list[tuple[int, int]] = []  # each feed's nodes and scored nodes, if only those are wanted
 
     @property
     def summary(self) -> str:
@@ -76,8 +78,8 @@ class TorchBackend(Backend[TorchCacheT]):
         return f"{where}, {str(self.dtype).removeprefix('torch.')}"
 
     @abstractmethod
-    def _run(self, feeds: Sequence[Feed[TorchCacheT]]) -> Tensor:
-        """The scored nodes' logits. Sets `_states`."""
+    def _run(self, feeds: Sequence[Feed[TorchCacheT]], taps: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        """The scored nodes' logits, and every node's states side by side, if they can be read."""
 
     @abstractmethod
     def _keep(self, cache: TorchCacheT, path: list[int]) -> None: ...
@@ -87,15 +89,23 @@ class TorchBackend(Backend[TorchCacheT]):
         """Each layer's, as [head, token, head_dim]."""
 
     @torch.no_grad()
-    def forward(self, feeds: Sequence[Feed[TorchCacheT]]) -> Logits:
+    def forward(self, work: Pass[TorchCacheT]) -> PassResult:
+        feeds, needs = work
         self._check(feeds)
-        logits = DeviceLogits.of(self._run(feeds), feeds)
-        self._wanted = [(len(feed.tokens), feed.n_logits) for feed in feeds] * (
-            not all(feed.with_states for feed in feeds)
-        )
+        logits, states = self._run(feeds, needs.taps if needs else ())
         for feed in feeds:
             feed.cache.hold(feed.parents)
-        return logits
+        return PassResult(DeviceLogits.of(logits, feeds), self._on_host(states, feeds, needs) if needs else None)
+
+    def _on_host(self, states: Tensor | None, feeds: Sequence[Feed[TorchCacheT]], needs: StateNeeds) -> States:
+        if states is None:
+            raise ModelError(f"the hidden states of the architecture {self.config.model_type!r} cannot be read")
+        if not needs.every_node and any(len(feed.tokens) > feed.n_logits for feed in feeds):
+            parts = zip(states.split([len(feed.tokens) for feed in feeds]), feeds, strict=True)
+            states = torch.cat([part[len(part) - feed.n_logits :] for part, feed in parts])
+        # A copy, as a CUDA graph's output is overwritten by the next pass.
+        values = states.unflatten(1, (len(needs.taps) + 1, -1)).to("cpu", torch.float32, copy=True)
+        return States(needs.taps, values.numpy())
 
     @torch.no_grad()
     def commit(self, cache: TorchCacheT, path: list[int]) -> None:
@@ -104,15 +114,6 @@ class TorchBackend(Backend[TorchCacheT]):
                 raise ValueError("the nodes to keep are not a path from the root of the last tree")
         self._keep(cache, path)
 
-    def states(self) -> Floats:
-        if not self._states:
-            raise ModelError(f"the hidden states of the architecture {self.config.model_type!r} cannot be read")
-        states = torch.cat(self._states)
-        if any(nodes > scored for nodes, scored in self._wanted):
-            parts = zip(states.split([nodes for nodes, _ in self._wanted]), self._wanted, strict=True)
-            states = torch.cat([part[nodes - scored :] for part, (nodes, scored) in parts])
-        return states.float().cpu().numpy()
-
     def top_k(self, logits: Logits, k: int) -> TopK:
         assert isinstance(logits, DeviceLogits)
         return TopK(logits.top.tokens[:, :k].copy(), logits.top.probabilities[:, :k].copy())
@@ -120,40 +121,26 @@ class TorchBackend(Backend[TorchCacheT]):
     @cached_property
     def identity(self) -> ModelIdentity | None:
         try:
-            config, fingerprint = self._as_known
-        except (ModelError, KeyError, NotImplementedError):  # another family, or weights that are offloaded
+            config = parse_config(self.config.to_dict())
+        except ModelError:  # another family
             return None
-        name = Path(self.model.name_or_path).name if os.path.isdir(self.model.name_or_path) else self.model.name_or_path
-        return ModelIdentity(name, fingerprint, config.layers, config.hidden) if self._has_taps else None
+        model, offset = self.model, config.family.gain_offset
 
-    @cached_property
-    def _as_known(self) -> tuple[ModelConfig, str]:
-        """Its config as the native core reads it, and its fingerprint."""
-        config = parse_config(self.config.to_dict())
-        weights, offset = self.model.get_decoder().state_dict(), config.family.gain_offset
-        return config, fingerprint_of(
-            config, lambda name: weights[name.removeprefix("model.")].float().cpu().numpy() + offset
-        )
+        @cache
+        def fingerprint() -> str:
+            weights = model.get_decoder().state_dict()
+            try:
+                return fingerprint_of(
+                    config, lambda name: weights[name.removeprefix("model.")].float().cpu().numpy() + offset
+                )
+            except (KeyError, NotImplementedError):  # weights that are offloaded
+                return ""
 
-    def load_heads(self, heads: TrainedHeads) -> TorchHeads:
-        config, fingerprint = self._as_known
-        vocabulary = heads.vocabulary_for(self.model.name_or_path or "this", fingerprint, config)
-        return TorchHeads(heads, vocabulary, config, self.model.get_output_embeddings().weight.detach())
+        name = Path(model.name_or_path).name if os.path.isdir(model.name_or_path) else model.name_or_path
+        return ModelIdentity(name or "this", config, fingerprint) if self._has_taps else None
 
-    def load_sprig(self, heads: TrainedHeads) -> NativeSprig:
-        """They are small enough for one core of the CPU."""
-        (config, fingerprint), lm_head = self._as_known, self.model.get_output_embeddings().weight.detach()
-        vocabulary = heads.vocabulary_for(self.model.name_or_path or "this", fingerprint, config)
-        cpu = _native.Cpu(instruction_set(), 1)
-        return NativeSprig(heads, vocabulary, config.hidden, cpu, lambda tokens: lm_head[tokens].float().cpu().numpy())
-
-    def load_eagle(self, heads: Any, progress: bool) -> NoReturn:
-        raise UnsupportedError("EAGLE-3 heads run only on the native back end")
-
-    def load_draft_model(self, checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool) -> Backend[Any]:
-        from forerun.backends.pytorch.loading import load_backend  # which imports this module
-
-        return load_backend(checkpoint, self.device)
+    def load_head(self, weights: HeadWeights, progress: bool) -> TorchHead:
+        return TorchHead(weights, self.model)
 
     def _check(self, feeds: Sequence[Feed[TorchCacheT]]) -> None:
         """On a GPU, an index that is out of range would take the whole process down."""

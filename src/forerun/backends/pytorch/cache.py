@@ -27,16 +27,17 @@ class GrowingCache(TreeCache):
         super().__init__(length)
         self.layers = layers or {}  # keys and values, each [head, slot, head_dim]
 
-    def store(self, layer: int, keys: Tensor, values: Tensor) -> list[Tensor]:
-        """Puts a tree's keys and values behind the cached ones, and returns both together."""
-        end = self.length + keys.shape[1]
+    def store(self, layer: int, keys: Tensor, values: Tensor, computed: int = 0) -> list[Tensor]:
+        """Puts a tree's keys and values behind the cached ones and its `computed` nodes, and returns all together."""
+        start = self.length + computed
+        end = start + keys.shape[1]
         stored = self.layers.setdefault(layer, [keys[:, :0], values[:, :0]])
         for index, new in enumerate((keys, values)):
             if stored[index].shape[1] < end:
                 grown = new.new_empty(len(new), end + end // 4 + _SPARE_SLOTS, new.shape[2])
-                grown[:, : self.length] = stored[index][:, : self.length]
+                grown[:, :start] = stored[index][:, :start]
                 stored[index] = grown
-            stored[index][:, self.length : end] = new
+            stored[index][:, start:end] = new
         return [both[:, :end] for both in stored]
 
     def commit(self, path: Sequence[int]) -> None:

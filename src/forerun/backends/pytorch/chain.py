@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.cache import TreeCache
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 
 _RECORDED_ROWS = 32
 
@@ -47,7 +47,7 @@ class ChainBackend(TorchBackend[ChainCache]):
             self.prefill_rows = _RECORDED_ROWS
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "state" if "state" in self._parameters else "cache"  # RWKV's, or everyone else's
-        self.forward([Feed.chain(cache := self.open(), [0], 1)])
+        self.forward(Pass([Feed.chain(cache := self.open(), [0], 1)]))
         self.state_bytes = max(1, _state_bytes(cache.past))
         self._has_cache = cache.past is not None
 
@@ -65,10 +65,10 @@ class ChainBackend(TorchBackend[ChainCache]):
     def keys_and_values(self, cache: ChainCache) -> list[tuple[Tensor, Tensor]]:
         return [(layer.keys[0], layer.values[0]) for layer in cache.past.layers]
 
-    def _run(self, feeds: Sequence[Feed[ChainCache]]) -> Tensor:
+    def _run(self, feeds: Sequence[Feed[ChainCache]], taps: tuple[int, ...]) -> tuple[Tensor, None]:
         if any(feed.depths()[-1] < len(feed.tokens) - 1 for feed in feeds):
             raise ValueError("this model verifies chains, and not trees")
-        return torch.cat([self._extend(feed) for feed in feeds])
+        return torch.cat([self._extend(feed) for feed in feeds]), None
 
     def _extend(self, feed: Feed[ChainCache]) -> Tensor:
         cache, logits = feed.cache, []

@@ -94,7 +94,7 @@ class GeneralBackend(TorchBackend[GrowingCache]):
     def _keep(self, cache: GrowingCache, path: list[int]) -> None:
         cache.commit(path)
 
-    def _run(self, feeds: Sequence[Feed[GrowingCache]]) -> Tensor:
+    def _run(self, feeds: Sequence[Feed[GrowingCache]], taps: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         groups: list[list[int]] = []
         for index in sorted(range(len(feeds)), key=lambda index: len(feeds[index].tokens)):
             if not groups or len(feeds[index].tokens) > len(feeds[groups[-1][0]].tokens) + _MOST_PADDING:
@@ -102,9 +102,9 @@ class GeneralBackend(TorchBackend[GrowingCache]):
             groups[-1].append(index)
         results: dict[int, tuple[Tensor, Tensor | None]] = {}
         for group in groups:
-            results.update(zip(group, self._call([feeds[index] for index in group], feeds[0].taps), strict=True))
-        self._states = [states for _, (_, states) in sorted(results.items()) if states is not None]
-        return torch.cat([results[index][0] for index in range(len(feeds))])
+            results.update(zip(group, self._call([feeds[index] for index in group], taps), strict=True))
+        states = [states for _, (_, states) in sorted(results.items()) if states is not None]
+        return torch.cat([results[index][0] for index in range(len(feeds))]), torch.cat(states) if states else None
 
     def _call(self, feeds: Sequence[Feed[GrowingCache]], taps: tuple[int, ...]) -> list[tuple[Tensor, Tensor | None]]:
         """Each feed's logits and hidden states."""
@@ -146,9 +146,7 @@ class GeneralBackend(TorchBackend[GrowingCache]):
         for lane, feed in enumerate(feeds):
             past, nodes = feed.cache.length, len(feed.tokens)
             rows = seen[lane, 0, -nodes:, -(past + nodes) :]
-            rows[:, :past], rows[:, past:] = True, np.eye(nodes, dtype=bool)
-            for node in range(1, nodes):
-                rows[node, past:] |= rows[feed.parents[node], past:]
+            rows[:, :past], rows[:, past:] = True, feed.ancestry()
             if window:
                 positions = np.concatenate([np.arange(past), np.add(feed.depths(), past)])
                 rows &= positions[past:, None] - positions < window

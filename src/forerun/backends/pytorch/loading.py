@@ -10,6 +10,7 @@ from transformers.utils.logging import set_tqdm_hook
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.paths import backend_for, chain_backend_for
 from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
+from forerun.core.protocols import Backend
 from forerun.errors import InputError, ModelError, UnsupportedError
 from forerun.models.checkpoint import Checkpoint
 
@@ -35,6 +36,11 @@ def _safe(value: Any) -> Any:
     if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
         return float(value["__float__"])
     return {key: _safe(item) for key, item in value.items() if not any(word in key for word in _UNSAFE)}
+
+
+def load_beside(target: Backend[Any], checkpoint: Checkpoint) -> TorchBackend[Any]:
+    assert isinstance(target, TorchBackend)
+    return load_backend(checkpoint, target.device)
 
 
 def load_backend(checkpoint: Checkpoint, device: torch.device) -> TorchBackend[Any]:

@@ -13,13 +13,17 @@ import torch
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.chain import ChainBackend
 from forerun.backends.pytorch.general import GeneralBackend
-from forerun.core.protocols import Feed
+from forerun.core.protocols import Feed, Pass
 from forerun.core.sampling import Floats
 from forerun.errors import UnsupportedError
 
 # Of the logits' spread. Rounding stays well below these, and a wrong mask or position goes well above.
 _TOLERANCES = {torch.float32: 0.002, torch.float64: 0.002, torch.float16: 0.03, torch.bfloat16: 0.15}
 _TUNED_PROMPT_LENGTHS = 3, 70  # so short that one wrong key shows, and past the cache's first page
+
+
+def _logits(backend: TorchBackend[Any], *feeds: Feed[Any]) -> Floats:
+    return np.array(backend.forward(Pass(feeds)).logits)
 
 
 class _Probe:
@@ -35,14 +39,14 @@ class _Probe:
         """By way of a prompt chunk, a batch with a tree, a commit that moves keys, and a fork."""
         prompt, accepted, rejected = self._prompt, self._accepted, self._rejected
         cache = backend.open()
-        logits = [np.array(backend.forward([Feed.chain(cache, prompt, 1)]))]
+        logits = [_logits(backend, Feed.chain(cache, prompt, 1))]
         backend.commit(cache, list(range(len(prompt))))
         tree = Feed(cache, [self._root, *rejected, accepted[0]], [-1, 0, 1, 0], 4)
-        logits.append(np.array(backend.forward([Feed.chain(backend.open(), prompt[:1], 1), tree])))
+        logits.append(_logits(backend, Feed.chain(backend.open(), prompt[:1], 1), tree))
         backend.commit(cache, [0, 3])
         # The tuned path pads this pass to the size of the last, so it replays that CUDA graph on other inputs.
         fork = Feed.chain(backend.fork(cache, len(prompt) + 1), rejected, 2)
-        logits.append(np.array(backend.forward([fork, Feed.chain(cache, accepted[1:], 1)])))
+        logits.append(_logits(backend, fork, Feed.chain(cache, accepted[1:], 1)))
         return np.concatenate(logits)
 
     @torch.no_grad()
@@ -136,7 +140,7 @@ def chain_backend_for(model: Any) -> ChainBackend:
             cache, logits = backend.open(), []
             for start, end, drafts in (0, 4, 0), (4, 7, 0), (7, 9, 2), (9, 10, 1), (10, 11, 0), (11, 12, 0):
                 cache, chain = backend.fork(cache, start), text[start:end] + rejected[: drafts * rewinds]
-                logits.append(np.array(backend.forward([Feed.chain(cache, chain, 1 + drafts * rewinds)]))[0])
+                logits.append(_logits(backend, Feed.chain(cache, chain, 1 + drafts * rewinds))[0])
                 backend.commit(cache, list(range(end - start)))
             plain = model(input_ids=torch.tensor([text], device=model.device), return_dict=True).logits
             expected = plain[0, [3, 6, 8, 9, 10, 11]].float().cpu().numpy()

@@ -61,21 +61,22 @@ class TunedBackend(TorchBackend[PagedCache]):
     def _keep(self, cache: PagedCache, path: list[int]) -> None:
         self.pool.commit(cache, path)
 
-    def _run(self, feeds: Sequence[Feed[PagedCache]]) -> Tensor:
+    def _run(self, feeds: Sequence[Feed[PagedCache]], taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         self.pool.settle()
         rows = sum(len(feed.tokens) for feed in feeds)
         is_step = rows <= _GRAPH_ROWS[-1] and all(feed.n_logits == len(feed.tokens) for feed in feeds)
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             if is_step:
-                states, logits = self._step(self._lay_out(feeds, next(size for size in _GRAPH_ROWS if size >= rows)))
+                states, logits = self._step(
+                    self._lay_out(feeds, taps, next(size for size in _GRAPH_ROWS if size >= rows))
+                )
             else:
-                states, normed = self._llama(self._lay_out(feeds, rows), self.pool.tensor)
+                states, normed = self._llama(self._lay_out(feeds, taps, rows), self.pool.tensor)
                 parts = zip(normed.split([len(feed.tokens) for feed in feeds]), feeds, strict=True)
                 logits = self.model.lm_head(torch.cat([part[len(part) - feed.n_logits :] for part, feed in parts]))
-        self._states = [states[:rows]]
-        return logits[:rows]
+        return logits[:rows], states[:rows]
 
-    def _lay_out(self, feeds: Sequence[Feed[PagedCache]], rows: int) -> Layout:
+    def _lay_out(self, feeds: Sequence[Feed[PagedCache]], taps: tuple[int, ...], rows: int) -> Layout:
         """Sends everything that the pass must know in one copy, to where a graph of its size will read it."""
         tile_rows = _LARGE_TILE if max(len(feed.tokens) for feed in feeds) > _SMALL_TILE else _SMALL_TILE
         fields: list[list[int]] = [[] for _ in range(_ROW_FIELDS)]
@@ -103,9 +104,7 @@ class TunedBackend(TorchBackend[PagedCache]):
         sizes = [_ROW_FIELDS * stride, tile_count * TILE_FIELDS]
         by_row, by_tile, pages = self._inputs.split([*sizes, len(self._inputs) - sum(sizes)])
         tokens, places, stored_at, enters, exits = by_row.view(_ROW_FIELDS, stride)[:, :rows]
-        return Layout(
-            tokens, places, stored_at, enters, exits, by_tile.view(-1, TILE_FIELDS), pages, tile_rows, feeds[0].taps
-        )
+        return Layout(tokens, places, stored_at, enters, exits, by_tile.view(-1, TILE_FIELDS), pages, tile_rows, taps)
 
     def _step(self, layout: Layout) -> tuple[Tensor, Tensor]:
         """Every row's hidden state and logits, valid until the next pass."""

@@ -1,0 +1,1 @@
+"""Published drafters to compare with."""

@@ -1,0 +1,43 @@
+"""What every network that drafts must do, whether it is a head or a draft model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from forerun.core.protocols import MAX_ROWS, Feed, Follower, TopK
+from forerun.core.request import Request
+from forerun.core.tree import Source
+
+
+class Query(NamedTuple):
+    """New nodes of a request's tree. Parents count all the nodes so far, and -1 starts a new tree at its root."""
+
+    request: Request
+    parents: list[int]
+    tokens: list[int]
+
+
+class DraftNetwork(Follower, ABC):
+    """It ranks the tokens after any node of a tree. One serves the requests of all tenants."""
+
+    name: str
+    source: Source
+    needs_parents: bool = False  # whether a node's parent must be from an earlier query
+    levels: int = 0  # if each level has weights of its own, how many there are. A query then covers one level
+
+    @abstractmethod
+    def unread(self, request: Request) -> int | None:
+        """How many rows' work lies before the request's root. None if it cannot rank that root at all."""
+
+    @abstractmethod
+    def catch_up(self, request: Request) -> None:
+        """Reads the text before the root now. Otherwise `rank` does."""
+
+    @abstractmethod
+    def rank(self, queries: Sequence[Query]) -> TopK:
+        """A row for each new node, query after query. Either all queries start a tree, or none does."""
+
+
+def in_passes(feeds: Sequence[Feed[Any]]) -> Iterator[slice]:
+    at_once = MAX_ROWS // max(len(feed.tokens) for feed in feeds)
+    return (slice(start, start + at_once) for start in range(0, len(feeds), at_once))

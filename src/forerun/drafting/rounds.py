@@ -1,0 +1,75 @@
+"""The one loop in which a network works on the trees of a step, for as long as the gate finds that worth its time."""
+
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from forerun import _native
+from forerun.core.gate import Account, Gate
+from forerun.core.request import Request
+from forerun.drafting.network import DraftNetwork, Query
+
+_MOST_ROUNDS = 6
+_LEAST_WIDTH = 4  # new nodes of one request in a round. So many rows cost little more than one
+_FIXED_ROWS = 8  # a network's pass with so many rows takes twice as long as an empty one. So few unread rows ride along
+_LIKELY_GAIN = 0.4  # for each unit of promise, until that has been measured
+_LIKELY_ROW_COST = 1 / 32  # in tokens, of a row of catching up, likewise
+
+
+class _Expansion(NamedTuple):
+    parents: list[int]  # of the nodes that the network should run on next
+    tokens: list[int]
+    promise: float  # a network helps only where a node is likely to be reached and its draft is likely to be wrong
+    gain: float  # tokens that the last round added to the tree, less the price of their rows
+
+
+class Rounds:
+    """Each round grows the trees, and runs the network once on their likeliest new nodes, whoever drafted those."""
+
+    def __init__(self, network: DraftNetwork, gate: Gate) -> None:
+        self.network, self._gate = network, gate
+        self._round, self._catching_up = Account(gain=_LIKELY_GAIN), Account(gain=1, cost=_LIKELY_ROW_COST)
+        self._missed = WeakKeyDictionary[Request, float]()  # tokens that rounds would have gained it meanwhile
+
+    def run(self, drafts: Mapping[Request, _native.Draft], nodes: int, floor: float, prices: Sequence[float]) -> None:
+        network, gate, width = self.network, self._gate, max(_LEAST_WIDTH, nodes // 5)
+
+        def expand(requests: Sequence[Request], level: int) -> dict[Request, _Expansion]:
+            rules = prices, width, network.needs_parents, level if network.levels else -1
+            return {request: _Expansion(*drafts[request].expand(nodes, floor, *rules)) for request in requests}
+
+        found = expand(list(drafts), 0)
+        unread = {request: self._unread(request, one, len(drafts)) for request, one in found.items() if one.tokens}
+        found = {request: found[request] for request, rows in unread.items() if rows is not None}
+        riding = sum(filter(None, unread.values()))
+        for level in range(network.levels or _MOST_ROUNDS):
+            queries = [Query(request, one.parents, one.tokens) for request, one in found.items() if one.tokens]
+            promise = sum(one.promise for one in found.values())
+            size = _FIXED_ROWS + sum(len(query.tokens) for query in queries) + (0 if level else riding)
+            if not (queries and gate.admits(self._round, promise, size)):
+                return
+            start, row = perf_counter(), 0
+            top = network.rank(queries)
+            for request, _, tokens in queries:
+                drafts[request].add_rankings(*top.part(slice(row, row := row + len(tokens))), network.source)
+            found = expand([query.request for query in queries], level + 1)
+            gate.record(self._round, promise, size, sum(one.gain for one in found.values()), perf_counter() - start)
+
+    def _unread(self, request: Request, first: _Expansion, batch: int) -> int | None:
+        """The rows that the request's first round must read too. None if it sits this step out.
+
+        Nobody knows how long an answer will be. So the network catches up on a long text only once the rounds that
+        the request has missed would have paid for that: a short answer never bears the cost, and a long one soon does.
+        """
+        gate, rows = self._gate, self.network.unread(request)
+        if rows is None or rows <= _FIXED_ROWS:
+            return rows
+        surplus = gate.surplus(self._round, first.promise, _FIXED_ROWS / batch + len(first.tokens))
+        self._missed[request] = missed = self._missed.get(request, 0) + max(surplus, 0)
+        if not gate.admits(self._catching_up, missed, rows):
+            return None
+        start = perf_counter()
+        self.network.catch_up(request)
+        gate.record(self._catching_up, missed, rows, self._missed.pop(request), perf_counter() - start)
+        return 0
