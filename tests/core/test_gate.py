@@ -157,6 +157,14 @@ def test_a_network_that_begins_to_pay_is_taken_up_again(simulate):
     assert simulate(machine, network, tokens=6000) > 1.3 * simulate(Machine(MACHINES["cheap rows"]))
 
 
+def test_no_states_are_read_for_a_network_that_does_not_pay(simulate):
+    machine, asked = Machine(MACHINES["cheap rows"]), []
+    network = Network(machine, 0, 0.3)
+    network.needs = lambda requests: asked.append(1)
+    simulate(machine, network)
+    assert 0 < len(asked) < 0.3 * len(machine.passes)
+
+
 def test_a_network_runs_once_for_all_tenants(simulate):
     machine = Machine(MACHINES["accelerator"])
     simulate(machine, network := Network(machine, 0.7, 0.02), batch=4, tenants=4, tokens=600)

@@ -13,7 +13,7 @@ from forerun.drafting.auto import AutoDrafter
 from forerun.drafting.rounds import Rounds
 
 
-@dataclass
+@dataclass(eq=False)
 class Sources:
     """What drafts for one tenant: a table and copying, or a baseline, and at most one network."""
 
@@ -42,7 +42,12 @@ class TenantsDrafter(Drafter):
         by_network = defaultdict[Rounds, dict[Request, _native.Draft]](dict)
         for request in requests:
             sources = self._of(request)
-            if request.drafts and (rounds := sources.rounds) and isinstance(sources.drafter, AutoDrafter):
+            if (
+                request.drafts
+                and (rounds := sources.rounds)
+                and rounds.may_pay
+                and isinstance(sources.drafter, AutoDrafter)
+            ):
                 by_network[rounds][request] = sources.drafter.for_network(request)
         for rounds, drafts in by_network.items():
             rounds.run(drafts, nodes, floor, prices)
@@ -69,7 +74,8 @@ class TenantsDrafter(Drafter):
             self._of(request).drafter.observe_prompt(request, end, top)
 
     def needs(self, requests: Sequence[Request]) -> StateNeeds | None:
-        return StateNeeds.joined(self._of(request).follower.needs([request]) for request in requests)
+        in_use = (one for one in set(map(self._of, requests)) if not (rounds := one.rounds) or rounds.may_pay)
+        return StateNeeds.joined(sources.follower.needs(requests) for sources in in_use)
 
     def observe_states(self, request: Request, states: States, end: int) -> None:
         self._of(request).follower.observe_states(request, states, end)  # a later turn may want drafting

@@ -3,6 +3,7 @@
 import numpy as np
 
 from forerun.checkpoint.tensors import Tensors
+from forerun.core.tree import Source
 from forerun.heads.spec import HeadWeights, Intake, Spec
 from forerun.heads.vocabulary import COMMON_TOKENS
 from forerun.models.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ def mtp_weights(checkpoint: Checkpoint) -> HeadWeights | None:
     config, final_norm = checkpoint.config, checkpoint.tensors.by_name["model.norm.weight"]
     spec = Spec(
         name="MTP layer",
+        source=Source.DRAFT_MODEL,
         block=config.mtp(),
         model_width=config.hidden,
         state_part=config.hidden,

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from forerun.checkpoint.tensors import Tensors
 from forerun.core.protocols import CacheT, Feed, TopK
 from forerun.core.sampling import Floats
+from forerun.core.tree import Source
 from forerun.heads.vocabulary import Shortlist
 from forerun.models.config import ModelConfig
 
@@ -41,6 +42,7 @@ class Intake(Enum):
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     name: str
+    source: Source = Source.HEADS  # as its tokens are reported
     block: ModelConfig  # its width, and its layers with attention
     model_width: int
     taps: tuple[int, ...] = ()

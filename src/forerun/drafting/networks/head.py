@@ -12,7 +12,6 @@ import numpy as np
 from forerun.core.protocols import Feed, StateNeeds, States, TopK
 from forerun.core.request import Request
 from forerun.core.sampling import Floats
-from forerun.core.tree import Source
 from forerun.drafting.network import DraftNetwork, Query, in_passes
 from forerun.heads.spec import Head
 from forerun.heads.vocabulary import Shortlist
@@ -64,11 +63,11 @@ class _Context:
 
 
 class HeadNetwork(DraftNetwork):
-    source, needs_parents = Source.HEADS, True
+    needs_parents = True
 
     def __init__(self, head: Head[Any]) -> None:
         self._head, self._spec = head, head.spec
-        self.name, self.levels = head.spec.name, head.spec.levels
+        self.name, self.source, self.levels = head.spec.name, head.spec.source, head.spec.levels
         self._needs = StateNeeds(head.spec.taps, every_node=head.spec.attends)
         self._contexts = WeakKeyDictionary[Request, _Context]()  # a tenant may get other heads in mid-answer
         # A shortlist holds tokens of users' texts, so each tenant has its own.
