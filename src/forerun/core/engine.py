@@ -133,10 +133,9 @@ class Engine:
                 outcomes.append((work, path, rows, states.at(nodes) if states and nodes.start < node else None))
 
         start = perf_counter()
-        learns = drafter and (observes or not works[-1].tree)  # the trees come first in a pass
-        top = self.backend.top_k(
-            logits, max(drafter.top_k if drafter and learns else 0, recorder.top_k if recorder else 0)
-        )
+        has_prompt = not works[-1].tree  # the trees come first in a pass
+        ranks = drafter.top_k if drafter and (observes or has_prompt) else 0
+        top = self.backend.top_k(logits, max(ranks, recorder.top_k if recorder else 0))
         for work, path, rows, own_states in outcomes:
             if not work.slot.request.error:
                 with _blamed(work.slot):

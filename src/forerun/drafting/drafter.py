@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forerun import _native
 from forerun.core.protocols import Drafter, Follower, StateNeeds, States, TopK
 from forerun.core.request import Request
 from forerun.core.tree import Tree
@@ -39,18 +38,14 @@ class TenantsDrafter(Drafter):
         self.top_k, self.reads_prompts = example.top_k, example.reads_prompts
 
     def run_networks(self, requests: Sequence[Request], nodes: int, floor: float, prices: Sequence[float]) -> None:
-        by_network = defaultdict[Rounds, dict[Request, _native.Draft]](dict)
+        by_network = defaultdict[Rounds, list[tuple[Request, AutoDrafter]]](list)
         for request in requests:
             sources = self._of(request)
-            if (
-                request.drafts
-                and (rounds := sources.rounds)
-                and rounds.may_pay
-                and isinstance(sources.drafter, AutoDrafter)
-            ):
-                by_network[rounds][request] = sources.drafter.for_network(request)
-        for rounds, drafts in by_network.items():
-            rounds.run(drafts, nodes, floor, prices)
+            if request.drafts and (rounds := sources.rounds) and isinstance(sources.drafter, AutoDrafter):
+                by_network[rounds].append((request, sources.drafter))
+        for rounds, own in by_network.items():
+            if rounds.may_pay(len(own)):
+                rounds.run({request: drafter.for_network(request) for request, drafter in own}, nodes, floor, prices)
 
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
         by_drafter = defaultdict[Drafter, list[Request]](list)
@@ -74,7 +69,9 @@ class TenantsDrafter(Drafter):
             self._of(request).drafter.observe_prompt(request, end, top)
 
     def needs(self, requests: Sequence[Request]) -> StateNeeds | None:
-        in_use = (one for one in set(map(self._of, requests)) if not (rounds := one.rounds) or rounds.may_pay)
+        in_use = (
+            one for one in set(map(self._of, requests)) if not (rounds := one.rounds) or rounds.may_pay(len(requests))
+        )
         return StateNeeds.joined(sources.follower.needs(requests) for sources in in_use)
 
     def observe_states(self, request: Request, states: States, end: int) -> None:

@@ -32,12 +32,12 @@ class Rounds:
         self._round, self._catching_up = Account(gain=_LIKELY_GAIN), Account(gain=1, cost=_LIKELY_ROW_COST)
         self._missed = WeakKeyDictionary[Request, float]()  # tokens that rounds would have gained it meanwhile
 
-    @property
-    def may_pay(self) -> bool:
-        """Whether the most promising round would be admitted. On a tiny model, even looking for one costs too much."""
-        return self._gate.admits(self._round, 1, _FIXED_ROWS + 1)
+    def may_pay(self, batch: int) -> bool:
+        """Whether a very promising round would be admitted. On a tiny model, even looking for one costs too much."""
+        return self._gate.admits(self._round, batch, _FIXED_ROWS + _LEAST_WIDTH * batch)
 
     def run(self, drafts: Mapping[Request, _native.Draft], nodes: int, floor: float, prices: Sequence[float]) -> None:
+        """Adds the network's rankings to the drafts."""
         network, gate, width = self.network, self._gate, max(_LEAST_WIDTH, nodes // 5)
 
         def expand(requests: Sequence[Request], level: int) -> dict[Request, _Expansion]:

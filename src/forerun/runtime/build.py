@@ -159,6 +159,6 @@ def _needs_heads(drafter: str, cause: str) -> InputError:
 
 
 def _tappable(backend: Backend[Any]) -> ModelIdentity:
-    if not backend.identity:
+    if not (backend.identity and backend.identity.fingerprint()):
         raise UnsupportedError("heads and --record need a model whose layers can be read, and this one's cannot")
     return backend.identity
