@@ -7,7 +7,7 @@ from pathlib import Path
 from forerun.bench.race import batches
 from forerun.prompts import read_prompts
 
-OLD_FILE = Path(__file__).parents[1] / "src/forerun/drafters/lookup.py"
+OLD_FILE = Path(__file__).parents[1] / "src/forerun/drafting/baselines/lookup.py"
 # The 1.7B really makes this edit. Many others it answers with the file unchanged, which flatters a prediction.
 EDIT = "Rename the class `_Index` to `_Endings`, and `_LONGEST_KEY` to `_MAX_KEY`."
 

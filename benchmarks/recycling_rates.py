@@ -1,4 +1,4 @@
-"""Measures RANK_RATES of drafters/recycling.py, with the whole template. Give it prompts that no benchmark uses."""
+"""Measures RANK_RATES of drafting/baselines/recycling.py, on prompts that no benchmark uses."""
 
 import argparse
 from pathlib import Path

@@ -12,12 +12,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from time import perf_counter, sleep
 
 SEEDED = {"temperature": 0.8, "seed": 1, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1}
 WARM_UP = "Name three rivers, and say where each one flows."
+FRESH_NODES = 8
 PAUSE_SECONDS = 0.1  # for the other process's threads to stop spinning
 
 
@@ -26,15 +28,24 @@ def work(settings):
     import forerun
 
     print(json.dumps(forerun.__file__), flush=True)
-    llm = forerun.LLM(**settings, backend="native", learn=False, progress=False)
+    load = partial(forerun.LLM, **settings, backend="native", learn=False, progress=False)
+    llm = load()
     for line in sys.stdin:
         method, prompt, options = json.loads(line)
         messages = [{"role": "user", "content": prompt}]
-        start = perf_counter()
-        if method == "generate":
+        if method == "afresh":
+            llm.close()
+            for table in Path(os.environ["FORERUN_HOME"]).glob("tables/*.npz") if options.pop("first") else ():
+                table.unlink()
+            start = perf_counter()
+            llm, first = load(tree_nodes=FRESH_NODES), perf_counter()
+            output = llm.generate(messages, **options)
+        elif method == "generate":
+            start = perf_counter()
             output = llm.generate(messages, **options)
             first = start + output.stats.prefill_seconds  # a caller cannot see when the first token came
         else:
+            start = perf_counter()
             stream = llm.stream(messages, **options)
             next(stream, None)
             first = perf_counter()
@@ -126,6 +137,22 @@ def speed(options, prompts):
     return differing
 
 
+def starts(options, prompts):
+    """Give each prompt a fresh drafter, and compare the tokens of a step and the time to start."""
+    answers = {}
+    with both(options, options.model, options.quant) as sides:
+        for name, ask in sides.items():
+            limit = {"max_tokens": options.max_tokens}
+            answers[name] = own = [ask("afresh", text, first=not at, **limit) for at, text in enumerate(prompts)]
+            tokens, steps = sum(len(one["ids"]) - 1 for one in own), sum(one["steps"] for one in own)
+            first, *later = (one["whole"] - one["decode"] for one in own)
+            print(
+                f"{name}: {tokens} tokens, {tokens / steps:.3f} a step with {FRESH_NODES} nodes; "
+                f"the first start took {first:.2f} s, and later ones {statistics.median(later or [first]):.2f} s"
+            )
+    return sum(old["ids"] != new["ids"] for old, new in zip(*answers.values(), strict=True))
+
+
 def report(method, release, current):
     """Prints the speeds, and returns how many answers differed."""
 
@@ -156,7 +183,7 @@ def report(method, release, current):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parts = parser.add_subparsers(required=True)
-    for part, count, max_tokens in (tokens, 6, 64), (speed, 30, 128):
+    for part, count, max_tokens in (tokens, 6, 64), (speed, 30, 128), (starts, 30, 128):
         own = parts.add_parser(part.__name__, help=part.__doc__)
         own.set_defaults(part=part)
         add = own.add_argument

@@ -42,7 +42,7 @@ SLOW = (
     "safe_defaults/",
     *(f"cli/test_{name}" for name in ("chat", "info", "library")),
     "api/test_examples",
-    "drafters/test_draft_model.py::test_tokens_are",
+    "drafting/test_draft_model.py::test_tokens_are",
     "test_dropin",
     "test_field_faults",
     "train/",

@@ -1,6 +1,6 @@
 """A head on the native core."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from forerun.heads.vocabulary import Shortlist, rows_by_shortlist
 
 _RECENT_ROWS = 768  # of tokens that a shortlist copies
 _RECENT_PANELS = 2048  # of the model's own output layer, where nothing is copied
+_SLAB_ROWS = 512
 _UNRANKED = -1e9  # the bias of a row that stands for no token
 
 
@@ -38,27 +39,39 @@ class _OutputRows:
         return logits
 
 
+class _CopiedRows:
+    """An output layer of some tokens only."""
+
+    def __init__(self, head: "NativeHead", size: int, kind: Format) -> None:
+        self._head, self._kind, self._bias = head, kind, np.zeros(size, np.float32)
+        self._packed = np.zeros(_native.packed_bytes(kind, size, head.spec.block.hidden), np.uint8)
+        self._matrix = _native.PackedMatrix(self._packed, kind, size, head.spec.block.hidden)
+
+    def holding(self, tokens: NDArray[np.int32], firsts: Iterable[int], slab: int) -> _OutputRows:
+        """Only the slabs that start at `firsts` are new."""
+        padded = np.pad(tokens, (0, len(self._bias) - len(tokens)))  # panels are packed whole
+        for first in firsts:
+            rows, bias = self._head.output_rows(padded[first : first + slab])
+            pack_rows(self._head.cpu, rows, first, len(self._bias), self._kind, self._packed)
+            self._bias[first : first + len(bias)] = bias
+        return _OutputRows(self._matrix, tokens, self._bias[: len(tokens)])
+
+
 class _Shortlist(Shortlist):
     def __init__(self, head: "NativeHead", vocabulary: NDArray[np.int32], room: int, unit: int) -> None:
         super().__init__(vocabulary, head.vocab_size, room, unit)
         self._head, self.recent = head, _OutputRows(head.lm_head, self.units[:0])
-        shape = head.recent_format, max(room, 1) if unit == 1 else 1, head.spec.block.hidden
-        self._packed, self._bias = np.zeros(_native.packed_bytes(*shape), np.uint8), np.zeros(room, np.float32)
-        self._matrix = _native.PackedMatrix(self._packed, *shape)
+        self._copies = _CopiedRows(head, room, head.fine_format) if room and unit == 1 else None
 
     def _changed(self, places: NDArray[np.intp]) -> None:
-        head, units = self._head, self.units[: self.count]
-        if self._unit == PANEL:
-            tokens = (PANEL * units[:, None] + np.arange(PANEL, dtype=np.int32)).ravel()
-            known = tokens < head.vocab_size
-            self.recent = _OutputRows(head.lm_head, np.where(known, tokens, 0), np.float32(_UNRANKED) * ~known)
-            self.recent.panels = units
+        units = self.units[: self.count]
+        if self._copies:
+            self.recent = self._copies.holding(units, np.unique(places - places % PANEL).tolist(), PANEL)
             return
-        for first in np.unique(places - places % PANEL).tolist():
-            rows, bias = head.output_rows(self.units[first : first + PANEL])
-            pack_rows(head.cpu, rows, first, len(self.units), head.recent_format, self._packed)
-            self._bias[first : first + len(bias)] = bias
-        self.recent = _OutputRows(self._matrix, units, self._bias[: self.count])
+        tokens = (PANEL * units[:, None] + np.arange(PANEL, dtype=np.int32)).ravel()
+        known = tokens < self._head.vocab_size
+        self.recent = _OutputRows(self._head.lm_head, np.where(known, tokens, 0), np.float32(_UNRANKED) * ~known)
+        self.recent.panels = units
 
 
 class NativeHead:
@@ -104,13 +117,13 @@ class NativeHead:
             )
         embedding = model.matrix("embedding" if spec.embeds and "embedding" in model else "head")
         self._embedding = weights.matrix("embedding") if "embedding" in weights else embedding
-        self.recent_format = Format.q8 if model.quantised else Format.f32
+        self.fine_format = Format.q8 if model.quantised else Format.f32
         if spec.widens:
             if not (scale := weights.vector("targets.scale")).all():
                 raise ModelError("the heads' tensor targets.scale holds a zero")
             out = head.tensors.finite("out.weight", (spec.model_width, spec.block.hidden))
             self._narrowing = _OutputRows(
-                packed_matrix(cpu, out.T / scale, self.recent_format), np.zeros(spec.block.hidden, np.int32)
+                packed_matrix(cpu, out.T / scale, self.fine_format), np.zeros(spec.block.hidden, np.int32)
             )
             self._out_bias = weights.vector("out_bias") / scale + weights.vector("targets.mean")
 
@@ -119,12 +132,9 @@ class NativeHead:
         elif spec.embeds:  # it ranks the first panels of the model's own, of which no copy is needed
             self._common, self._ring = _OutputRows(self.lm_head, head.vocabulary), (_RECENT_PANELS, PANEL)
         else:
-            slabs = (
-                self.output_rows(tokens) for tokens in np.array_split(head.vocabulary, 1 + len(head.vocabulary) // 512)
-            )
-            rows, bias = map(np.concatenate, zip(*slabs, strict=True))
-            matrix = packed_matrix(cpu, rows, Format.q4 if model.quantised else Format.f32)
-            self._common, self._ring = _OutputRows(matrix, head.vocabulary, bias), (_RECENT_ROWS, 1)
+            copies = _CopiedRows(self, len(head.vocabulary), Format.q4 if model.quantised else Format.f32)
+            self._common = copies.holding(head.vocabulary, range(0, len(head.vocabulary), _SLAB_ROWS), _SLAB_ROWS)
+            self._ring = _RECENT_ROWS, 1
 
     def output_rows(self, tokens: NDArray[np.int32]) -> tuple[Floats, Floats]:
         """Each token's row of the output layer, and its bias.
