@@ -82,9 +82,12 @@ def test_each_ranking_is_that_of_its_path_and_nothing_is_computed_twice(seed):
     backend.forward = lambda work: rows.extend(len(one.tokens) - one.computed for one in work.feeds) or forward(work)
     for _ in range(30):
         paths = []
-        if rng.random() < 0.3:
+        while rng.random() < 0.4:
             network.catch_up(request)
             assert network.unread(request) == 0
+            request.tokens += [rng.randrange(12)] * rng.randrange(2)  # the gate may still refuse the round
+        rows.clear()
+        unread = network.unread(request)
         for round in range(rng.randint(1, 3)):
             start, parents = len(paths), []
             for _ in range(rng.randint(1, 3)):
@@ -95,7 +98,7 @@ def test_each_ranking_is_that_of_its_path_and_nothing_is_computed_twice(seed):
             assert top.tokens[:, 0].tolist() == [
                 backend.logits(request.tokens + path).argmax() for path in paths[start:]
             ]
-            assert rows[-1] == len(parents), round
+            assert sum(rows) == len(paths) + unread, round
         request.tokens += [*rng.choice(paths), rng.randrange(12)]
 
 

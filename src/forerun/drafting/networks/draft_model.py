@@ -71,7 +71,7 @@ class DraftModel(DraftNetwork):
     def catch_up(self, request: Request) -> None:
         context = self._start(request)
         self._read(context, context.tokens[:-1])
-        context.start(request.tokens, len(request.tokens) - 1)
+        context.end, context.tokens, context.parents = len(request.tokens) - 1, [], []  # the root is still to come
 
     def forget(self, request: Request) -> None:
         self._contexts.pop(request, None)
