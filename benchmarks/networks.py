@@ -19,6 +19,7 @@ from forerun.bench.report import rows_of
 from forerun.config import EngineConfig, GenerationConfig, LoadConfig
 from forerun.heads.design import SPRIG_WIDTH, Design
 from forerun.heads.files import write_heads
+from forerun.heads.spec import trained_spec
 from forerun.models.checkpoint import Checkpoint
 from forerun.prompts import read_prompts
 from forerun.runtime.build import Builder
@@ -30,7 +31,7 @@ RANDOM = np.random.default_rng(0)
 
 def random_heads(checkpoint, folder):
     design = Design("sprig", width=SPRIG_WIDTH)
-    shapes = design.spec(checkpoint.config).shapes()
+    shapes = trained_spec(design, checkpoint.config).shapes()
     weights = {name: RANDOM.normal(len(shape) == 1, shape[-1] ** -0.5, shape) for name, shape in shapes.items()}
     folder.mkdir()
     write_heads(folder, checkpoint, design, weights, np.arange(8192))

@@ -37,9 +37,9 @@ def flash_model(model):
 
 
 def spoiling(when, spoil):
-    def run(self, feeds, real=Tuned._run):
-        logits = real(self, feeds)
-        return spoil(logits) if when(feeds) else logits
+    def run(self, feeds, taps, real=Tuned._run):
+        logits, states = real(self, feeds, taps)
+        return spoil(logits) if when(feeds) else logits, states
 
     return Tuned, "_run", run
 

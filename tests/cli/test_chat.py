@@ -6,6 +6,7 @@ import re
 import shlex
 import stat
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -104,7 +105,8 @@ def test_markdown_is_drawn_once_and_loses_nothing(qwen, frame_seconds):
         f"with scripted(): main(['chat', {str(qwen)!r}, '--system', {say(MARKDOWN)!r}])"
     )
     with Terminal([sys.executable, "-c", script]) as chat:
-        lines = [" ".join(line.split()) for line in chat.enter("go").splitlines()[1:-2] if re.search(r"\w", line)]
+        shown = takewhile(lambda line: "tokens/step" not in line, chat.enter("go").splitlines()[1:])
+        lines = [" ".join(line.split()) for line in shown if re.search(r"\w", line)]
         opening = ["Title", "Some bold words, List<String> and &#27; and !a (http://b/c).", r"A verse \x1b[2J"]
         assert lines == [*opening, "1 one", "2 two", "a b", "1 2", *(f"x{line} = 0" for line in range(40)), "Done."]
         [row] = (row for row in chat.rows if "".join(cell.data for cell in row).startswith("Some"))

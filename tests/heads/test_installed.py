@@ -48,7 +48,7 @@ def test_installed_heads_are_found_and_can_be_turned_off(tiny, tmp_path, cli, ar
     with pytest.raises(InputError, match="has none"):
         LLM(tiny, drafter="clover")
     assert f"{architecture} heads for" in cli("heads", "info", "-m", tiny)[1]
-    assert f"tokens/step with table + copying + {architecture} heads;" in cli("run", tiny, "hi", "--max-tokens", 3)[2]
+    assert f"; drafters: table, copying, {architecture} heads;" in cli("run", tiny, "hi", "--max-tokens", 3)[2]
     assert "needs heads" in cli("run", tiny, "hi", "--drafter", architecture, "--no-heads")[2]
     (tmp_path / "prompts.txt").write_text("one")
     bench = "bench", "-m", tiny, "--prompts", tmp_path / "prompts.txt", "--max-tokens", 4

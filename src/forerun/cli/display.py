@@ -7,7 +7,7 @@ from contextlib import closing
 from forerun.api.streams import Stream
 from forerun.chat.events import Output
 from forerun.cli.terminal import has_styles, note, visible
-from forerun.core.request import with_drafters
+from forerun.core.request import named_drafters
 from forerun.core.tree import Source
 from forerun.errors import ForerunError
 
@@ -68,8 +68,8 @@ class Display:
             print("  ".join(counts), file=sys.stderr)
         _aside(
             f"{len(output.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens/s, "
-            f"{stats.tokens_per_step:.2f} tokens/step{with_drafters(stats)}; "
-            f"prompt of {stats.prompt_tokens} tokens in {stats.prefill_seconds:.2f} s"
+            f"{stats.tokens_per_step:.2f} tokens/step; "
+            f"prompt of {stats.prompt_tokens} tokens in {stats.prefill_seconds:.2f} s{named_drafters(stats)}"
             + ("; cut off at --max-tokens or the end of the context" if output.finish_reason == "length" else "")
         )
         note("")

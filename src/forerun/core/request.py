@@ -34,9 +34,9 @@ class Stats:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
 
 
-def with_drafters(stats: Stats) -> str:
-    """To follow a speed, in a line for people."""
-    return f" with {' + '.join(stats.drafters)}" if stats.drafters else ""
+def named_drafters(stats: Stats) -> str:
+    """For the end of a line that tells an answer's speed."""
+    return f"; drafters: {', '.join(stats.drafters)}" if stats.drafters else ""
 
 
 def check_prompt(prompt: Sequence[int], max_context: int) -> None:

@@ -1,11 +1,9 @@
 """The architectures that `forerun train` makes, and the parts that each can do without."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from forerun.config import HEAD_ARCHITECTURES
 from forerun.errors import InputError, check_integer
-from forerun.heads.spec import Intake, Spec
-from forerun.models.config import ModelConfig
 
 OPTIONAL_PARTS = ("attention-decoder", "regressive-connection", "augmenting-block")
 MAX_DEPTH = 8
@@ -46,26 +44,3 @@ class Design:
     def layers(self) -> int:
         """Of the Augmenting Block."""
         return {"clover": 1, "clover2": 2}.get(self.architecture, 0) * ("augmenting-block" not in self.without)
-
-    def spec(self, model: ModelConfig) -> Spec:
-        block, name = model.block(self.layers), f"{self.architecture} heads"
-        medusa = Spec(name=name, block=block, model_width=model.hidden, state_part=model.hidden, levels=self.depth)
-        if self.architecture == "sprig":
-            return replace(
-                medusa,
-                block=replace(block, hidden=self.width, intermediate=3 * self.width, epsilon=1e-6),
-                taps=late_tap(model.layers) if self.taps is None else self.taps,
-                fuses=True,
-                scaled=("states", "tokens"),
-                centred=True,
-                entry=Intake.ADD,
-                mlps=1,
-                levels=0,
-                widens=True,
-            )
-        if self.architecture == "clover2":  # it takes the first token in before the block, and its heads are linear
-            decoder = Intake.ATTENTION if self.depth > 1 else Intake.NONE
-            return replace(medusa, entry=Intake.ATTENTION, decoder=decoder, residual_levels=False)
-        if self.architecture == "medusa" or "regressive-connection" in self.without:
-            return medusa
-        return replace(medusa, decoder=Intake.MLP if "attention-decoder" in self.without else Intake.ATTENTION)

@@ -17,7 +17,7 @@ from forerun.core.protocols import ModelIdentity
 from forerun.errors import InputError, ModelError
 from forerun.heads.design import Design
 from forerun.heads.eagle import EagleHeads, is_eagle
-from forerun.heads.spec import HeadWeights
+from forerun.heads.spec import HeadWeights, trained_spec
 from forerun.models.checkpoint import Checkpoint
 from forerun.ownership import CURVES, HEADS_CONFIG, HEADS_WEIGHTS, TRAINING_REPORT
 
@@ -74,7 +74,7 @@ class TrainedHeads:
                 f"the heads {self.name} were trained for {self.model_name}, and {model.name} is "
                 "another model; `forerun train` makes heads for it"
             )
-        spec, tokens = self.design.spec(model.config), self.tensors.integers(VOCABULARY)
+        spec, tokens = trained_spec(self.design, model.config), self.tensors.integers(VOCABULARY)
         if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= model.config.vocab_size:
             raise ModelError(f"the vocabulary in {WEIGHTS} of {self.name} is damaged")
         if not all(type(layer) is int and 0 <= layer < model.config.layers for layer in spec.taps):
@@ -108,7 +108,7 @@ def write_heads(
         "depth": design.depth,
         "without": design.without,
         "width": design.width,
-        "taps": design.spec(checkpoint.config).taps,
+        "taps": trained_spec(design, checkpoint.config).taps,
         "private": private,
     }
     # The config comes last: a folder that has one is whole.

@@ -11,7 +11,7 @@ or the layers run only at the root, and each level has the `decoder` and a map o
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -22,6 +22,7 @@ from forerun.checkpoint.tensors import Tensors
 from forerun.core.protocols import CacheT, Feed, TopK
 from forerun.core.sampling import Floats
 from forerun.core.tree import Source
+from forerun.heads.design import Design, late_tap
 from forerun.heads.vocabulary import Shortlist
 from forerun.models.config import ModelConfig
 
@@ -113,6 +114,30 @@ class Spec:
         matrices = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
         shapes: Shapes = {f"block.{layer}.mlp.{name}_proj.weight": shape for name, shape in matrices.items()}
         return shapes | {f"block.{layer}.post_attention_layernorm.weight": (width,)}
+
+
+def trained_spec(design: Design, model: ModelConfig) -> Spec:
+    block, name = model.block(design.layers), f"{design.architecture} heads"
+    medusa = Spec(name=name, block=block, model_width=model.hidden, state_part=model.hidden, levels=design.depth)
+    if design.architecture == "sprig":
+        return replace(
+            medusa,
+            block=replace(block, hidden=design.width, intermediate=3 * design.width, epsilon=1e-6),
+            taps=late_tap(model.layers) if design.taps is None else design.taps,
+            fuses=True,
+            scaled=("states", "tokens"),
+            centred=True,
+            entry=Intake.ADD,
+            mlps=1,
+            levels=0,
+            widens=True,
+        )
+    if design.architecture == "clover2":  # it takes the first token in before the block, and its heads are linear
+        decoder = Intake.ATTENTION if design.depth > 1 else Intake.NONE
+        return replace(medusa, entry=Intake.ATTENTION, decoder=decoder, residual_levels=False)
+    if design.architecture == "medusa" or "regressive-connection" in design.without:
+        return medusa
+    return replace(medusa, decoder=Intake.MLP if "attention-decoder" in design.without else Intake.ATTENTION)
 
 
 class HeadWeights(NamedTuple):

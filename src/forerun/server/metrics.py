@@ -5,7 +5,7 @@ import logging
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from forerun.chat.events import Aborted, Finished
-from forerun.core.request import with_drafters
+from forerun.core.request import named_drafters
 from forerun.core.scheduler import Scheduler
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
@@ -50,5 +50,5 @@ class Metrics:
             self._step.observe(stats.tokens_per_step)
         logging.getLogger("forerun").info(
             f"{outcome}: {stats.prompt_tokens} + {tokens} tokens, {stats.cached_tokens} cached; "
-            f"{stats.tokens_per_second:.1f} tokens/s, {stats.tokens_per_step:.2f} tokens/step{with_drafters(stats)}"
+            f"{stats.tokens_per_second:.1f} tokens/s, {stats.tokens_per_step:.2f} tokens/step{named_drafters(stats)}"
         )

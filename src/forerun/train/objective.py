@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from forerun.heads.design import Design
 from forerun.heads.module import Attention, HeadModule
+from forerun.heads.spec import trained_spec
 from forerun.models.checkpoint import Checkpoint
 from forerun.train.batches import Batch, Group, groups
 from forerun.train.features import Examples, Shard, Use
@@ -46,7 +47,7 @@ class Objective(nn.Module):
         """The heads will draft among the `size` most frequent tokens."""
         super().__init__()
         self.design, self.recipe, self._checkpoint = design, RECIPES[design.architecture], checkpoint
-        self.head = HeadModule(design.spec(checkpoint.config), self.recipe.dropout)
+        self.head = HeadModule(trained_spec(design, checkpoint.config), self.recipe.dropout)
         vocabulary = frequencies.argsort(descending=True, stable=True)[:size]
         sampled = torch.zeros_like(frequencies).index_copy(0, vocabulary, frequencies[vocabulary].sqrt())
         buffers = {
