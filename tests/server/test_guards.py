@@ -154,6 +154,7 @@ def test_one_key_s_text_shows_nowhere_in_another_s_replies_or_in_the_log(tmp_pat
         assert ann.ask(COMPLETE, {"prompt": secret, "n": secret})[0] == 400
     assert len(list((tmp_path / "tables").glob("*.key-*.npz"))) == 2 == len(list((tmp_path / "tables").glob("*.npz")))
     assert not any(word in ann.log.read_text() for word in ("swordfish", "bob"))
+    assert "tokens/step; drafters: table, copying\n" in ann.log.read_text()
 
 
 def test_sigterm_drains_and_saves_the_table(tmp_path, roomy):
