@@ -12,6 +12,7 @@ from support.servers import until
 from forerun import LLM, InputError
 from forerun.heads import installed
 from forerun.heads.design import Design
+from forerun.heads.files import TrainedHeads
 from forerun.models.checkpoint import Checkpoint
 
 
@@ -130,3 +131,11 @@ def test_damaged_installed_heads_cost_one_warning(tiny, fingerprint):
     with pytest.warns(UserWarning, match="installed heads are not used") as caught:
         assert LLM(tiny).generate("one").text == expected
     assert len(caught) == 1
+
+
+def test_the_heads_that_ship_are_small_and_hold_nobodys_text():
+    [folder] = installed.SHIPPED.iterdir()
+    heads = TrainedHeads(folder)
+    assert (heads.model_name, heads.private) == ("HuggingFaceTB/SmolLM2-1.7B-Instruct", False)
+    assert folder.name == f"24x2048-{heads.config['model']['fingerprint']}"
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 16e6
