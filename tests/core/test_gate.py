@@ -134,7 +134,7 @@ def test_a_batch_that_has_taken_the_cheap_rows_loses_nothing(simulate, batch):
 
 def test_a_long_prompt_is_read_for_long_answers_and_not_for_short_ones(simulate):
     short, network = gain(simulate, "dear rows", 0.7, 0.15, prompt=200, answer=12, tokens=1500)
-    assert (short > 0.98, network.catch_ups < 10) == (True, True)
+    assert (short > 0.98, network.catch_ups == 0) == (True, True)
     long, network = gain(simulate, "dear rows", 0.7, 0.15, prompt=200, answer=190)
     assert (long > 1.1, network.catch_ups >= 16) == (True, True)
 

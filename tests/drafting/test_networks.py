@@ -40,7 +40,7 @@ def test_any_work_may_be_refused_at_any_time(tmp_path, monkeypatch, network):
     drafting = llm._runner._tenants.usual_network.network
     monkeypatch.setattr(drafting, "rank", lambda queries, rank=drafting.rank: ranked.append(1) or rank(queries))
     for chance in 0.3, 0.6, 0.9:
-        monkeypatch.setattr(Gate, "admits", lambda *_, chance=chance: rng.random() < chance)
+        monkeypatch.setattr(Gate, "admits", lambda *_, chance=chance, **__: rng.random() < chance)
         outputs = llm.generate_batch(PROMPTS, **options)
         assert [output.token_ids for output in outputs] == expected
     assert (len(ranked) > 50, outputs[0].stats.drafters[-1]) == (True, network)

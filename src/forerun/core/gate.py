@@ -41,8 +41,8 @@ class Gate:
         cost = median_low(costs if len(costs) > 1 else [*costs, account.first_cost])
         return promise * account.gained / account.promised - size * cost
 
-    def admits(self, account: Account, promise: float, size: float) -> bool:
-        idle_tokens = (self._clock - account.last_done) * self._tokens / self._seconds
+    def admits(self, account: Account, promise: float, size: float, *, may_probe: bool = True) -> bool:
+        idle_tokens = may_probe * (self._clock - account.last_done) * self._tokens / self._seconds
         return self._always_open or self.surplus(account, promise, size) >= -_PROBING_SHARE * idle_tokens
 
     def record(self, account: Account, promise: float, size: float, tokens: float, seconds: float) -> None:

@@ -13,7 +13,9 @@ from forerun.drafting.network import DraftNetwork, Query
 _MOST_ROUNDS = 6
 _LEAST_WIDTH = 4  # new nodes of one request in a round. So many rows cost little more than one
 _FIXED_ROWS = 8  # a network's pass with so many rows takes twice as long as an empty one. So few unread rows ride along
-_LIKELY_GAIN = 0.4  # for each unit of promise, until that has been measured
+# The share of a round's expected gain that counts. A tree is picked by the very estimates that then judge it.
+_TRUST = 0.6
+_LIKELY_GAIN = 0.3  # for each unit of promise, until that has been measured
 _LIKELY_ROW_COST = 1 / 32  # in tokens, of a row of catching up, likewise
 
 
@@ -59,7 +61,8 @@ class Rounds:
             for request, _, tokens in queries:
                 drafts[request].add_rankings(*top.part(slice(row, row := row + len(tokens))), network.source)
             found = expand([query.request for query in queries], level + 1)
-            gate.record(self._round, promise, size, sum(one.gain for one in found.values()), perf_counter() - start)
+            gain = _TRUST * sum(one.gain for one in found.values())
+            gate.record(self._round, promise, size, gain, perf_counter() - start)
 
     def _unread(self, request: Request, first: _Expansion, batch: int) -> int | None:
         """The rows that the request's first round must read too. None if it sits this step out.
@@ -72,7 +75,8 @@ class Rounds:
             return rows
         surplus = gate.surplus(self._round, first.promise, _FIXED_ROWS / batch + len(first.tokens))
         self._missed[request] = missed = self._missed.get(request, 0) + max(surplus, 0)
-        if not gate.admits(self._catching_up, missed, rows):
+        # A probe waits for an answer as long as the text to be read, as it would be much of a shorter one's time.
+        if not gate.admits(self._catching_up, missed, rows, may_probe=request.stats.decoded_tokens >= rows):
             return None
         start = perf_counter()
         self.network.catch_up(request)
