@@ -75,8 +75,8 @@ class Rounds:
             return rows
         surplus = gate.surplus(self._round, first.promise, _FIXED_ROWS / batch + len(first.tokens))
         self._missed[request] = missed = self._missed.get(request, 0) + max(surplus, 0)
-        # A probe waits for an answer as long as the text to be read, as it would be much of a shorter one's time.
-        if not gate.admits(self._catching_up, missed, rows, may_probe=request.stats.decoded_tokens >= rows):
+        # A probe waits until half of the unread text is the answer, as it would be much of a shorter one's time.
+        if not gate.admits(self._catching_up, missed, rows, may_probe=2 * request.stats.decoded_tokens >= rows):
             return None
         start = perf_counter()
         self.network.catch_up(request)
