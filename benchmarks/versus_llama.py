@@ -36,7 +36,7 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def server(command):
+def server(command, log=subprocess.DEVNULL):
     """Starts llama-server on loopback, and yields a function that posts to it, and has its `port`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -48,8 +48,7 @@ def server(command):
         return json.load(DIRECT.open(request))
 
     post.port = port
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], **quiet) as process:
+    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log) as process:
         try:
             while process.poll() is None:
                 with contextlib.suppress(OSError):

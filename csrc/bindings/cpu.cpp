@@ -86,18 +86,20 @@ void unpack(Cpu& cpu, const PackedMatrix& matrix, const std::vector<int>& rows, 
 
 // The products of these panels of the matrix only, one after another.
 void linear(Cpu& cpu, const PackedMatrix& matrix, Array<const int32_t, 1> panels, Array<const float, 2> in,
-            Array<float, 2> out) {
+            nb::ndarray<float, nb::ndim<2>, nb::device::cpu> out) {
   size_t rows = in.shape(0), inputs = matrix.view.inputs, outputs = panels.size() * kPanel;
   require(in.shape(1) == inputs && out.shape(0) == rows && out.shape(1) == outputs, "the rows do not fit the matrix");
   require_tokens({panels.data(), panels.size()}, ceil_div(matrix.view.outputs, kPanel));
   if (!rows || !outputs) return;
+  require(out.stride(1) == 1 && (rows == 1 || out.stride(0) >= int64_t(outputs)),
+          "the products need rows of their own");
   cpu.exclusively([&] {
-    Rows padded, products;
-    padded.reserve(rows, inputs), products.reserve(rows, outputs);
+    Rows padded;
+    padded.reserve(rows, inputs);
     for (size_t row = 0; row < rows; ++row) std::copy_n(in.data() + row * inputs, inputs, padded[row]);
     Linear(cpu.kernels, cpu.pool, 0, Activation::silu)
-        .chosen(padded, rows, nullptr, matrix.view, {panels.data(), panels.size()}, products);
-    for (size_t row = 0; row < rows; ++row) std::copy_n(products[row], outputs, out.data() + row * outputs);
+        .chosen(padded, rows, nullptr, matrix.view, {panels.data(), panels.size()},
+                {out.data(), size_t(out.stride(0))});
   });
 }
 

@@ -71,6 +71,21 @@ void add_intake(Layers& self, const PackedMatrix& gate, const PackedMatrix& proj
   last(self).intake = {self.retain(gate), self.retain(projection), copy_of(norm)};
 }
 
+using ConvolutionParts = std::tuple<PackedMatrix, Gains>;
+
+void add_convolutions(Layers& self, int taps, const ConvolutionParts& mixer, const ConvolutionParts& mlp) {
+  auto made = [&](const ConvolutionParts& parts) {
+    return SlotConvolution{self.retain(std::get<0>(parts)), copy_of(std::get<1>(parts)), taps};
+  };
+  last(self).mixer_convolution = made(mixer), last(self).mlp_convolution = made(mlp);
+}
+
+void read_blocks(Layers& self, bool full_bidirectional, bool sliding_bidirectional) {
+  self.weights.shapes[0].bidirectional = full_bidirectional,
+  self.weights.shapes[1].bidirectional = sliding_bidirectional;
+  self.weights.keeps_pages = true;
+}
+
 }  // namespace
 
 void bind_layers(nb::module_& module) {
@@ -95,7 +110,10 @@ void bind_layers(nb::module_& module) {
       .def("add_shared_expert", add_shared_expert, "logit"_a.none(), "norm"_a, "gate_up"_a, "down"_a, "out_norm"_a)
       .def("add_delta_net", add_delta_net, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a, "taps"_a,
            "tiled"_a, "convolution"_a, "rates"_a, "step_bias"_a, "norm"_a)
-      .def("add_intake", add_intake, "gate"_a, "projection"_a, "norm"_a);
+      .def("add_intake", add_intake, "gate"_a, "projection"_a, "norm"_a)
+      .def("add_convolutions", add_convolutions, "taps"_a, "mixer"_a, "mlp"_a)
+      .def("read_blocks", read_blocks, "full_bidirectional"_a, "sliding_bidirectional"_a)
+      .def("borrow_caches", [](Layers& self, const KvCache& like) { self.weights.borrowed = like.shape(); });
 }
 
 }  // namespace forerun

@@ -22,7 +22,7 @@ class Model {
   KvCache* open() const { return new KvCache(transformer_.cache_shape()); }
   int logits_stride() const { return transformer_.logits_stride(); }
 
-  void forward(Feeds feeds, Array<float, 2> logits, bool all_states, const std::vector<int>& taps) {
+  void forward(Feeds feeds, Array<float, 2> logits, Transformer::Kept kept, const std::vector<int>& taps) {
     std::vector<TreeInput> trees = trees_of(std::move(feeds));
     auto polled = std::chrono::steady_clock::now();
     auto let_ctrl_c_in = [&] {
@@ -31,8 +31,7 @@ class Model {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
       polled = std::chrono::steady_clock::now();
     };
-    auto finish = all_states ? DecoderStack::Finish::all_nodes : DecoderStack::Finish::output_nodes;
-    cpu_.exclusively([&] { transformer_.forward(trees, {logits.data(), logits.size()}, let_ctrl_c_in, finish, taps); });
+    cpu_.exclusively([&] { transformer_.forward(trees, {logits.data(), logits.size()}, let_ctrl_c_in, kept, taps); });
   }
 
   void states(Array<float, 3> out) {
@@ -52,13 +51,17 @@ class Model {
 }  // namespace
 
 void bind_model(nb::module_& module) {
+  nb::enum_<Transformer::Kept>(module, "Kept")
+      .value("output_nodes", Transformer::Kept::output_nodes)
+      .value("all_taps", Transformer::Kept::all_taps)
+      .value("all_nodes", Transformer::Kept::all_nodes);
   nb::class_<Model>(module, "Model")
       .def(nb::init<Cpu&, const Layers&, const PackedMatrix&, float, Gains, const PackedMatrix&, float>(), "cpu"_a,
            "layers"_a, "embedding"_a, "embedding_scale"_a, "final_norm"_a, "head"_a, "logit_cap"_a,
            nb::keep_alive<1, 2>())
       .def_prop_ro("logits_stride", &Model::logits_stride)
       .def("open", &Model::open)
-      .def("forward", &Model::forward, "batch"_a, "logits"_a.noconvert(), "all_states"_a = true,
+      .def("forward", &Model::forward, "batch"_a, "logits"_a.noconvert(), "kept"_a = Transformer::Kept::all_nodes,
            "taps"_a = std::vector<int>())
       .def("states", &Model::states, "out"_a.noconvert())
       .def("commit", &Model::commit);

@@ -6,6 +6,7 @@ void bind_system(nanobind::module_& module);
 void bind_layers(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
 void bind_head(nanobind::module_& module);
+void bind_draft_layers(nanobind::module_& module);
 void bind_vocabulary(nanobind::module_& module);
 void bind_drafter(nanobind::module_& module);
 }  // namespace forerun
@@ -17,6 +18,7 @@ NB_MODULE(_native, module) {
   forerun::bind_layers(module);
   forerun::bind_model(module);
   forerun::bind_head(module);
+  forerun::bind_draft_layers(module);
   forerun::bind_vocabulary(module);
   forerun::bind_drafter(module);
 }

@@ -54,7 +54,7 @@ class TreeAttention {
         tree_(job.tree),
         count_(job.query_count),
         width_(round_up(job.cache.head_dim, kPanel)),
-        slots_(job.tree.past + node_of(count_ - 1) + 1),
+        slots_(job.tree.past + (job.seen_nodes == kOwnPath ? node_of(count_ - 1) + 1 : job.seen_nodes)),
         stride_(round_up(slots_, kPageSlots) + kPanel),  // never a power of two, which would thrash the cache
         queries_(job.scratch),
         mixed_(queries_ + count_ * width_),
@@ -90,6 +90,7 @@ class TreeAttention {
 
   // Fills path[depth] past the shared prefix with the query's ancestors, and returns the path's length.
   int trace(int query, int prefix, int* path) const {
+    if (job_.seen_nodes != kOwnPath) return prefix;
     int node = node_of(query), length = tree_.depths[node] + 1;
     for (int depth = length - 1; depth >= prefix; --depth, node = tree_.parents[node]) path[depth] = node;
     return length;
@@ -120,9 +121,9 @@ class TreeAttention {
       float* scores = scores_of(query);
       int length = trace(query, prefix, path);
       for (int depth = prefix; depth < length; ++depth) scores[tree_.past + depth] = scores[tree_.past + path[depth]];
-      int seen = tree_.past + length;
+      int start = job_.window ? most(0, tree_.past + tree_.depths[node_of(query)] + 1 - job_.window) : 0;
       const float* sink = job_.sinks ? job_.sinks + (job_.first_query + query) % job_.group : nullptr;
-      scores[stride_ - 1] = exponentiate(scores, job_.window ? most(0, seen - job_.window) : 0, seen, sink);
+      scores[stride_ - 1] = exponentiate(scores, start, tree_.past + length, sink);
     }
   }
 
@@ -183,6 +184,7 @@ inline void attend(Attention job) {
   int skipped = job.window ? most(0, job.tree.past + prefix - job.window) / kPageSlots : 0;
   job.cache.pages += skipped;
   job.tree.past -= skipped * kPageSlots;
+  if (job.seen_nodes != kOwnPath) prefix = job.seen_nodes;
   job.cache.half ? TreeAttention<Half>(job).run(prefix) : TreeAttention<float>(job).run(prefix);
 }
 

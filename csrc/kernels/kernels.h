@@ -74,11 +74,14 @@ struct TreeLayout {
 // keys, then the queries, then the values' columns, and so never a sum.
 enum class Stage { all, score, weigh, mix };
 
+constexpr int kOwnPath = -1;  // a query attends to the cache, its ancestors and itself
+
 // Queries are numbered node * group + head, over the heads that share this KV head.
 struct Attention {
   HeadCache cache;
   TreeLayout tree;
-  int window;          // how many positions a query sees, its own included; 0 for all
+  int seen_nodes;      // kOwnPath, or so many first nodes for every query
+  int window;          // how many positions a query sees, up to and with its own; 0 for all
   float scale;         // of the scores
   const float* sinks;  // [group]: the score of one more key, whose value is zero. It may be null
   int group, first_query, query_count;

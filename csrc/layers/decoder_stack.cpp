@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "checks.h"
 
@@ -12,7 +13,7 @@ DecoderStack::DecoderStack(StackWeights weights, bool half_cache, const Kernels&
       weights_(std::move(weights)),
       kernels_(kernels),
       pool_(pool),
-      cache_shape_{{}, half_cache},
+      cache_shape_(weights_.borrowed.value_or(CacheShape{{}, half_cache})),
       recurrence_(kernels, pool, weights_.epsilon) {
   weights_.check();
   for (Layer& layer : weights_.layers) {
@@ -26,7 +27,8 @@ DecoderStack::DecoderStack(StackWeights weights, bool half_cache, const Kernels&
     }
     const AttentionShape& shape = weights_.shapes[layer.sliding];
     PageShape& pages = cache_shape_.pages[layer.sliding];
-    pages = {pages.layers + (layer.projects != Projects::queries), shape.kv_heads, shape.head_dim, shape.window};
+    pages = {pages.layers + (layer.projects != Projects::queries), shape.kv_heads, shape.head_dim,
+             weights_.keeps_pages ? 0 : shape.window};
     require(pages.layers > 0, "a layer shares the keys and values of an earlier one of its kind, and there is none");
     cache_layers_.push_back(pages.layers - 1);
     if (!attention_[layer.sliding]) attention_[layer.sliding].emplace(weights_, layer.sliding, kernels, pool);
@@ -43,6 +45,7 @@ void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) co
     require_tokens(tree.tokens, vocab_size);
     require(tree.computed >= 0 && tree.rows() > 0 && tree.cache->holds(std::span(tree.parents).first(tree.computed)),
             "a tree that is extended must start as the cache's last one, and have new nodes");
+    require(!weights_.borrowed || tree.cache->length() > 0, "a borrowed cache is empty");
     require(tree.n_logits >= 0 && tree.n_logits <= tree.rows(), "more nodes are to be scored than the tree has");
     rows += tree.tokens.size();
   }
@@ -51,11 +54,12 @@ void DecoderStack::check(const std::vector<TreeInput>& trees, int vocab_size) co
 
 void DecoderStack::begin(const std::vector<TreeInput>& trees, int vocab_size) {
   check(trees, vocab_size);
-  pass_.lay_out(trees, weights_.max_context);
+  pass_.lay_out(trees, weights_.max_context, weights_.borrowed.has_value());
   hidden.reserve(rows(), width()), outputs.reserve(n_outputs(), width()), branch_.reserve(rows(), width());
   if (takes_joined()) joined.reserve(rows(), 2 * width());
   recurrence_.clear();
   for (const TreeInput& tree : trees) {
+    if (weights_.borrowed) break;
     tree.cache->reserve(tree.tokens.size(), tree.computed);
     if (cache_shape_.recurrent.layers) recurrence_.add(tree.cache->recurrent, tree.parents, tree.computed);
   }
@@ -77,7 +81,34 @@ void DecoderStack::run(const std::vector<TreeInput>& trees, Finish finish, const
     poll();
   }
   gather_outputs(hidden, outputs, width());
+  if (weights_.borrowed) return;
   for (const TreeInput& tree : trees) tree.cache->set_tree(tree.parents);
+}
+
+void DecoderStack::add_context(const std::vector<TreeInput>& chains, std::span<const float> norm) {
+  require(std::ssize(norm) == width() && !weights_.borrowed && !cache_shape_.recurrent.layers && !takes_joined(),
+          "these layers take no context, or its norm does not fit");
+  std::vector<float> gains = padded_gains(norm);
+  std::vector<int> indexes;
+  for (int index = 0; const Layer& layer : weights_.layers) {
+    qkv_.reserve(rows(), weights_.projected_width(layer, Projects::values) + kPanel);
+    int queries = weights_.projected_width(layer, Projects::queries);
+    for (int column = 0; const Matrix& piece : layer.qkv) {
+      int panels = ceil_div(piece.outputs, kPanel), first = std::clamp((queries - column) / kPanel, 0, panels);
+      indexes.resize(panels - first);
+      std::iota(indexes.begin(), indexes.end(), first);
+      if (first < panels)
+        linear.chosen(hidden, rows(), gains.data(), piece, indexes, {qkv_[0] + column + first * kPanel, qkv_.stride()});
+      column += piece.outputs;
+    }
+    attention_[layer.sliding]->store(pass_, layer, cache_layers_[index++], qkv_);
+  }
+  for (const TreeInput& chain : chains) {
+    indexes.resize(chain.tokens.size());
+    std::iota(indexes.begin(), indexes.end(), 0);
+    chain.cache->set_tree(chain.parents);
+    chain.cache->commit(indexes, pool_);
+  }
 }
 
 void DecoderStack::commit(KvCache& cache, const std::vector<int>& path) {
@@ -114,10 +145,13 @@ Rows& DecoderStack::mix(int index) {
   const Layer& layer = weights_.layers[index];
   // The last piece may start within a panel.
   qkv_.reserve(rows(), weights_.projected_width(layer, Projects::values) + kPanel);
+  const auto& convolution = layer.mixer_convolution;
+  bool norms = !layer.attention_norm.empty() && !convolution;
+  Rows& in = convolution ? convolver_.before(linear, *convolution, pass_, hidden, layer.attention_norm)
+             : norms     ? hidden
+                         : joined;
   for (float* column = qkv_[0]; const Matrix& piece : layer.qkv) {  // each overwrites the padding of the last
-    bool normed = !layer.attention_norm.empty();
-    linear(normed ? hidden : joined, rows(), normed ? layer.attention_norm.data() : nullptr, piece, Epilogue::store,
-           {column, qkv_.stride()});
+    linear(in, rows(), norms ? layer.attention_norm.data() : nullptr, piece, Epilogue::store, {column, qkv_.stride()});
     column += piece.outputs;
   }
   if (layer.delta) {
@@ -137,7 +171,7 @@ void DecoderStack::narrow(const std::vector<TreeInput>& trees, Rows& mixed, int 
 
 void DecoderStack::finish_layer(int index, Rows& mixed) {
   const Layer& layer = weights_.layers[index];
-  add_product(mixed, layer.out, layer.out_norm);
+  add_product(mixed, layer.out, layer.out_norm, layer.mixer_convolution);
   for (int row = 0; row < rows() && !layer.out_bias.empty(); ++row)
     for (int i = 0; i < width(); ++i) hidden[row][i] += layer.out_bias[i] * weights_.residual_scale;
   feed_forward(layer);
@@ -149,11 +183,13 @@ void DecoderStack::finish_layer(int index, Rows& mixed) {
 void DecoderStack::feed_forward(const Layer& layer) {
   if (!layer.router) {
     gated_.reserve(rows(), layer.down.inputs);
-    linear.gated(hidden, rows(), layer.mlp_norm.data(), layer.gate_up, gated_);
+    const auto& convolution = layer.mlp_convolution;
+    Rows& in = convolution ? convolver_.before(linear, *convolution, pass_, hidden, layer.mlp_norm) : hidden;
+    linear.gated(in, rows(), convolution ? nullptr : layer.mlp_norm.data(), layer.gate_up, gated_);
     // Layers differ in width, so another one's values may lie in the padding.
     for (int row = 0; row < rows(); ++row)
       std::fill(gated_[row] + layer.down.inputs, gated_[row] + round_up(layer.down.inputs, kBlock), 0);
-    return add_product(gated_, layer.down, layer.down_norm);
+    return add_product(gated_, layer.down, layer.down_norm, convolution);
   }
   bool normed = !layer.down_norm.empty();
   for (int row = 0; row < rows() && normed; ++row) std::fill_n(branch_[row], width(), 0);
@@ -174,16 +210,23 @@ void DecoderStack::take_embedding(int index) {
   add_product(gated_embedding_, intake.projection, intake.norm);
 }
 
-// To the residual stream, after the norm if there is one.
-void DecoderStack::add_product(Rows& in, const Matrix& weights, const std::vector<float>& norm) {
-  if (norm.empty()) return linear(in, rows(), nullptr, weights, Epilogue::add, hidden, weights_.residual_scale);
+// To the residual stream, after the convolution and the norm where there are any.
+void DecoderStack::add_product(Rows& in, const Matrix& weights, const std::vector<float>& norm,
+                               const std::optional<SlotConvolution>& convolution) {
+  if (norm.empty() && !convolution)
+    return linear(in, rows(), nullptr, weights, Epilogue::add, hidden, weights_.residual_scale);
   linear(in, rows(), nullptr, weights, Epilogue::store, branch_);
+  if (convolution) convolver_.after(*convolution, pass_, branch_);
   add_branch(norm);
 }
 
 void DecoderStack::add_branch(const std::vector<float>& norm) {
   pool_.run(rows(), [&](int row, int) {
     float *branch = branch_[row], *sum = hidden[row];
+    if (norm.empty()) {
+      for (int i = 0; i < width(); ++i) sum[i] += branch[i] * weights_.residual_scale;
+      return;
+    }
     float factor = weights_.residual_scale * kernels_.inverse_rms(branch, width(), weights_.epsilon);
     for (size_t i = 0; i < norm.size(); ++i) sum[i] += branch[i] * factor * norm[i];
   });

@@ -17,6 +17,7 @@ class DecoderStack {
   const CacheShape& cache_shape() const { return cache_shape_; }
   int width() const { return weights_.hidden; }
   int layers() const { return static_cast<int>(weights_.layers.size()); }
+  int last_to_store() const { return last_to_store_; }
   int rows() const { return pass_.rows(); }
   std::span<const int> output_rows() const { return pass_.output_rows; }
   int n_outputs() const { return static_cast<int>(pass_.output_rows.size()); }
@@ -27,6 +28,9 @@ class DecoderStack {
   // rows as soon as their keys and values are stored. `poll` runs between layers and may throw, which leaves the caches
   // as they were.
   void run(const std::vector<TreeInput>& trees, Finish finish, const std::function<void()>& poll);
+  // In place of `run`, for chains: every layer makes their keys and values from `hidden` after this norm, and the
+  // caches keep them. This is how a block drafter reads a text.
+  void add_context(const std::vector<TreeInput>& chains, std::span<const float> norm);
   // Keeps a path from the root of the cache's last tree, and drops the other nodes.
   void commit(KvCache& cache, const std::vector<int>& path);
 
@@ -45,7 +49,8 @@ class DecoderStack {
   void finish_layer(int index, Rows& mixed);
   void feed_forward(const Layer& layer);
   void take_embedding(int index);
-  void add_product(Rows& in, const Matrix& weights, const std::vector<float>& norm);
+  void add_product(Rows& in, const Matrix& weights, const std::vector<float>& norm,
+                   const std::optional<SlotConvolution>& convolution = {});
   void add_branch(const std::vector<float>& norm);
   void gather_outputs(Rows& from, Rows& to, int width);
 
@@ -59,6 +64,7 @@ class DecoderStack {
   std::optional<SelfAttention> attention_[2];  // [sliding]
   Experts experts_;
   Recurrence recurrence_;
+  SlotConvolver convolver_;
   Rows qkv_, gated_, branch_, embeddings_, embedding_gates_, gated_embedding_;  // [row]
   Rows table_row_;                                                              // [thread]
 };

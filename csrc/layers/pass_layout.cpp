@@ -11,12 +11,12 @@ std::vector<int> new_tokens(const std::vector<TreeInput>& trees) {
   return tokens;
 }
 
-void PassLayout::lay_out(const std::vector<TreeInput>& inputs, int max_context) {
+void PassLayout::lay_out(const std::vector<TreeInput>& inputs, int max_context, bool flat) {
   depths_.clear(), prefix_lengths_.clear(), slots = 0;
   for (const TreeInput& tree : inputs) {
     int root = depths_.size(), nodes = tree.tokens.size();
     for (int node = 0; node < nodes; ++node) {
-      int parent = root + tree.parents[node], depth = node ? depths_[parent] + 1 : 0;
+      int parent = root + tree.parents[node], depth = node && !flat ? depths_[parent] + 1 : 0;
       require(tree.cache->length() + depth < max_context, "a node lies past the end of the context");
       depths_.push_back(depth);
       prefix_lengths_.push_back(depth == node ? node + 1 : prefix_lengths_[parent]);

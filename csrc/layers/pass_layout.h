@@ -30,7 +30,8 @@ class PassLayout {
     int row_of(int node) const { return first_row + node - first_node; }
   };
 
-  void lay_out(const std::vector<TreeInput>& inputs, int max_context);
+  // With `flat`, every node counts as a root.
+  void lay_out(const std::vector<TreeInput>& inputs, int max_context, bool flat);
   // Leaves rows to the output nodes only.
   void narrow(const std::vector<TreeInput>& inputs);
   int rows() const { return static_cast<int>(positions.size()); }

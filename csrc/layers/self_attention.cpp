@@ -23,6 +23,7 @@ SelfAttention::SelfAttention(const StackWeights& weights, bool sliding, const Ke
       pool_(pool),
       shape_(weights.shapes[sliding]),
       sliding_(sliding),
+      borrows_(weights.borrowed.has_value()),
       heads_(weights.heads),
       gate_width_(weights.gate_width(shape_)),
       epsilon_(weights.epsilon),
@@ -44,7 +45,7 @@ void SelfAttention::plan(const PassLayout& pass) {
 }
 
 void SelfAttention::run(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection) {
-  rope_and_store_kv(pass, layer, cache_layer, projection);
+  rope_and_store_kv(pass, layer, cache_layer, projection, true);
   attend(pass, layer, cache_layer, projection);
   if (gate_width_)
     pool_.run(pass.rows(),
@@ -84,7 +85,8 @@ void SelfAttention::bias_and_norm(const Layer& layer, float* heads, int head, co
   rms_norm(kernels_, values, size, norm, epsilon_);
 }
 
-void SelfAttention::rope_and_store_kv(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection) {
+void SelfAttention::rope_and_store_kv(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection,
+                                      bool queries) {
   int size = shape_.head_dim, group = heads_ / shape_.kv_heads, pairs = shape_.rotary.inv_freq.size();
   pool_.run(rope_tasks_.size(), [&](int task, int) {
     auto [tree_index, head, first_node, end_node] = rope_tasks_[task];
@@ -92,7 +94,7 @@ void SelfAttention::rope_and_store_kv(const PassLayout& pass, const Layer& layer
     HeadCache cache = tree.cache->head(sliding_, cache_layer, head);
     for (int node = first_node, key = heads_ + head, value = key + shape_.kv_heads; node < end_node; ++node) {
       float *heads = projection[tree.row_of(node)] + gate_width_, *cos_sin = cos_sin_[tree.row_of(node)];
-      for (int query = head * group; query < (head + 1) * group; ++query) {
+      for (int query = head * group; queries && query < (head + 1) * group; ++query) {
         bias_and_norm(layer, heads, query, layer.query_norm);
         kernels_.rope(heads + query * size, cos_sin, pairs);
       }
@@ -110,10 +112,11 @@ void SelfAttention::attend(const PassLayout& pass, const Layer& layer, int cache
   int group = heads_ / shape_.kv_heads, window = shape_.window;
   auto run = [&](const Task& task, int thread, float* scores, Stage stage, int piece, int pieces) {
     const PassLayout::Tree& tree = pass.trees[task.tree];
-    int column = task.head * group * shape_.head_dim;
+    int column = task.head * group * shape_.head_dim, own_nodes = shape_.bidirectional ? tree.nodes : kOwnPath;
     kernels_.attend({
         .cache = tree.cache->head(sliding_, cache_layer, task.head),
         .tree = tree.layout,
+        .seen_nodes = borrows_ ? 0 : own_nodes,
         .window = window,
         .scale = scale_,
         .sinks = layer.sinks.empty() ? nullptr : &layer.sinks[task.head * group],

@@ -14,6 +14,10 @@ class SelfAttention {
   void plan(const PassLayout& pass);
   // Stores the layer's keys and values, if it has its own, and fills `attended`. It overwrites the projection.
   void run(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection);
+  // Only stores the keys and values. The projection's queries are not read.
+  void store(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection) {
+    rope_and_store_kv(pass, layer, cache_layer, projection, false);
+  }
 
   Rows attended;  // [row]
 
@@ -28,13 +32,13 @@ class SelfAttention {
   void plan_rope(int index, const PassLayout::Tree& tree);
   void plan_attention(int index, const PassLayout::Tree& tree, int threads, std::vector<Task>& tasks) const;
   void bias_and_norm(const Layer& layer, float* heads, int head, const std::vector<float>& norm) const;
-  void rope_and_store_kv(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection);
+  void rope_and_store_kv(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection, bool queries);
   void attend(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection);
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   AttentionShape shape_;
-  bool sliding_;
+  bool sliding_, borrows_;
   int heads_, gate_width_;
   float epsilon_, scale_;
   std::vector<float> value_norm_;

@@ -68,6 +68,21 @@ bool feed_forward_fits(const Layer& layer, int hidden) {
           (router_fits(*router, hidden, layer.down.inputs) && (router->out_norm.empty() || !layer.down_norm.empty())));
 }
 
+bool convolutions_fit(const Layer& layer, int hidden) {
+  if (!layer.mixer_convolution && !layer.mlp_convolution) return true;
+  return layer.mixer_convolution && layer.mixer_convolution->fits(hidden) && layer.mlp_convolution &&
+         layer.mlp_convolution->fits(hidden) && !layer.router && layer.out_bias.empty() &&
+         !layer.attention_norm.empty();
+}
+
+bool borrowed_fits(const Layer& layer, const StackWeights& weights) {
+  if (!weights.borrowed) return true;
+  const AttentionShape& own = weights.shapes[layer.sliding];
+  const PageShape& pages = weights.borrowed->pages[layer.sliding];
+  return layer.projects == Projects::queries && !layer.delta && pages.layers > 0 && pages.heads == own.kv_heads &&
+         pages.head_dim == own.head_dim && pages.window == own.window;
+}
+
 // The scratch rows are padded for one width, so parts of one kind must agree.
 bool agree(const Layer& one, const Layer& other) {
   if (one.delta && other.delta && one.delta->shape != other.delta->shape) return false;
@@ -95,6 +110,7 @@ void StackWeights::check() const {
   }
   for (const Layer& layer : layers)
     require(mixer_fits(layer, *this) && feed_forward_fits(layer, hidden) && embedding_fits(layer, *this) &&
+                convolutions_fit(layer, hidden) && borrowed_fits(layer, *this) &&
                 std::ranges::all_of(layers, [&](const Layer& other) { return agree(layer, other); }),
             "a layer's weights do not fit the model's shape");
 }

@@ -5,6 +5,7 @@
 
 #include "layers/delta_net.h"
 #include "layers/experts.h"
+#include "layers/slot_convolution.h"
 
 namespace forerun {
 
@@ -41,6 +42,7 @@ struct Layer {
   std::optional<Router> router = {};   // with one, gate_up and down hold the experts
   std::optional<DeltaNet> delta = {};  // in place of attention; qkv is then its projection
   std::optional<EmbeddingIntake> intake = {};
+  std::optional<SlotConvolution> mixer_convolution = {}, mlp_convolution = {};
 };
 
 struct Rotary {
@@ -52,6 +54,7 @@ struct AttentionShape {
   int kv_heads, head_dim;
   int window;  // as in Attention
   Rotary rotary;
+  bool bidirectional = false;  // the nodes of a tree all see each other
 };
 
 // The matrices' memory belongs to the caller.
@@ -65,6 +68,10 @@ struct StackWeights {
   bool gated_attention = false;  // the projection starts with a gate for each of attention's outputs
   bool value_norm = false;       // it has no gains
   std::optional<LayerEmbeddings> embeddings = {};
+  bool keeps_pages = false;  // behind a window too, so that a cache can be forked at any length
+  // The shape of another model's caches, if the layers have only queries and read that model's last layer of their
+  // kind. Every node then stands just after the cached tokens, and sees no other node.
+  std::optional<CacheShape> borrowed = {};
 
   int gate_width(const AttentionShape& shape) const { return gated_attention ? heads * shape.head_dim : 0; }
   int64_t projected_width(const Layer& layer, Projects projects) const;

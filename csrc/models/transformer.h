@@ -15,17 +15,22 @@ class Transformer {
   // A draft model's head may hold only some of the tokens.
   int logits_stride() const { return round_up(head_.outputs, kPanel); }
 
-  // Writes a row of logits_stride() floats for each output node. `poll` and `finish` are as for DecoderStack::run.
+  // Which nodes get `states`. With all_taps, the last layer's output may be left as zeros, which spares most of that
+  // layer.
+  enum class Kept { output_nodes, all_taps, all_nodes };
+
+  // Writes a row of logits_stride() floats for each output node. `poll` is as for DecoderStack::run.
   // `taps` are the layers whose input is kept for `states`.
   void forward(const std::vector<TreeInput>& trees, std::span<float> logits, const std::function<void()>& poll,
-               DecoderStack::Finish finish = DecoderStack::Finish::all_nodes, const std::vector<int>& taps = {});
+               Kept kept = Kept::all_nodes, const std::vector<int>& taps = {});
   void commit(KvCache& cache, const std::vector<int>& path) { body_.commit(cache, path); }
-  // For every node that the last pass finished: the input of each tapped layer, and then the last layer's output.
+  // For every node that the last pass kept: the input of each tapped layer, and then the last layer's output.
   void states(std::span<float> out);
 
  private:
-  int n_states() const { return all_states_ ? body_.rows() : body_.n_outputs(); }
-  const float* state(int index) { return body_.hidden[all_states_ ? index : body_.output_rows()[index]]; }
+  const float* state(int index) {
+    return body_.hidden[kept_ == Kept::output_nodes ? body_.output_rows()[index] : index];
+  }
 
   DecoderStack body_;
   Matrix embedding_, head_;
@@ -33,7 +38,8 @@ class Transformer {
   std::vector<float> final_norm_;
   Rows tapped_;
   size_t tapped_width_ = 0;
-  bool all_states_ = true;  // or only the output nodes'
+  Kept kept_ = Kept::all_nodes;
+  int n_states_ = 0;
 };
 
 }  // namespace forerun

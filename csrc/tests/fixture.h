@@ -197,6 +197,40 @@ class Fixture {
     return logits;
   }
 
+  // A block with convolutions after a context that crosses a page, and then layers that borrow that cache.
+  Floats run_drafters(int threads) {
+    constexpr int kHidden = 72, kContext = 70, kSlots = 5, kTaps = 2, kGroups = 9;
+    ThreadPool pool(threads);
+    StackWeights weights = stack(kHidden, false), borrowing = weights;
+    weights.shapes[0].bidirectional = weights.shapes[1].bidirectional = true;
+    for (Layer& layer : weights.layers)
+      for (auto* convolution : {&layer.mixer_convolution, &layer.mlp_convolution})
+        *convolution = {matrix(2 * kTaps * kGroups, kHidden), values(2 * kTaps * kHidden, 1), kTaps};
+    DecoderStack block(std::move(weights), true, kernels_, pool);
+    borrowing.borrowed = block.cache_shape();
+    for (Layer& layer : borrowing.layers)
+      layer.qkv = {matrix(layer.out.inputs, kHidden)}, layer.projects = Projects::queries;
+    DecoderStack assistant(std::move(borrowing), true, kernels_, pool);
+
+    KvCache cache(block.cache_shape());
+    auto begun = [&](DecoderStack& layers, int nodes) {
+      std::vector<TreeInput> chain{{&cache, std::vector<int>(nodes), std::vector<int>(nodes), nodes}};
+      std::iota(chain[0].parents.begin(), chain[0].parents.end(), -1);
+      layers.begin(chain, 1);
+      for (int row = 0; row < nodes; ++row) std::ranges::copy(values(kHidden, 1), layers.hidden[row]);
+      return chain;
+    };
+    std::vector<TreeInput> context = begun(block, kContext);
+    block.add_context(context, values(kHidden, 1));
+    Floats seen;
+    for (DecoderStack* layers : {&block, &assistant}) {
+      layers->run(begun(*layers, kSlots), DecoderStack::Finish::all_nodes, [] {});
+      for (int row = 0; row < kSlots; ++row)
+        seen.insert(seen.end(), layers->outputs[row], layers->outputs[row] + kHidden);
+    }
+    return seen;
+  }
+
   // The largest sums that the 16-bit lanes can meet: each row times itself and its negative, or
   // GGUF's least and greatest codes times rows that are all 1 or all -1.
   Floats run_worst_case() {

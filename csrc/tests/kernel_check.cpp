@@ -19,6 +19,7 @@ Floats results(const Kernels& kernels, Format format, int threads) {
   if (format == Format::f32 || format == Format::q8 || format == Format::mxfp4 || format == Format::q4_k)
     std::ranges::copy(fixture.run_model(threads), std::back_inserter(all));
   if (format == Format::q8) std::ranges::copy(fixture.run_long_context(threads), std::back_inserter(all));
+  if (format == Format::q8) std::ranges::copy(fixture.run_drafters(threads), std::back_inserter(all));
   return all;
 }
 

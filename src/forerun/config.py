@@ -17,7 +17,9 @@ MODEL_VARIABLE = "FORERUN_MODEL"
 BACKENDS = ("auto", "native", "torch")
 QUANTS = ("none", "q8", "q4")
 HEAD_ARCHITECTURES = ("sprig", "clover", "clover2", "medusa")
-DRAFTERS = ("auto", "recycling", "lookup", *HEAD_ARCHITECTURES, "eagle3", "none")
+PUBLISHED_DRAFTERS = ("dspark", "dflash", "dflash2", "assistant", "eagle3", "mtp")
+NETWORKS = (*HEAD_ARCHITECTURES, *PUBLISHED_DRAFTERS)
+DRAFTERS = ("auto", "recycling", "lookup", *NETWORKS, "none")
 OLLAMA_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_window": 64}  # its defaults
 RANDOM_SEED = -1  # as in llama.cpp and Ollama
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -106,11 +108,11 @@ class EngineConfig(LoadConfig):
     """How it drafts, and how much it takes on."""
 
     drafter: str = option("auto", str, "where draft tokens come from", choices=DRAFTERS)
-    # False leaves out those that are installed or shipped.
+    # False leaves out the model's published drafter, and the heads that are installed or shipped.
     heads: str | Path | Literal[False] | None = option(
-        None, str, "a folder or a name on the hub (default: installed or shipped ones)"
+        None, str, "heads or a published drafter: a folder, a GGUF file or a name on the hub (default: found)"
     )
-    draft_model: str | Path | None = option(None, str, "a small model with the same tokens, for the drafter auto")
+    draft_model: str | Path | None = option(None, str, "a small model with the same tokens, or a published drafter")
     mtp: bool = option(True, bool, "do not draft with the model's own MTP layer")
     tree_nodes: int | None = option(None, int, "fix the tree's size, root included", 1, MAX_TREE_NODES)
     # None stores only timings and the lines typed in a chat, and False not even those.

@@ -65,7 +65,11 @@ def _in_home(what: str, name: str, start: bytes) -> Kind:
     return Kind(what, _holds(rb"\A" + start), name, unique_name=True)
 
 
-WEIGHTS = _in_home("converted weights", rf"{_LABEL}-(none|q8|q4)(-mtp|-eagle3)?\.bin", rb"forerun weights \d+\n")
+WEIGHTS = _in_home(
+    "converted weights",
+    rf"{_LABEL}-(none|q8|q4)(-(mtp|eagle3|dflash2?|dspark|assistant))?\.bin",
+    rb"forerun weights \d+\n",
+)
 TABLE = _in_home("a draft table", rf"{_LABEL}\.{_DIGEST}(\.key-{_DIGEST})?\.npz", rb"PK\x03\x04.{26}version\.npy")
 COSTS = _in_home("the costs of a step", rf"{_LABEL}\.{_DIGEST}\.v\d+\.json", rb"\[[-\d]")
 NOTE = _in_home("a note of the hub's files", rf"{_LABEL}\.json", rb'\{"version": \d+, "(revision|files)": ')

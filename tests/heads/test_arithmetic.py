@@ -84,7 +84,7 @@ def test_each_node_of_a_batch_gets_the_ranking_for_its_path(tiny, tmp_path, desi
 def test_they_rank_their_own_tokens_and_those_that_the_tenant_has_lately_used(
     tiny, tmp_path, design, backend, monkeypatch
 ):
-    monkeypatch.setattr("forerun.backends.native.head._RECENT_ROWS", 32)
+    monkeypatch.setattr("forerun.backends.native.head._RECENT_BESIDE_TRAINED", 32)
     monkeypatch.setattr("forerun.backends.pytorch.head._RECENT_TOKENS", 32)
     backend, objective, heads = loaded(tiny, tmp_path, design, 20, **BACKENDS[backend])
     network, own = network_of(backend, heads), objective.vocabulary.tolist()

@@ -2,17 +2,15 @@
 
 import random
 
-import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 from support.eagle import LAYOUTS, Eagle
 from support.fakes import new_request
 from support.families import saved, tiny_model
-from support.heads import follow, network_of
+from support.heads import assert_ranks_paths, network_of
 from support.models import edit_json, load
 
 from forerun import LLM, ModelError
-from forerun.drafting.network import Query
 from forerun.heads.files import read_heads
 
 
@@ -33,15 +31,14 @@ def folder(target, tmp_path_factory):
 def test_each_node_gets_the_heads_ranking_for_its_path(target, folder, tmp_path, layout, settings):
     eagle, backend, rng = Eagle(target, **LAYOUTS[layout]), load(folder, **settings).backend, random.Random(0)
     network = network_of(backend, read_heads(eagle.saved(tmp_path / "heads")))
-    request, cache = new_request(rng.choices(range(261), k=40)), backend.open()
-    for _ in range(2):
-        follow(backend, network, request, cache)
-        for parents, paths in ([-1], [[]]), ([0, 0], [[5], [9]]), ([2, 1], [[9, 3], [5, 8]]):
-            top = network.rank([Query(request, parents, [(request.tokens + path)[-1] for path in paths])])
-            for tokens, probabilities, path in zip(*top, paths, strict=True):
-                wanted = eagle.probabilities(request.tokens, path)
-                np.testing.assert_allclose([probabilities] * 2, [np.sort(wanted)[::-1][:8], wanted[tokens]], atol=1e-4)
-        request.tokens += [9, 3]
+    assert_ranks_paths(backend, network, new_request(rng.choices(range(261), k=40)), eagle.probabilities)
+
+
+@pytest.mark.parametrize("layout", ["authors", "speculators", "own layers", "ids of outputs"])
+def test_a_gguf_file_ranks_alike(target, folder, tmp_path, layout):
+    eagle, backend = Eagle(target, **LAYOUTS[layout]), load(folder, "none").backend
+    network = network_of(backend, read_heads(eagle.gguf(tmp_path / "eagle3.gguf")))
+    assert_ranks_paths(backend, network, new_request(list(range(40))), eagle.probabilities)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.5, "seed": 1}], ids=["greedy", "seeded"])
@@ -67,8 +64,9 @@ def _edit_weights(folder, **changes):
         (lambda heads: edit_json(heads / "config.json", hidden_size=128), "width 128"),
         (lambda heads: edit_json(heads / "config.json", vocab_size=50_000), "50000 tokens"),
         (lambda heads: edit_json(heads / "config.json", num_hidden_layers=2), "one layer"),
-        (lambda heads: edit_json(heads / "config.json", eagle_aux_hidden_state_layer_ids=[1, 2, 9]), "has 6"),
-        (lambda heads: edit_json(heads / "config.json", fc_norm=True), "fc_norm"),
+        (lambda heads: edit_json(heads / "config.json", eagle_aux_hidden_state_layer_ids=[2, 3, 9]), "has 6"),
+        (lambda heads: edit_json(heads / "config.json", fc_norm=True), "fc_norm.0"),
+        (lambda heads: edit_json(heads / "config.json", parallel_drafting=True), "parallel_drafting"),
         (lambda heads: (heads / "model.safetensors").rename(heads / "pytorch_model.bin"), "pickle"),
         (lambda heads: _edit_weights(heads, d2t=lambda tensors: tensors["d2t"] + 999), "d2t"),
         (lambda heads: _edit_weights(heads, d2t=lambda tensors: tensors["d2t"][:50].clone()), "lm_head"),

@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 from forerun.core.protocols import Feed, Pass, StateNeeds
-from forerun.drafting.networks.head import HeadNetwork
+from forerun.drafting.network import Query
 from forerun.heads.design import Design
 from forerun.heads.files import TrainedHeads, write_heads
 from forerun.heads.records import at_unit_rms
 from forerun.models.checkpoint import Checkpoint
+from forerun.runtime.networks import load_network
 from forerun.train.batches import Batch
 from forerun.train.objective import Objective
 
@@ -54,7 +55,7 @@ def sprig_for(model, folder):
 
 
 def network_of(backend, heads):
-    return HeadNetwork(backend.load_head(heads.weights_for(backend.identity), False))
+    return load_network(backend, heads, False)
 
 
 def states_of(backend, tokens, taps=()):
@@ -67,7 +68,22 @@ def follow(backend, network, request, cache):
     tokens = request.tokens[cache.length : -1]
     states = backend.forward(Pass([Feed.chain(cache, tokens, 1)], network.needs([request]))).states
     backend.commit(cache, list(range(len(tokens))))
-    network.observe_states(request, states, len(request.tokens) - 1)
+    network.observe_states(request, states._replace(cache=cache), len(request.tokens) - 1)
+
+
+def assert_ranks_paths(backend, network, request, probabilities, cache=None, deepest=3):
+    """Over two steps. `probabilities` takes a text and a path of draft tokens."""
+    cache, rounds = cache or backend.open(), [([-1], [[]]), ([0, 0], [[5], [9]]), ([2, 1], [[9, 3], [5, 8]])]
+    rounds += [([depth + 1], [[5, 8, *range(20, 18 + depth)]]) for depth in range(3, deepest)]
+    for _ in range(2):
+        follow(backend, network, request, cache)
+        for parents, paths in rounds:
+            top = network.rank([Query(request, parents, [(request.tokens + path)[-1] for path in paths])])
+            for tokens, found, path in zip(*top, paths, strict=True):
+                wanted = probabilities(request.tokens, path)
+                both = [np.sort(wanted)[:-9:-1], wanted[tokens] * (found > 0)]
+                np.testing.assert_allclose([found] * 2, both, atol=1e-4)
+        request.tokens += [9, 3]
 
 
 @torch.no_grad()

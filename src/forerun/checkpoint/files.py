@@ -2,12 +2,26 @@
 
 import json
 import os
+from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from forerun.checkpoint.companions import choose_companion
 from forerun.checkpoint.hub import Repository
-from forerun.checkpoint.names import HubName, LocalName, choose_gguf, gguf_models, listed, parse_name, what_ollama_has
+from forerun.checkpoint.names import (
+    DRAFTER_KINDS,
+    HubName,
+    LocalName,
+    choose_gguf,
+    gguf_drafters,
+    gguf_models,
+    label_beside,
+    listed,
+    parse_name,
+    what_ollama_has,
+)
 from forerun.checkpoint.notes import Note
 from forerun.checkpoint.ollama import OllamaModel
 from forerun.checkpoint.source_file import SourceFile
@@ -31,7 +45,8 @@ def _within(name: LocalName) -> LocalName:
     """A folder that holds only GGUF files stands for one of them."""
     folder = name.path
     if os.path.isdir(folder) and not any(os.path.exists(folder / file) for file in (WHOLE, INDEX)):
-        models = gguf_models(os.listdir(folder), local=True)
+        files = os.listdir(folder)
+        models = gguf_models(files, local=True) or gguf_drafters(files, local=True)
         return LocalName(folder / choose_gguf(models, "", str(folder))) if models else name
     return name
 
@@ -52,34 +67,38 @@ class ModelFiles:
         *,
         refresh: bool = False,
     ) -> None:
-        """Only the `kind` "model" can be a GGUF file. With `refresh`, the hub is asked for its newest revision."""
+        """A folder of this `kind` holds `config`. With `refresh`, the hub is asked for its newest revision."""
         self.name, self._kind, self._config = str(model), kind, config
         self._folder: Path | None = None
         self._hub: Repository | None = None
         self._alias: Note | None = None
+        self._within = ""  # the folder of a drafter that comes with a model
         self.ollama: OllamaModel | None = None
         name = parse_name(model, revision)
         if isinstance(name, LocalName):
-            name = _within(name) if kind == "model" else name
+            name = name if config != CONFIG and os.path.isfile(name.path / config) else _within(name)
             path, self.ollama = name.path, name.ollama
             self._folder, self._gguf_name = (path, "") if os.path.isdir(path) else (path.parent, path.name)
             # It says nothing of this machine.
             self.public_name = self.ollama.name if self.ollama else self._gguf_name or path.resolve().name
         else:
             self._hub, self.public_name = Repository(name, refresh), self.name
-            if kind == "model" and not name.file and (file := self._hub.note.gguf or self._choose(self._hub, name.tag)):
+            if not name.file and (file := self._hub.note.gguf or self._choose(self._hub, name.tag)):
                 self._alias, name = Note(self._hub.note.path, name.revision, gguf=file), name.with_file(file)
                 self._hub = Repository(name, refresh)
             self._gguf_name = name.file or name.tag
-        if self._gguf_name and kind != "model":
+        if self._gguf_name.endswith((".safetensors", ".json")) and kind != "model":
             raise ModelError(f"{self.name} is a file; give the folder that holds {config} and the safetensors")
         self.label, self.is_gguf = name.label, bool(self._gguf_name)
 
     def _choose(self, hub: Repository, tag: str) -> str:
         """The GGUF file for the tag or, without one, for a repository that has no safetensors."""
+        if not tag and self._config != CONFIG and hub.find(self._config):
+            return ""
         if not tag and hub.find(CONFIG) and any(hub.locate(file) is not None for file in (WHOLE, INDEX)):
             return ""
-        models = gguf_models(hub.listing(tag))
+        files = hub.listing(tag)
+        models = gguf_models(files) or gguf_drafters(files)
         if tag and not models and hub.trouble:
             raise hub.out_of_reach(f"the file for {tag}")
         return choose_gguf(models, tag, f"the hub repository {hub.name}") if models or tag else ""
@@ -98,17 +117,40 @@ class ModelFiles:
 
         return GgufFile(self._gguf_name, self.open)
 
+    @cached_property
+    def companion(self) -> str:
+        """The name of the drafter that comes with the model, for `beside`. Empty if there is none."""
+        if self.ollama:
+            return self.ollama.draft.name if self.ollama.draft else ""
+        if self._hub:
+            return self._hub.note.drafter or choose_companion(self._hub.known_files(), self._gguf_name, local=False)
+        assert self._folder
+        with suppress(OSError):
+            configs = [name for kind in DRAFTER_KINDS if self.find(name := f"{kind}/{CONFIG}")]
+            return choose_companion([*os.listdir(self._folder), *configs], self._gguf_name, local=True)
+        return ""
+
+    def beside(self, name: str) -> "ModelFiles":
+        """A GGUF file, or a folder with a slash at its end. What is downloaded of it is noted as the model's."""
+        files = copy(self)
+        vars(files).pop("gguf", None)
+        files.name = files.public_name = f"of {self.ollama.name}" if self.ollama else name.rstrip("/")
+        files.label, files.is_gguf = label_beside(self.label, name), not name.endswith("/")
+        files._gguf_name, files._within = (name, "") if files.is_gguf else ("", name)
+        return files
+
     def find(self, name: str) -> Path | None:
+        name = self._within + name
         if self._hub:
             return self._hub.find(name)
         return self._folder / name if self._folder and (self._folder / name).is_file() else None
 
     def has(self, name: str) -> bool:
-        return (self._hub.locate(name) if self._hub else self.find(name)) is not None
+        return (self._hub.locate(self._within + name) if self._hub else self.find(name)) is not None
 
     def open(self, name: str) -> SourceFile:
         """A file of weights. On the hub, it is not downloaded yet."""
-        if file := self._hub.open(name) if self._hub else SourceFile(self.require(name)):
+        if file := self._hub.open(self._within + name) if self._hub else SourceFile(self.require(name)):
             return file
         raise self.missing(name)
 
@@ -149,5 +191,7 @@ class ModelFiles:
 
     def remember(self) -> None:
         """Notes the hub's answers. Called once the model has loaded, so that no failure is remembered."""
+        if self._hub and self._kind == "model":  # a later start does not ask the hub
+            self._hub.note.drafter = self.companion
         for note in filter(None, (self._hub.note if self._hub else None, self._alias)):
             note.write()

@@ -14,7 +14,9 @@ _Finding = TypeVar("_Finding")
 
 
 def stored_findings(label: str) -> list[Path]:
-    return storage.written(storage.home() / "models", FINDINGS, f"{label}.*")
+    return storage.written(
+        storage.home() / "models", FINDINGS, f"{label}[.-]*"
+    )  # a drafter's label starts with its model's
 
 
 def remembered(label: str, tensors: Tensors, name: str, find: Callable[[], _Finding]) -> _Finding:

@@ -52,6 +52,19 @@ class Repository:
                     return sorted({*files, name})
         return files
 
+    def known_files(self) -> list[str]:
+        """Its files, if the hub has just been reached anyway. Otherwise those that lie in its cache."""
+        if self._answered and not self.trouble:
+            import huggingface_hub as hub
+
+            with suppress(Exception):  # the HTTP client's own errors, which differ between the hub's releases
+                return hub.list_repo_files(self.name, revision=self._asked_for)
+        for name, path in self._notes.items():
+            if path:
+                snapshot = Path(path).parents[name.count("/")]
+                return [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]
+        return []
+
     def find(self, name: str) -> Path | None:
         found = self.locate(name)
         return self.download(name) if isinstance(found, int) else found

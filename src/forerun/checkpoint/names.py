@@ -12,6 +12,7 @@ from forerun.checkpoint.ollama import OllamaModel, find_ollama, ollama_models
 from forerun.errors import InputError, ModelError
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # in llama.cpp's order
+DRAFTER_KINDS = ("dspark", "dflash2", "dflash", "mtp", "eagle3")  # as files' names start, the best first
 
 _WORD = r"\w[\w.-]{0,95}"
 _FILE = rf"(?:{_WORD}/){{0,8}}\w[\w.+-]{{0,200}}\.gguf"
@@ -21,7 +22,8 @@ _ON_HUB = re.compile(
 _HUB_PREFIX = re.compile(r"hf://|(https?://)?(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
 _PAGE = re.compile(r"([^/]+/[^/]+)/(?:tree|blob|resolve)/([^/]+)(/.*)?")
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)  # lies beside a model
+_DRAFTER = re.compile(rf"({'|'.join(DRAFTER_KINDS)})-", re.IGNORECASE)
+_NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 _MOST_LISTED = 40
 
 
@@ -60,6 +62,11 @@ def _label(name: str, place: str) -> str:
         re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64]
         + f"-{hashlib.sha256(ascii(place).encode()).hexdigest()[:12]}"
     )
+
+
+def label_beside(label: str, name: str) -> str:
+    """Of a drafter that comes with the model of that label, and whose stored files go with the model's."""
+    return f"{label}-{_label('drafter', name)}"
 
 
 def label_of_path(path: str | Path) -> str:
@@ -117,11 +124,19 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
 
 
-def gguf_models(files: Iterable[str], *, local: bool = False) -> list[str]:
-    """Those of the files that are a model, or its first part. A name from the hub must be safe in any path."""
+def _gguf_files(files: Iterable[str], local: bool) -> list[str]:
+    """Of a split one, its first part. A name from the hub must be safe in any path."""
     pattern = r"[^.].*\.gguf" if local else _FILE
-    models = (name for name in files if re.fullmatch(pattern, name, re.ASCII | re.IGNORECASE))
-    return sorted(name for name in models if not (_LATER_PART.search(name) or _COMPANION.search(Path(name).name)))
+    found = (name for name in files if re.fullmatch(pattern, name, re.ASCII | re.IGNORECASE))
+    return sorted(name for name in found if not (_LATER_PART.search(name) or _NO_MODEL.search(Path(name).name)))
+
+
+def gguf_models(files: Iterable[str], *, local: bool = False) -> list[str]:
+    return [name for name in _gguf_files(files, local) if not _DRAFTER.match(Path(name).name)]
+
+
+def gguf_drafters(files: Iterable[str], *, local: bool = False) -> list[str]:
+    return [name for name in _gguf_files(files, local) if _DRAFTER.match(Path(name).name)]
 
 
 def choose_gguf(models: list[str], tag: str, place: str) -> str:

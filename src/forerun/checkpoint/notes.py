@@ -1,6 +1,7 @@
 """What Forerun remembers of the hub, for each name that it has been given."""
 
 import json
+import os
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,19 +19,20 @@ class Note:
     revision: str | None = None
     files: dict[str, str | None] = field(default_factory=dict)  # where each lies, or None if the hub lacks it
     gguf: str = ""  # the file that a name stands for, if it does not spell one out
+    drafter: str = ""  # that comes with the model in its repository
 
     @classmethod
     def read(cls, label: str) -> "Note":
         path = storage.home() / "models" / f"{label}.json"
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             stored = json.loads(path.read_bytes())
-            return cls(path, stored.get("revision"), dict(stored["files"]), str(stored.get("gguf", "")))
+            named = (str(stored.get(key, "")) for key in ("gguf", "drafter"))
+            return cls(path, stored.get("revision"), dict(stored["files"]), *named)
         return cls(path)
 
     def write(self) -> None:
-        stored = {"version": 1, "revision": self.revision, "files": self.files} | (
-            {"gguf": self.gguf} if self.gguf else {}
-        )
+        named = {key: name for key, name in (("gguf", self.gguf), ("drafter", self.drafter)) if name}
+        stored = {"version": 1, "revision": self.revision, "files": self.files, **named}
         content = json.dumps(stored).encode()
         with suppress(OSError):
             if self.path.read_bytes() == content:
@@ -40,6 +42,12 @@ class Note:
                 file.write(content)
         except OSError as error:
             warnings.warn(f"the next start will ask the hub again: {error}", stacklevel=2)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether all that it names is still on this machine."""
+        paths = list(filter(None, self.files.values()))
+        return any(path.endswith((".safetensors", ".gguf")) for path in paths) and all(map(os.path.isfile, paths))
 
     @property
     def downloads_path(self) -> Path:

@@ -40,6 +40,10 @@ class OllamaModel:
         return path
 
     @property
+    def draft(self) -> Path | None:
+        return self._blobs.get("draft")
+
+    @property
     def system(self) -> str:
         return self._text("system").strip()
 

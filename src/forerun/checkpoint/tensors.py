@@ -54,6 +54,15 @@ class Tensor:
 
         return cls(name, dtype, shape, read)
 
+    def floats(self, start: int, stop: int) -> NDArray[np.float32]:
+        rows = self.read(start, stop)
+        if self.dtype in QUANTISED:
+            import gguf  # slow to import
+
+            with np.errstate(all="ignore"):  # its reader reports what is not finite
+                rows = gguf.dequantize(rows, gguf.GGMLQuantizationType[self.dtype])
+        return np.ascontiguousarray(rows, np.float32)
+
 
 def _joined(digests: Iterable[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
@@ -124,19 +133,10 @@ class Tensors:
     def stored_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
         """As bytes if they are of a type that is repacked, or else as float32."""
         tensor = self.by_name[name]
-        return tensor.read(start, stop) if tensor.dtype in REPACKED else self._decoded(tensor, start, stop)
+        return tensor.read(start, stop) if tensor.dtype in REPACKED else tensor.floats(start, stop)
 
     def floats(self, name: str) -> NDArray[np.float32]:
-        return self._decoded(tensor := self.by_name[name], 0, tensor.shape[0])
-
-    def _decoded(self, tensor: Tensor, start: int, stop: int) -> NDArray[np.float32]:
-        rows = tensor.read(start, stop)
-        if tensor.dtype in QUANTISED:
-            import gguf  # slow to import
-
-            with np.errstate(all="ignore"):  # its reader reports what is not finite
-                rows = gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.dtype])
-        return np.ascontiguousarray(rows, np.float32)
+        return self.by_name[name].floats(0, self.by_name[name].shape[0])
 
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
         return self.finite(name, (size,))

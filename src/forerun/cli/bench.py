@@ -13,10 +13,12 @@ from forerun.bench.report import OVERALL, rows_of, table_of
 from forerun.cli.answering import read_schema
 from forerun.cli.commands import BENCH_TOKENS, BUILT_IN_BENCH_TOKENS
 from forerun.cli.terminal import note
-from forerun.config import EngineConfig, GenerationConfig, LoadConfig
+from forerun.config import PUBLISHED_DRAFTERS, EngineConfig, GenerationConfig, LoadConfig
 from forerun.errors import InputError, ModelError, check_integer
 from forerun.heads.files import TrainedHeads, read_heads
 from forerun.heads.installed import find_heads
+from forerun.heads.published.base import PublishedDrafter
+from forerun.heads.published.finding import find_published
 from forerun.models.checkpoint import Checkpoint
 from forerun.ownership import BENCH_PLOT, BENCH_REPORT, writable_target
 from forerun.progress import progress_bar
@@ -33,7 +35,7 @@ def bench(options: argparse.Namespace) -> int:
     config = GenerationConfig.among(vars(options))
     _check(options)
     schema = read_schema(options.schema) if options.schema else None
-    builders = _builders(options, _installed(options))
+    builders = _builders(options, _found(options))
     timed = batches(read_prompts(options.prompts or built_in("bench")), options.per_task, options.batch)
     texts = {prompt.text for batch in timed for prompt in batch}
     others = (
@@ -80,21 +82,23 @@ def bench(options: argparse.Namespace) -> int:
     return 0 if report["all_equal"] else 1
 
 
-def _installed(options: argparse.Namespace) -> TrainedHeads | None:
-    """They race unless others are given."""
+def _found(options: argparse.Namespace) -> TrainedHeads | PublishedDrafter | None:
+    """What the model has of itself races, unless others are given."""
     if options.heads and options.no_heads:
         raise InputError("give --heads or --no-heads, not both")
     if options.heads or options.no_heads:
         return None
     load = LoadConfig.among(vars(options))
     with suppress(ModelError):  # loading the model says what is wrong with it
-        found = find_heads(Checkpoint(load.model, load.revision).identity, None)
+        checkpoint = Checkpoint(load.model, load.revision)
+        published = None if load.backend == "torch" else find_published(checkpoint.files, mtp=options.mtp)
+        found = published or find_heads(checkpoint.identity, None)
         labels = re.split("[^a-z0-9]+", (options.drafters or "").lower())
         return found if found and (options.drafters is None or found.architecture in labels) else None
     return None
 
 
-def _builders(options: argparse.Namespace, installed: TrainedHeads | None) -> dict[str, Builder]:
+def _builders(options: argparse.Namespace, found: TrainedHeads | PublishedDrafter | None) -> dict[str, Builder]:
     """Each drafter by its label. Plain decoding always runs, and comes first."""
     heads = {trained.architecture: trained for trained in map(read_heads, options.heads)}
     if len(heads) < len(options.heads):
@@ -102,9 +106,11 @@ def _builders(options: argparse.Namespace, installed: TrainedHeads | None) -> di
     builders = {BASELINE: Builder(EngineConfig(drafter=BASELINE))}
     default = ["auto", *(label for kind in heads for label in (kind, f"auto+{kind}"))]
     default += [_WITH_DRAFT_MODEL] * bool(options.draft_model)
-    if installed:
-        default.append(f"auto+{installed.architecture}")
-        heads[installed.architecture] = installed
+    if found:
+        default.append(f"auto+{found.architecture}")
+        heads[found.architecture] = found
+    # A drafter that comes with the model may have no name of its own, and is found again.
+    names = {kind: None if one is found and kind in PUBLISHED_DRAFTERS else one.name for kind, one in heads.items()}
     for label in default if options.drafters is None else "".join(options.drafters.lower().split()).split(","):
         name, colon, size = label.partition(":")
         name, plus, kind = name.partition("+")
@@ -116,18 +122,17 @@ def _builders(options: argparse.Namespace, installed: TrainedHeads | None) -> di
         if plus and not drafts and kind not in heads:
             raise InputError(f"--drafters: {label!r} needs --heads of the architecture {kind!r}")
         nodes = int(size) if size else None if name == BASELINE else options.tree_nodes
-        trained = heads.get(kind or name)
         builders[label] = Builder(
             EngineConfig(
                 drafter=name,
                 tree_nodes=nodes,
-                heads=trained.name if trained else False,
+                heads=names.get(kind or name, False),
                 draft_model=options.draft_model if drafts else None,
                 mtp=options.mtp,
             )
         )
     for kind, trained in heads.items():
-        if all(builder.config.heads != trained.name for builder in builders.values()):
+        if all(builder.config.heads != names[kind] for builder in builders.values()):
             raise InputError(f"no drafter uses the heads {trained.name}; add {kind} or auto+{kind} to --drafters")
     if options.draft_model and not any(builder.config.draft_model for builder in builders.values()):
         raise InputError(f"no drafter uses the draft model; add {_WITH_DRAFT_MODEL} to --drafters")
@@ -162,10 +167,12 @@ def _summary(report: dict[str, Any]) -> str:
         table_of(rows),
     ]
     overall = {row["drafter"]: row["tokens_per_second"] for row in rows if row["task"] == OVERALL}
-    if overall.get("auto") and overall.get(_WITH_DRAFT_MODEL):
-        ratio = overall[_WITH_DRAFT_MODEL] / overall["auto"]
-        verdict = "pays" if ratio > 1.03 else "does not pay"
-        lines.append(f"\nThe draft model {verdict} here: with it, auto ran at {ratio:.2f}x its speed without.")
+    for label, speed in overall.items():
+        if overall.get("auto") and speed and (network := re.fullmatch(r"auto\+(\w+)", label)):
+            ratio = speed / overall["auto"]
+            what = "draft model" if label == _WITH_DRAFT_MODEL else f"drafter {network[1]}"
+            verdict = "pays" if ratio > 1.03 else "does not pay"
+            lines.append(f"\nThe {what} {verdict} here: with it, auto ran at {ratio:.2f}x its speed without.")
     if report["settings"]["batch"] == 1 and plain["tokens"] and "weights_gb" in about:
         lines.append(
             f"\nPlain decoding read {plain['tokens_per_second'] * about['weights_gb']:.1f} GB/s of weights; "

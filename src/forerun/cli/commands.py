@@ -69,6 +69,7 @@ def _serve(parser: Parser) -> None:
 
 def _pull(parser: Parser) -> None:
     add_model(parser, "named_model", nargs="?", help="as --model")
+    parser.add_argument("--with-drafter", action="store_true", help="also fetch a drafter that others publish for it")
     add_flags(parser, LoadConfig, but=["chat_template", "parse_special"])
 
 
@@ -83,10 +84,10 @@ def _bench(parser: Parser) -> None:
         "--drafters",
         "--drafter",
         metavar="NAME[:NODES],...",
-        help="default: none, auto, and auto with any heads or draft model",
+        help="default: none, auto, and auto with any heads, published drafter or draft model",
     )
     add("--heads", action="append", default=[], metavar="DIR", help="for the drafters ARCH and auto+ARCH; repeatable")
-    add("--no-heads", action="store_true", help="leave out the installed or shipped heads")
+    add("--no-heads", action="store_true", help="leave out the drafter or the heads that the model has")
     add("--schema", type=Path, metavar="FILE", help="hold every answer to this JSON schema")
     add("--per-task", type=int, metavar="N", help="take only N evenly spaced prompts of each task")
     add("--warm-up", type=Path, metavar="FILE", help="other prompts to answer first, untimed")

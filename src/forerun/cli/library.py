@@ -2,26 +2,55 @@
 
 import argparse
 
+from forerun.checkpoint.files import ModelFiles
 from forerun.cli.terminal import note, visible
 from forerun.config import LoadConfig
-from forerun.errors import ModelError
-from forerun.runtime.library import models_here, remove_model
+from forerun.errors import InputError, ModelError
+from forerun.heads.published.base import PublishedDrafter
+from forerun.heads.published.finding import drafter_in, find_published, is_downloaded, known_pair, pair_advice
+from forerun.runtime.library import drafter_for, models_here, remove_model
 from forerun.runtime.model import Model
+from forerun.runtime.networks import load_network
 
 
 def pull(options: argparse.Namespace) -> None:
-    files = Model(LoadConfig.among(vars(options)), refresh=True).checkpoint.files
+    model = Model(config := LoadConfig.among(vars(options)), refresh=True)
+    files, identity = model.checkpoint.files, model.backend.identity
     if files.trouble:
         raise ModelError(f"{files.name} is on this machine, but may have a newer revision: {files.trouble}")
     print(visible(f"{files.name} is ready"))
+    if not (identity and identity.files):
+        if options.with_drafter:
+            raise InputError("only the native back end finds a model's drafter; add --backend native")
+    elif drafter := _drafter(files, asked=options.with_drafter):
+        try:
+            print(visible(f"its {load_network(model.backend, drafter, config.progress).name} is ready: {drafter.name}"))
+        except ModelError as error:
+            raise ModelError(f"{error}; the model runs without it") from None
+
+
+def _drafter(files: ModelFiles, *, asked: bool) -> PublishedDrafter | None:
+    if files.companion:
+        return find_published(files)
+    if not (pair := known_pair(files)):
+        if asked:
+            raise ModelError(f"no published drafter is known for {files.name}; if you know one, give it with --heads")
+    elif asked:
+        return drafter_in(ModelFiles(pair, "drafter", refresh=True))
+    elif not is_downloaded(pair):
+        note(visible(pair_advice(files, pair)))
+    return None
 
 
 def list_models(options: argparse.Namespace) -> None:
-    rows = [(visible(one.name), _size(one.size), one.owner, _size(one.stored)) for one in models_here()]
+    rows = [
+        (visible(one.name), _size(one.size), one.owner, _size(one.stored), drafter_for(one) or "-")
+        for one in models_here()
+    ]
     if not rows:
         note("There are no models yet. `forerun pull MODEL` fetches one.")
         return
-    rows.insert(0, ("NAME", "SIZE", "FILES OF", "CONVERTED AND LEARNED"))
+    rows.insert(0, ("NAME", "SIZE", "FILES OF", "CONVERTED AND LEARNED", "DRAFTER"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -130,7 +130,8 @@ class Engine:
             with _blamed(slot):
                 path = verify(tree, logits[rows], slot.request) if tree else list(range(len(feed.tokens)))
                 self.backend.commit(slot.cache, path)
-                outcomes.append((work, path, rows, states.at(nodes) if states and nodes.start < node else None))
+                own = States(states.taps, states.values[nodes], slot.cache) if states and nodes.start < node else None
+                outcomes.append((work, path, rows, own))
 
         start = perf_counter()
         has_prompt = not works[-1].tree  # the trees come first in a pass

@@ -49,22 +49,25 @@ class Feed(NamedTuple, Generic[CacheT]):
 class StateNeeds(NamedTuple):
     """Which hidden states a pass is to give."""
 
-    taps: tuple[int, ...] = ()  # the layers whose input is wanted. The last layer's output, before its norm, always is
+    taps: tuple[int, ...] = ()  # the layers whose input is wanted. The last layer's output, before its norm, follows
     every_node: bool = False  # or only the scored ones, so that the rest of a prompt need not be finished
+    last: bool = True  # whether the last layer's output is read. If not, it may be zeros
 
     @classmethod
     def joined(cls, needs: Iterable["StateNeeds | None"]) -> "StateNeeds | None":
         if len(given := set(filter(None, needs))) < 2:
             return given.pop() if given else None
-        return cls(tuple(sorted({tap for one in given for tap in one.taps})), any(one.every_node for one in given))
+        taps = tuple(sorted({tap for one in given for tap in one.taps}))
+        return cls(taps, any(one.every_node for one in given), any(one.last for one in given))
 
 
 class States(NamedTuple):
     taps: tuple[int, ...]
     values: Floats  # [node, state, channel]: the input of each tapped layer, and then the last layer's output
+    cache: Any = None  # the model's, which holds these nodes, if they are one request's
 
     def at(self, nodes: slice | list[int]) -> "States":
-        return States(self.taps, self.values[nodes])
+        return States(self.taps, self.values[nodes], self.cache)
 
     def of(self, taps: tuple[int, ...]) -> Floats:
         """[node, channel]: the states of these taps, and then the last, side by side."""
@@ -116,6 +119,7 @@ class ModelIdentity(NamedTuple):
     name: str
     config: Any  # a ModelConfig
     fingerprint: Callable[[], str]  # it reads a tensor of every layer, so it is left until it is needed
+    files: Any = None  # its ModelFiles, on a back end that runs all the drafters that may come with it
 
 
 class Backend(Protocol[CacheT]):
@@ -151,7 +155,7 @@ class Backend(Protocol[CacheT]):
         return None
 
     def load_head(self, weights: Any, progress: bool) -> Any:
-        """Makes a Head of HeadWeights; both are in forerun.heads. It needs an `identity`."""
+        """Makes a Head, a BlockDrafter or an Assistant of its weights, as in forerun.heads. It needs an `identity`."""
 
     def open(self) -> CacheT:
         """An empty cache. Its memory is freed with the last reference to it."""

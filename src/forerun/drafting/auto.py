@@ -10,7 +10,7 @@ from forerun.core.tree import Tree
 
 TABLE_SLOTS = 960_000  # of 32 bytes
 _UNUSED_SLOTS = 64
-_NOISE_DEPTH = 4  # levels of a tree that see the sampler's noise
+_NOISE_DEPTH = 4  # levels of a tree that see the sampler's noise, unless a network drafts deeper
 
 
 class Use(enum.IntFlag):
@@ -45,9 +45,9 @@ class AutoDrafter(Drafter):
         drafts = (self._begun.pop(request) if request in self._begun else self._begin(request) for request in requests)
         return [Tree(*draft.grow(nodes, floor)) for draft in drafts]
 
-    def for_network(self, request: Request) -> _native.Draft:
+    def for_network(self, request: Request, depth: int) -> _native.Draft:
         """The tree that `propose` will give next, for a network's rankings to be added to."""
-        self._begun[request] = draft = self._begin(request)
+        self._begun[request] = draft = self._begin(request, max(depth, _NOISE_DEPTH))
         return draft
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:
@@ -60,10 +60,10 @@ class AutoDrafter(Drafter):
         self._drafts.pop(request, None)
         self._begun.pop(request, None)
 
-    def _begin(self, request: Request) -> _native.Draft:
+    def _begin(self, request: Request, noise_depth: int = _NOISE_DEPTH) -> _native.Draft:
         draft = self._draft(request)
         sampler = request.sampler
-        draft.begin(sampler.draws_ahead(min(_NOISE_DEPTH, request.room)) if sampler.noise_is_known else [])
+        draft.begin(sampler.draws_ahead(min(noise_depth, request.room)) if sampler.noise_is_known else [])
         return draft
 
     def _draft(self, request: Request) -> _native.Draft:

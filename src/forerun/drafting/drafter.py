@@ -45,7 +45,8 @@ class TenantsDrafter(Drafter):
                 by_network[rounds].append((request, sources.drafter))
         for rounds, own in by_network.items():
             if rounds.may_pay(len(own)):
-                rounds.run({request: drafter.for_network(request) for request, drafter in own}, nodes, floor, prices)
+                drafts = {request: drafter.for_network(request, rounds.network.depth) for request, drafter in own}
+                rounds.run(drafts, nodes, floor, prices)
 
     def propose(self, requests: Sequence[Request], nodes: int, floor: float) -> list[Tree]:
         by_drafter = defaultdict[Drafter, list[Request]](list)

@@ -1,4 +1,4 @@
-"""What every network that drafts must do, whether it is a head or a draft model."""
+"""What every network that drafts must do, whatever its kind."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -24,14 +24,21 @@ class DraftNetwork(Follower, ABC):
     source: Source
     needs_parents: bool = False  # whether a node's parent must be from an earlier query
     levels: int = 0  # if each level has weights of its own, how many there are. A query then covers one level
+    depth: int = 6  # the levels that it is worth asking for
+    one_pass: bool = False  # whether the query that starts a tree does nearly all the work for that tree
+    likely_gain: float = 0.3  # tokens for each unit of a round's promise, until that has been measured
+    token_bytes: int = 0  # of its own cache, which is kept for as long as the model's
 
     @abstractmethod
     def unread(self, request: Request) -> int | None:
         """How many rows' work lies before the request's root. None if it cannot rank that root at all."""
 
-    @abstractmethod
     def catch_up(self, request: Request) -> None:
-        """Reads the text before the root now. Otherwise `rank` does."""
+        """Reads the text before the root now, if anything is unread. Otherwise `rank` does."""
+
+    def rows(self, queries: Sequence[Query]) -> int:
+        """That `rank` computes for these queries."""
+        return sum(len(query.tokens) for query in queries)
 
     @abstractmethod
     def rank(self, queries: Sequence[Query]) -> TopK:

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 from forerun import storage
-from forerun.checkpoint.files import CONFIG as MODEL_CONFIG
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.safetensors_file import read_safetensors
 from forerun.core.protocols import ModelIdentity
 from forerun.errors import InputError, ModelError
 from forerun.heads.design import Design
-from forerun.heads.eagle import EagleHeads, is_eagle
+from forerun.heads.published.base import PublishedDrafter
+from forerun.heads.published.finding import drafter_in
+from forerun.heads.published.kinds import read_published
 from forerun.heads.spec import HeadWeights, trained_spec
 from forerun.models.checkpoint import Checkpoint
 from forerun.ownership import CURVES, HEADS_CONFIG, HEADS_WEIGHTS, TRAINING_REPORT
@@ -38,11 +39,11 @@ class TrainedHeads:
 
     def __init__(self, source: str | Path, files: ModelFiles | None = None) -> None:
         self.name = str(source)
-        self._files = files or ModelFiles(source, "heads", CONFIG)
-        if not self._files.has(WEIGHTS):
-            self._files.require(CONFIG)  # which a wrong folder is told that it lacks
-        self.tensors = read_safetensors([self._files.open(WEIGHTS).whole()])
-        self.config = config = self._own_config() or self._files.read_json(CONFIG)
+        self.files = files or ModelFiles(source, "heads", CONFIG)
+        if not self.files.has(WEIGHTS):
+            self.files.require(CONFIG)  # which a wrong folder is told that it lacks
+        self.tensors = read_safetensors([self.files.open(WEIGHTS).whole()])
+        self.config = config = self._own_config() or self.files.read_json(CONFIG)
         version, model, without = config.get("version"), config.get("model"), config.get("without")
         if isinstance(version, int) and version > VERSION:
             raise ModelError(f"the heads {source} have format {version}, which needs a newer Forerun")
@@ -79,16 +80,15 @@ class TrainedHeads:
             raise ModelError(f"the vocabulary in {WEIGHTS} of {self.name} is damaged")
         if not all(type(layer) is int and 0 <= layer < model.config.layers for layer in spec.taps):
             raise ModelError(f"{CONFIG} of {self.name} is damaged: the model lacks the layers {list(spec.taps)}")
-        self._files.remember()
         tensors = self.tensors.renamed({VOCABULARY: None} | (_FORMAT_2_NAMES if self.config["version"] == 2 else {}))
         return HeadWeights(spec, tensors, tokens.astype(np.int32), "q8" if spec.widens else "q4")
 
 
-def read_heads(source: str | Path) -> TrainedHeads | EagleHeads:
+def read_heads(source: str | Path) -> TrainedHeads | PublishedDrafter:
     files = ModelFiles(source, "heads", CONFIG)
-    if not files.has(CONFIG) and is_eagle(files.read_json(MODEL_CONFIG, required=False)):
-        return EagleHeads(files)
-    return TrainedHeads(source, files)
+    if files.is_gguf:
+        return drafter_in(files)
+    return (not files.has(CONFIG) and read_published(files)) or TrainedHeads(source, files)
 
 
 def write_heads(

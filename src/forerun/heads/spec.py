@@ -154,6 +154,7 @@ class Head(Protocol[CacheT]):
     """A head that is loaded on a back end."""
 
     spec: Spec
+    token_bytes: int  # of a cache
 
     def open(self) -> CacheT: ...
 

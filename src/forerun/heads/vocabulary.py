@@ -1,40 +1,62 @@
-"""The tokens that a head ranks. Ranking them all would take most of its time."""
+"""The tokens that a drafter ranks. Ranking them all would take much of its time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.core.request import Request
+
 COMMON_TOKENS = 32_768  # for a head that lists none. Tokenizers number their tokens about by frequency
+RECENT_TOKENS = 8192  # in the ring beside those first tokens
+_TENANTS = 16  # that came last, and keep their shortlists
 
 
 class Shortlist:
-    """A head's own vocabulary, and then a ring of the other tokens that one tenant's texts have lately held.
+    """A drafter's own vocabulary, and then a ring of the other tokens that one tenant's texts have lately held.
 
-    Those cover names, and other languages. They come in units of neighbouring tokens.
+    Those cover names, and other languages.
     """
 
-    def __init__(self, vocabulary: NDArray[np.int32], vocab_size: int, room: int, unit: int = 1) -> None:
-        """`room` is the length of the ring, in units."""
-        self.units, self.count = np.zeros(room, np.int32), 0  # the first `count` are in use
-        self._unit, self._next = unit, 0
-        self._is_listed = np.zeros(-(-vocab_size // unit), bool)
-        self._is_listed[vocabulary // unit] = True
+    def __init__(self, vocabulary: NDArray[np.int32], vocab_size: int, room: int) -> None:
+        self.room, self._ring, self._added = room, np.zeros(room, np.int32), 0
+        self._is_listed = np.zeros(vocab_size, bool)
+        self._is_listed[vocabulary] = True
+
+    @property
+    def recent(self) -> NDArray[np.int32]:
+        """A token keeps its place for as long as it stays."""
+        return self._ring[: self._added]
 
     def include(self, tokens: Sequence[int]) -> None:
-        units, room = np.asarray(tokens, np.intp) // self._unit, len(self.units)
-        if not room or self._is_listed[units].all():
+        given = np.minimum(np.asarray(tokens, np.intp), len(self._is_listed) - 1)  # the model may have more padding
+        if not self.room or self._is_listed[given].all():
             return
-        new = list(dict.fromkeys(units[~self._is_listed[units]].tolist()))[-room:]
-        places = (self._next + np.arange(len(new))) % room
-        self._is_listed[self.units[places[places < self.count]]] = False
-        self.units[places], self._is_listed[new] = new, True
-        self._next, self.count = (self._next + len(new)) % room, min(self.count + len(new), room)
-        self._changed(places)
+        new = list(dict.fromkeys(given[~self._is_listed[given]].tolist()))[-self.room :]
+        places = (self._added + np.arange(len(new))) % self.room
+        self._is_listed[self._ring[places[places < self._added]]] = False
+        self._ring[places], self._is_listed[new] = new, True
+        self._added += len(new)
 
-    def _changed(self, places: NDArray[np.intp]) -> None:
-        """For a back end that keeps something for each place of the ring."""
+
+class Shortlists:
+    """A shortlist holds tokens of users' texts, so each tenant has its own."""
+
+    def __init__(self, new: Callable[[], Shortlist]) -> None:
+        self._of_tenant = lru_cache(_TENANTS)(lambda tenant: new())
+        self._listed = WeakKeyDictionary[Request, tuple[Shortlist, int]]()  # with how many tokens it has been given
+
+    def update(self, request: Request) -> None:
+        shortlist, given = self._listed.get(request) or (self._of_tenant(request.tenant), 0)
+        shortlist.include(request.tokens[given:])
+        self._listed[request] = shortlist, len(request.tokens)
+
+    def of(self, request: Request) -> Shortlist:
+        """Once it has been updated."""
+        return self._listed[request][0]
 
 
 def rows_by_shortlist(shortlists: Sequence[Shortlist]) -> dict[Shortlist, list[int]]:

@@ -21,6 +21,7 @@ from forerun.models.gguf_config import gguf_config
 from forerun.models.json_config import parse_config, with_yarn_gain
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_MTP_FILE = "mtp.safetensors"  # which the index need not name
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -46,8 +47,8 @@ def fingerprint_of(config: ModelConfig, tensor: Callable[[str], NDArray[np.float
 class Checkpoint:
     """Weights are fetched last, so that a model is refused, if at all, before gigabytes are downloaded."""
 
-    def __init__(self, model: str | Path, revision: str | None = None, *, refresh: bool = False) -> None:
-        self.files = ModelFiles(model, revision=revision, refresh=refresh)
+    def __init__(self, model: str | Path | ModelFiles, revision: str | None = None, *, refresh: bool = False) -> None:
+        self.files = model if isinstance(model, ModelFiles) else ModelFiles(model, revision=revision, refresh=refresh)
         self.end_ids: set[int] = set()  # beside the tokenizer's
         self.suppressed_at_first: set[int] = set()
         if file := self.files.gguf:
@@ -94,7 +95,13 @@ class Checkpoint:
         """There are none if the model has no MTP layer. Its config cannot tell: fine-tuning often drops the layer."""
         if not self.config.family.mtp:
             return Tensors([], {})
-        return (naming.mtp_from_gguf if self.files.gguf else naming.mtp_from_safetensors)(self._stored, self.config)
+        if self.files.gguf:
+            return naming.mtp_from_gguf(self._stored, self.config)
+        tensors = naming.mtp_from_safetensors(self._stored, self.config)
+        if tensors.by_name or not self.files.has(_MTP_FILE):
+            return tensors
+        own = naming.mtp_from_safetensors(read_safetensors([self.files.open(_MTP_FILE)]), self.config)
+        return Tensors([*own.files, *tensors.files], own.by_name)
 
     @cached_property
     def _stored(self) -> Tensors:
@@ -118,4 +125,4 @@ class Checkpoint:
 
     @property
     def identity(self) -> ModelIdentity:
-        return ModelIdentity(self.files.public_name, self.config, lambda: self.fingerprint)
+        return ModelIdentity(self.files.public_name, self.config, lambda: self.fingerprint, self.files)

@@ -93,7 +93,8 @@ class ModelConfig:
     logit_cap: float = 0  # a soft one; 0 for none
     window_kv_heads: int = 0  # of the layers with a window, where they differ
     window_head_dim: int = 0
-    shared_layers: int = 0  # the last ones, which read the keys and values of the last earlier layer of their kind
+    # The last ones, which read the keys and values of the last earlier layer of their kind. In an assistant, all do.
+    shared_layers: int = 0
     keys_as_values: bool = False  # in the layers without a window
     widths: tuple[int, ...] = ()  # of each layer's MLP, where they differ
     layer_embedding: int = 0  # the width of the embedding that a token has for each layer
@@ -110,7 +111,7 @@ class ModelConfig:
                     f"the {kv_heads} key heads must divide the {self.heads} attention heads, "
                     f"and their width of {head_dim} must be even"
                 )
-        if set(self.windows) != set(self.windows[: self.layers - self.shared_layers]):
+        if set(self.windows) != set(self.windows[: self.layers - self.shared_layers] or self.windows):
             raise ModelError("a layer shares the keys of an earlier one of its kind, and there is none")
 
     @property

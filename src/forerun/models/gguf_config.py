@@ -32,13 +32,27 @@ _OF_DELTA_NET = {
 
 def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
     name = header.text("general.architecture")
+    if name in ("dflash", "eagle3", "gemma4-assistant"):
+        raise ModelError(f"{header.where}it is a drafter, and runs only beside its model; give it with --heads")
     if name not in BY_GGUF_ARCHITECTURE:
         known = ", ".join(BY_GGUF_ARCHITECTURE)
         raise ModelError(f"{header.where}the architecture {reprlib.repr(name)} is not supported; {known} are")
     if header.get("general.type", "model") != "model":
         header.refuse("general.type", "'model'")
     family = BY_GGUF_ARCHITECTURE[name]
-    settings = family.gguf_settings(header.under(f"{name}."))
+    embedding = tensors.by_name.get("token_embd.weight")
+    if not embedding:
+        raise ModelError("the weights lack the tensor token_embd.weight")
+    settings = header.under(f"{name}.")
+    vocab_size = Metadata({"vocab_size": embedding.shape[0]}, settings.where).size("vocab_size")
+    if len(header.items("tokenizer.ggml.tokens", str)) > vocab_size + bool(family.gguf_unread):  # an image's token
+        header.refuse("tokenizer.ggml.tokens", f"at most {vocab_size}, as the embedding has no more rows")
+    return layers_from_gguf(family, settings, tensors, vocab_size)
+
+
+def layers_from_gguf(family: Family, settings: Metadata, tensors: Tensors, vocab_size: int) -> ModelConfig:
+    """`settings` are the keys of the file's architecture."""
+    settings = family.gguf_settings(settings)
     if settings.get("rope.scaling.type", "none") not in ("none", "linear", "yarn", "longrope"):
         settings.refuse("rope.scaling.type", "none, linear, yarn or longrope")
     for key in "attention.causal", *family.gguf_switches:
@@ -63,12 +77,6 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
         settings.size(key, window_head_dim, most=window_head_dim, least=window_head_dim)
     if family.window_theta:
         window_rotary = Rotary.of(settings.positive("rope.freq_base_swa", family.window_theta), window_head_dim)
-    embedding = tensors.by_name.get("token_embd.weight")
-    if not embedding:
-        raise ModelError("the weights lack the tensor token_embd.weight")
-    vocab_size = Metadata({"vocab_size": embedding.shape[0]}, settings.where).size("vocab_size")
-    if len(header.items("tokenizer.ggml.tokens", str)) > vocab_size + bool(family.gguf_unread):  # an image's token
-        header.refuse("tokenizer.ggml.tokens", f"at most {vocab_size}, as the embedding has no more rows")
     sparse = family.has_experts and (settings.get("expert_count") or not family.mlp_beside_experts)
     parsed = ModelConfig(
         family=family,

@@ -38,13 +38,18 @@ def with_yarn_gain(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def parse_config(config: dict[str, Any]) -> ModelConfig:
+def _family_of(config: dict[str, Any]) -> Family:
     name = config.get("model_type")
     if not isinstance(name, str) or name not in BY_MODEL_TYPE:
         raise UnsupportedError(
             f"the architecture {name!r} is not supported by the native core, which runs {', '.join(BY_MODEL_TYPE)}"
         )
-    family = BY_MODEL_TYPE[name]
+    return BY_MODEL_TYPE[name]
+
+
+def parse_config(config: dict[str, Any], family: Family | None = None) -> ModelConfig:
+    """A drafter's layers are of a `family` that its model_type need not name."""
+    family = family or _family_of(config)
     text = family.text_config(Metadata(config, "config.json: "))
     older = {"num_local_experts": count} if (count := text.get("num_experts")) is not None else {}
     settings = Metadata({**family.defaults, **text.values, **older}, "config.json: ")

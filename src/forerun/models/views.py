@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,28 @@ def by_columns(tensor: Tensor) -> Tensor:
     return replace(
         tensor, shape=(math.prod(tensor.shape),), read=lambda start, stop: tensor.read(0, rows).T.ravel()[start:stop]
     )
+
+
+def of_values(name: str, values: NDArray[np.float32]) -> Tensor:
+    return Tensor(name, "F32", values.shape, lambda start, stop: values[start:stop])
+
+
+def decoded(tensor: Tensor) -> Tensor:
+    """A quantised matrix, as floats."""
+    return replace(tensor, dtype="F32", read=tensor.floats)
+
+
+def in_order(tensor: Tensor, rows: NDArray[np.integer]) -> Tensor:
+    """These rows of a matrix. All of it is held from the first read to the last, as the rows are scattered."""
+    whole = cache(lambda: tensor.read(0, tensor.shape[0]))
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        chosen: NDArray[Any] = whole()[rows[start:stop]]
+        if stop == len(rows):
+            whole.cache_clear()
+        return chosen
+
+    return replace(tensor, shape=(len(rows), *tensor.shape[1:]), read=read)
 
 
 def as_row(tensor: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from forerun.backends.native.cpu import memory_bytes
-from forerun.config import HEAD_ARCHITECTURES, EngineConfig
+from forerun.checkpoint.files import ModelFiles
+from forerun.config import HEAD_ARCHITECTURES, NETWORKS, EngineConfig
 from forerun.core.budget import AdaptiveBudget, Budget, FixedBudget
 from forerun.core.costs import PassCosts
 from forerun.core.engine import Engine
@@ -20,15 +21,15 @@ from forerun.drafting.baselines.lookup import LookupDrafter
 from forerun.drafting.baselines.recycling import TEMPLATE, RecyclingDrafter
 from forerun.drafting.drafter import Sources, TenantsDrafter
 from forerun.drafting.networks.draft_model import DraftModel
-from forerun.drafting.networks.head import HeadNetwork
 from forerun.drafting.rounds import Rounds
 from forerun.drafting.tables.starter import starter_table
 from forerun.drafting.tables.store import TableName, TableStore
 from forerun.errors import InputError, UnsupportedError, check_integer
 from forerun.heads.files import read_heads
+from forerun.heads.published.kinds import read_published
 from forerun.runtime.cost_store import CostStore
 from forerun.runtime.draft_checkpoint import DraftCheckpoint
-from forerun.runtime.networks import FoundNetworks
+from forerun.runtime.networks import FoundNetworks, load_rounds
 from forerun.runtime.recorder import FeatureRecorder
 from forerun.runtime.runner import Runner
 from forerun.runtime.tenants import Loaded, NetworkFinder, Tenants
@@ -44,20 +45,26 @@ class Builder:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config, name = config, config.drafter
-        self.heads = heads = None if config.heads is None or config.heads is False else read_heads(config.heads)
+        heads = None if config.heads is None or config.heads is False else read_heads(config.heads)
+        if heads and config.draft_model is not None:
+            raise InputError("a draft model goes with the drafter 'auto' only, and not with heads")
+        draft_files = None if config.draft_model is None else ModelFiles(config.draft_model)
+        if draft_files and (heads := read_published(draft_files)):
+            draft_files = None
+        self.heads = heads
         if config.tree_nodes and name == "recycling":
             check_integer("tree_nodes", config.tree_nodes, 1, len(TEMPLATE))
         if name == "none" and (config.tree_nodes or 1) > 1:
             warnings.warn("tree_nodes has no effect with the drafter 'none'", stacklevel=3)
-        if not heads and (name == "eagle3" or (name in HEAD_ARCHITECTURES and config.heads is False)):
+        if not heads and name in NETWORKS and name != "mtp" and config.heads is False:
             raise _needs_heads(name, "")
         if heads and name not in ("auto", heads.architecture):
             raise InputError(
                 f"the heads {heads.name} are for the drafters {heads.architecture!r} and 'auto', not {name!r}"
             )
-        if config.draft_model is not None and (heads or name != "auto"):
-            raise InputError("a draft model goes with the drafter 'auto' only, and not with heads")
-        self._draft_model = None if config.draft_model is None else DraftCheckpoint(config.draft_model)
+        if draft_files and name != "auto":
+            raise InputError("a draft model goes with the drafter 'auto' only")
+        self._draft_model = draft_files and DraftCheckpoint(draft_files)
 
     def build(
         self,
@@ -78,16 +85,6 @@ class Builder:
         config = self.config
         if new_drafter and not backend.verifies:
             raise InputError("nothing can be learned for drafting: this model's cache cannot drop a rejected token")
-        cache_tokens = int(1e9 * (config.cache_gb or default_cache_gb())) // backend.token_bytes
-        held = bisect_right(
-            range(1, cache_tokens + 1),
-            cache_tokens,
-            key=lambda length: length + PAGE_TOKENS * other_pages(backend, length),
-        )
-        if config.cache_gb and held < 2 * PAGE_TOKENS:
-            raise InputError(f"--cache-gb holds only {held} tokens of this model; it needs {2 * PAGE_TOKENS}")
-        # The default bounds a batch, and leaves a request that runs alone the model's whole context.
-        max_context = min(backend.max_context, held - PAGE_TOKENS) if config.cache_gb else backend.max_context
         if not backend.verifies and (config.drafter not in ("auto", "none") or config.draft_model or config.tree_nodes):
             warnings.warn("nothing is drafted: this model's cache cannot drop a rejected token", stacklevel=3)
         gate, tenants, drafter = Gate(always_open=bool(new_drafter or config.tree_nodes)), None, None
@@ -95,14 +92,18 @@ class Builder:
             network_for = _no_network if new_drafter else self._network_finder(backend, table.digest, gate)
             new_drafter = new_drafter or partial(self._drafter, backend.vocab_size)
             tenants = Tenants(partial(self._load, table, new_drafter), network_for)
-            if config.drafter in HEAD_ARCHITECTURES and not tenants.usual_network:
+            if config.drafter in NETWORKS and not tenants.usual_network:
                 raise _needs_heads(config.drafter, ", and this model has none")
             drafter = TenantsDrafter(tenants.sources_of, new_drafter(False), chains=not backend.branches)
+        rounds = tenants and tenants.usual_network
+        token_bytes = backend.token_bytes + (rounds.network.token_bytes if rounds else 0)
+        cache_tokens = int(1e9 * (config.cache_gb or default_cache_gb())) // token_bytes
+        max_context = self._max_context(backend, cache_tokens)
         budget, cost_store = self._budget(backend, table, drafts=bool(drafter))
         limits = Limits(
             max_batch=config.max_batch,
             cache_tokens=cache_tokens,
-            prefix_tokens=1e9 * prefix_gb / backend.token_bytes,
+            prefix_tokens=1e9 * prefix_gb / token_bytes,
             paces_prompts=threaded,
             whole_pages=whole_pages,
         )
@@ -110,6 +111,18 @@ class Builder:
         engine = Engine(backend, drafter, budget, gate, limits, recorder)
         kind = ThreadedRunner if threaded else Runner
         return kind(engine, tenants, max_context, None if config.learn is False else cost_store, recorder)
+
+    def _max_context(self, backend: Backend[Any], cache_tokens: int) -> int:
+        if not self.config.cache_gb:  # the default bounds a batch, and leaves a request that runs alone all of it
+            return backend.max_context
+        held = bisect_right(
+            range(1, cache_tokens + 1),
+            cache_tokens,
+            key=lambda length: length + PAGE_TOKENS * other_pages(backend, length),
+        )
+        if held < 2 * PAGE_TOKENS:
+            raise InputError(f"--cache-gb holds only {held} tokens of this model; it needs {2 * PAGE_TOKENS}")
+        return min(backend.max_context, held - PAGE_TOKENS)
 
     def _budget(self, backend: Backend[Any], table: TableName, *, drafts: bool) -> tuple[Budget, CostStore | None]:
         if nodes := self.config.tree_nodes if drafts else 1:
@@ -142,9 +155,9 @@ class Builder:
             draft = self._draft_model.load(backend, tokenizer_digest, config.progress)
             network = Rounds(DraftModel(draft, backend.vocab_size), gate)
         elif self.heads:
-            head = backend.load_head(self.heads.weights_for(_tappable(backend)), config.progress)
-            network = Rounds(HeadNetwork(head), gate)
-        elif config.drafter in ("auto", *HEAD_ARCHITECTURES) and backend.identity:
+            _tappable(backend)
+            network = load_rounds(backend, self.heads, gate, config.progress)
+        elif config.drafter in ("auto", *NETWORKS) and backend.identity:
             return FoundNetworks(backend, backend.identity, config, gate)
         return lambda tenant, current: network
 
@@ -154,7 +167,7 @@ def _no_network(tenant: object, current: Rounds | None) -> None:
 
 
 def _needs_heads(drafter: str, cause: str) -> InputError:
-    made = f"; `forerun train --arch {drafter}` makes them" * (drafter != "eagle3")
+    made = f"; `forerun train --arch {drafter}` makes them" * (drafter in HEAD_ARCHITECTURES)
     return InputError(f"the drafter {drafter!r} needs heads (--heads){cause}{made}")
 
 

@@ -1,11 +1,11 @@
 """Finding a draft model, and loading it beside the model that it drafts for."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from forerun.backends.choice import load_draft_model
+from forerun.checkpoint.files import ModelFiles
 from forerun.core.protocols import Backend
 from forerun.drafting.networks.draft_model import LEAST_CONTEXT
 from forerun.errors import ModelError
@@ -18,8 +18,8 @@ _SHORTLIST = 65_536
 
 
 class DraftCheckpoint:
-    def __init__(self, name: str | Path) -> None:
-        self._checkpoint = Checkpoint(name)
+    def __init__(self, files: ModelFiles) -> None:
+        self._checkpoint = Checkpoint(files)
         tokenizer = Tokenizer(self._checkpoint.files)
         self._digest, self._size = tokenizer.digest, tokenizer.core.get_vocab_size()
         self._added = list(added_tokens(tokenizer.core))

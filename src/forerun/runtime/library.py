@@ -17,8 +17,10 @@ from forerun.checkpoint.ollama import ollama_models
 from forerun.drafting.tables.store import stored_tables
 from forerun.errors import ModelError
 from forerun.heads.files import WEIGHTS as HEADS_WEIGHTS
+from forerun.models.checkpoint import Checkpoint
 from forerun.ownership import COSTS, DOWNLOADS, FINDINGS, NOTE, TABLE, WEIGHTS, Kind, own_versions
 from forerun.runtime.cost_store import stored_costs
+from forerun.runtime.networks import drafter_of
 
 
 class Entry(NamedTuple):
@@ -26,6 +28,7 @@ class Entry(NamedTuple):
     owner: str  # of the model's own files
     size: int  # their bytes
     stored: int  # the bytes that Forerun keeps beside them
+    path: Path  # its folder, or its GGUF file
 
 
 def label_of(model: str) -> str:
@@ -58,6 +61,7 @@ def _hub_entries() -> Iterator[Entry]:
         weights = [
             file for file in files if file.suffix.lower() in (".gguf", ".safetensors") and file.name != HEADS_WEIGHTS
         ]
+        weights.sort(key=lambda file: bool(note.drafter) and f"/{note.drafter}" in file.as_posix())  # the model's first
         if not weights:
             continue
         repository, snapshot = _in_snapshot(weights[0])
@@ -65,7 +69,7 @@ def _hub_entries() -> Iterator[Entry]:
         name = next((one for one in spellings if one.label == note.path.stem), HubName(repository))
         owner = "Forerun" if weights[0] in _own_downloads(note) else "another program"
         size = sum(file.stat().st_size for file in files)
-        yield Entry(str(name), owner, size, _bytes_of(_stored(name.label)))
+        yield Entry(str(name), owner, size, _bytes_of(_stored(name.label)), snapshot / name.file)
 
 
 def models_here() -> list[Entry]:
@@ -74,8 +78,15 @@ def models_here() -> list[Entry]:
     for model in ollama_models():
         with suppress(ModelError):
             stored = _bytes_of(_stored(LocalName(model.weights).label))
-            entries.append(Entry(model.name, "Ollama", model.weights.stat().st_size, stored))
+            entries.append(Entry(model.name, "Ollama", model.weights.stat().st_size, stored, model.weights))
     return sorted(entries, key=lambda entry: entry.name.lower())
+
+
+def drafter_for(entry: Entry) -> str:
+    """Its files are read where they lie, so that the hub is not asked."""
+    with suppress(ModelError, OSError):  # heads, or a model that only PyTorch runs
+        return drafter_of(Checkpoint(entry.name if entry.owner == "Ollama" else entry.path), entry.name)
+    return ""
 
 
 def _own_downloads(note: Note) -> set[Path]:

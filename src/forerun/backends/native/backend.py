@@ -4,14 +4,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
+from forerun._native import Kept
+from forerun.backends.native.assistant import NativeAssistant
+from forerun.backends.native.block import NativeBlock
+from forerun.backends.native.drafter_weights import Host
 from forerun.backends.native.head import NativeHead
-from forerun.backends.native.parts import rows_of
+from forerun.backends.native.output import CopiedRows, rows_in
+from forerun.backends.native.packed import native_feeds
 from forerun.backends.native.plan import plan_parts
 from forerun.backends.native.weights import PackedWeights
 from forerun.core.prefixes import PAGE_TOKENS, pages_for
 from forerun.core.protocols import Backend, Logits, ModelIdentity, Pass, PassResult, StateNeeds, States, TopK
 from forerun.errors import InputError
-from forerun.heads.mtp import mtp_weights
+from forerun.heads.assistant import AssistantWeights
+from forerun.heads.block import BlockWeights
+from forerun.heads.published.base import Weights
+from forerun.heads.published.mtp import mtp_weights
 from forerun.heads.spec import HeadWeights
 from forerun.models.checkpoint import Checkpoint
 
@@ -47,8 +55,10 @@ class NativeBackend(Backend[_native.KvCache]):
         self.weights = weights = PackedWeights(label, quant, parts, checkpoint.tensors, self.cpu, progress, converted)
         head = weights.matrix("head")
         if shortlist is not None:
-            with weights.reading():
-                head = rows_of(self.cpu, head, config.hidden, shortlist, _native.Format.q4)
+            rows = CopiedRows(
+                self.cpu, rows_in(self.cpu, weights, "head"), len(shortlist), config.hidden, _native.Format.q4
+            )
+            head = rows.hold(shortlist).matrix
         self._model = _native.Model(
             self.cpu,
             weights.layers(config),
@@ -88,8 +98,13 @@ class NativeBackend(Backend[_native.KvCache]):
     def mtp(self) -> HeadWeights | None:
         return mtp_weights(self._checkpoint)
 
-    def load_head(self, weights: HeadWeights, progress: bool) -> NativeHead:
-        return NativeHead(weights, self.cpu, self.weights, self.quant, progress, self._converted)
+    def load_head(self, weights: Weights, progress: bool) -> NativeHead | NativeBlock | NativeAssistant:
+        host = Host(self.cpu, self._checkpoint.config, self.weights, self.quant, self._converted)
+        if isinstance(weights, BlockWeights):
+            return NativeBlock(weights, host, progress)
+        if isinstance(weights, AssistantWeights):
+            return NativeAssistant(weights, host, self.open(), progress)
+        return NativeHead(weights, host, progress)
 
     def load_draft_model(self, checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool) -> "NativeBackend":
         quant = "none" if checkpoint.files.gguf else _DRAFT_QUANT
@@ -123,9 +138,10 @@ class NativeBackend(Backend[_native.KvCache]):
         if rows > len(self._logits):
             # Room to spare costs nothing until it is written, and spares the page faults of growing again.
             self._logits = np.empty((max(2 * rows, 32), self._model.logits_stride), np.float32)
-        taps, every_node = needs or StateNeeds()
+        taps, every_node, last = needs or StateNeeds()
+        kept = (Kept.all_nodes if last else Kept.all_taps) if every_node else Kept.output_nodes
         with self.weights.reading():
-            self._model.forward([(*feed[:4], feed.computed) for feed in feeds], self._logits, every_node, taps)
+            self._model.forward(native_feeds(feeds), self._logits, kept, taps)
         if needs:
             nodes = sum(len(feed.tokens) - feed.computed for feed in feeds) if every_node else rows
             states = States(taps, np.empty((nodes, 1 + len(taps), self._checkpoint.config.hidden), np.float32))

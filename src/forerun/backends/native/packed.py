@@ -1,6 +1,6 @@
 """Packed parts, and how they are handed to the core."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun._native import Activation, Format, Projects
 from forerun.backends.native.parts import Part, Vector
+from forerun.core.protocols import Feed
 from forerun.core.sampling import Floats
 from forerun.models.config import DeltaNet, ModelConfig
 
@@ -22,6 +23,17 @@ _PROJECTS = {"q": Projects.queries, "qk": Projects.keys, "qkv": Projects.values}
 def _attention_shape(config: ModelConfig, *, sliding: bool) -> tuple[int, int, int, tuple[float, ...], float]:
     rotary = config.window_rotary if sliding else config.rotary
     return *config.heads_of(sliding=sliding), max(config.windows, default=0) * sliding, rotary.frequencies, rotary.gain
+
+
+def native_feeds(
+    feeds: Sequence[Feed[_native.KvCache]],
+) -> list[tuple[_native.KvCache, list[int], list[int], int, int]]:
+    return [(feed.cache, feed.tokens, feed.parents, feed.n_logits, feed.computed) for feed in feeds]
+
+
+def token_bytes(cache: _native.KvCache) -> int:
+    """If no window ever lets go of a page."""
+    return cache.token_bytes(sliding=False) + cache.token_bytes(sliding=True)
 
 
 class PackedParts:
@@ -92,7 +104,10 @@ class PackedParts:
             norm=self.vector(f"{layer}.head_norm"),
         )
 
-    def layers(self, config: ModelConfig) -> _native.Layers:
+    def layers(
+        self, config: ModelConfig, complete: Callable[[_native.Layers, int], None] | None = None
+    ) -> _native.Layers:
+        """`complete` adds a drafter's own parts to the last layer so far, and is told its number."""
         layers = _native.Layers(
             hidden=config.hidden,
             heads=config.heads,
@@ -140,4 +155,6 @@ class PackedParts:
                 self._add_experts(layers, layer, config)
             if config.delta and layer in config.delta.layers:
                 self._add_delta_net(layers, layer, config.delta)
+            if complete:
+                complete(layers, layer)
         return layers

@@ -15,7 +15,6 @@ from forerun.errors import ModelError
 
 EACH = "*"  # in a source's name, for an expert's number
 _SLAB_WEIGHTS = 1 << 21  # read at a time, which bounds the memory
-_SLAB_ROWS = 1024
 
 
 def _relative(sizes: NDArray[np.floating]) -> Floats:
@@ -146,13 +145,3 @@ def packed_matrix(cpu: _native.Cpu, weights: Floats, kind: Format) -> _native.Pa
 def unpacked(cpu: _native.Cpu, matrix: _native.PackedMatrix, rows: list[int], width: int) -> Floats:
     cpu.unpack(matrix, rows, values := np.empty((len(rows), width), np.float32))
     return values
-
-
-def rows_of(
-    cpu: _native.Cpu, matrix: _native.PackedMatrix, width: int, rows: NDArray[np.int32], kind: _native.Format
-) -> _native.PackedMatrix:
-    packed = np.zeros(_native.packed_bytes(kind, len(rows), width), np.uint8)
-    for first in range(0, len(rows), _SLAB_ROWS):
-        slab = unpacked(cpu, matrix, rows[first : first + _SLAB_ROWS].tolist(), width)
-        pack_rows(cpu, slab, first, len(rows), kind, packed)
-    return _native.PackedMatrix(packed, kind, len(rows), width)

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 from forerun._native import Format
 from forerun.backends.native.parts import EACH, Part, Vector
-from forerun.checkpoint.tensors import FLOATS, WIDENED, Tensors
+from forerun.checkpoint.tensors import FLOATS, QUANTISED, WIDENED, Tensors
 from forerun.errors import InputError, ModelError
-from forerun.heads.spec import HeadWeights, Intake
 from forerun.models import naming
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.config import DELTA, DeltaNet, Experts, ModelConfig
@@ -21,17 +21,13 @@ Parts = dict[str, Part | Vector]
 
 
 def plan_part(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str, norm: str | None = None) -> Part:
-    """Checks the tensor's shape and type. Names are given without their ending, ".weight"."""
+    """Checks the tensor's shape and type. Names are given without their ending, ".weight". Only floats are rounded."""
     stored = tensors.dtype(f"{name}.weight", (outputs, inputs))
-    if quant != "none" and stored not in FLOATS:
-        raise InputError(f"the weights are already quantised ({stored}) and are not rounded again; give no quant")
-    kind = quant if quant != "none" else _OTHER_FORMATS.get(stored, stored.lower())
+    kind = quant if quant != "none" and stored in FLOATS else _OTHER_FORMATS.get(stored, stored.lower())
     return Part({f"{name}.weight": outputs}, inputs, Format[kind], stored, norm and f"{norm}.weight")
 
 
 def _plan_experts(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str, experts: int) -> Part:
-    if tensors.dtype(f"{name}.weight".replace(EACH, "0"), (outputs, inputs)) == "MXFP4":
-        quant = "none"  # the model is released so, beside floats
     each = [plan_part(tensors, name.replace(EACH, str(expert)), outputs, inputs, quant) for expert in range(experts)]
     if len({part.format for part in each}) > 1:
         raise ModelError(f"the experts of one layer must be stored in one type, and those of {name} are not")
@@ -54,6 +50,7 @@ class _LayerPlan:
     within: str  # what the names of the layer's tensors start with
     quant: str
     joined: bool = False  # its attention reads two rows side by side, which are normed beforehand
+    balanced: tuple[str, ...] = ("qkv", "gate_up")  # the matrices whose norm nothing else reads
 
     def matrix(self, name: str, outputs: dict[str, int], inputs: int, norm: str | None = None) -> Parts:
         """One part, and numbered ones after it wherever the format changes."""
@@ -62,7 +59,11 @@ class _LayerPlan:
             first,
             norm=norm and f"{self.within}{norm}.weight",
             in_turn=name.endswith("gate_up") and not others,
-            balanced=self.quant != "none" and bool(norm) and first.stored in FLOATS,
+            balanced=self.quant != "none"
+            and name.endswith(self.balanced)
+            and bool(norm)
+            and first.stored in FLOATS
+            and not others,
         )
         return {name: first, **{f"{name}.{number}": other for number, other in enumerate(others, 1)}}
 
@@ -151,34 +152,13 @@ class _LayerPlan:
         return parts
 
 
-def _plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, quant: str, joined: bool = False) -> Parts:
+def plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, quant: str, **options: Any) -> Parts:
+    """The options are those of a _LayerPlan."""
     return {
         f"{layer}.{name}": part
         for layer in range(config.layers)
-        for name, part in _LayerPlan(config, tensors, f"{prefix}.{layer}.", quant, joined).layer(layer).items()
+        for name, part in _LayerPlan(config, tensors, f"{prefix}.{layer}.", quant, **options).layer(layer).items()
     }
-
-
-def plan_head(head: HeadWeights, quant: str) -> Parts:
-    spec, tensors = head.spec, head.tensors
-    parts = _plan_layers(spec.block, tensors, "block", quant, spec.entry is Intake.BESIDE)
-    for name, shape in spec.shapes().items():
-        if len(shape) == 1:
-            parts[name] = Vector({name: shape[0]})
-        elif name != "out.weight":  # which is multiplied into the output layer
-            # A few channels of raw states are huge, and in 8-bit activations they would drown the others.
-            exact = name == "fuse.weight" and not spec.centred
-            parts[name] = plan_part(
-                tensors, name.removesuffix(".weight"), shape[0], shape[1], "none" if exact else quant
-            )
-    for name, tensor, rows in (
-        ("head", "lm_head", len(head.vocabulary)),
-        ("embedding", "embedding", spec.block.vocab_size),
-    ):
-        if spec.embeds and f"{tensor}.weight" in tensors.by_name:
-            parts[name] = plan_part(tensors, tensor, rows, spec.block.hidden, quant)
-    tensors.check_all_used({*spec.shapes(), *tensors_in(parts)})
-    return parts
 
 
 def tensors_in(parts: Mapping[str, Part | Vector]) -> set[str]:
@@ -194,6 +174,13 @@ def tensors_in(parts: Mapping[str, Part | Vector]) -> set[str]:
 def plan_parts(checkpoint: Checkpoint, quant: str) -> Parts:
     """The model's parts, in the order that a pass reads them."""
     config, tensors = checkpoint.config, checkpoint.tensors
+    for name, tensor in tensors.by_name.items() if quant != "none" else ():
+        if tensor.dtype in QUANTISED and not (
+            tensor.dtype == "MXFP4" and EXPERTS in name
+        ):  # released so, beside floats
+            raise InputError(
+                f"the weights are already quantised ({tensor.dtype}) and are not rounded again; give no quant"
+            )
 
     def outer(name: str, norm: str | None = None, shape: tuple[int, int] = (config.vocab_size, config.hidden)) -> Part:
         # The embedding and the head stay at 8 bits: their errors go straight into the logits.
@@ -204,7 +191,7 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> Parts:
         parts["layer_embedding"] = outer(naming.LAYER_EMBEDDING, shape=(config.vocab_size, width))
         parts["layer_projection"] = outer(naming.LAYER_PROJECTION, shape=(width, config.hidden))
         parts["layer_projection_norm"] = Vector({f"{naming.LAYER_PROJECTION_NORM}.weight": config.layer_embedding})
-    parts |= _plan_layers(config, tensors, "model.layers", quant)
+    parts |= plan_layers(config, tensors, "model.layers", quant)
     parts["head"] = outer(checkpoint.head_name, "model.norm")
     # Safetensors also hold what is no part of the text model, such as a vision tower.
     tensors.check_all_used(tensors_in(parts), "" if checkpoint.files.gguf else "model.layers.")

@@ -14,12 +14,13 @@ _SPARE_DISK = 1e9
 _SPARE_MEMORY = 2e8  # for the process itself
 
 
-def check_memory(resident: int, size: int, place: str) -> None:
+def check_memory(resident: int, size: int, place: str, beside: float = 0) -> None:
     """Of a mapped file, only the `resident` bytes must fit, and the user may have the rest paged in and out."""
-    needed, memory = (size if place == "memory" else resident) + _SPARE_MEMORY, memory_bytes()
+    needed, memory = (size if place == "memory" else resident) + beside + _SPARE_MEMORY, memory_bytes()
     if place != "disk" and needed > memory:
         advice = "--converted disk reads it from the disk as it is needed, which is slow"
-        raise ModelError(f"the model needs {gb(needed)} of memory, and this machine has {gb(memory)}; {advice}")
+        what = "with its drafter, the model" if beside else "the model"
+        raise ModelError(f"{what} needs {gb(needed)} of memory, and this machine has {gb(memory)}; {advice}")
 
 
 def goes_on_disk(path: Path, size: int, place: str) -> bool:

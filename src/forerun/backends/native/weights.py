@@ -34,16 +34,27 @@ def stored_weights(label: str = "*") -> list[Path]:
 
 class PackedWeights(PackedParts):
     def __init__(
-        self, label: str, variant: str, parts: Parts, tensors: Tensors, cpu: _native.Cpu, progress: bool, place: str
+        self,
+        label: str,
+        variant: str,
+        parts: Parts,
+        tensors: Tensors,
+        cpu: _native.Cpu,
+        progress: bool,
+        place: str,
+        beside: float = 0,
     ) -> None:
-        """`variant` tells apart the copies of the model with this label. `place` is the option `converted`."""
+        """`variant` tells apart the copies of the model with this label. `place` is the option `converted`.
+
+        A drafter's weights must fit in memory `beside` so many bytes of its model's.
+        """
         self._label, self._parts, self._tensors = label, parts, tensors
         offsets: dict[str, int] = {}
         self._size = _ALIGNMENT
         for name, part in self._parts.items():
             offsets[name] = self._size
             self._size += part.size + -part.size % _ALIGNMENT
-        check_memory(int(self.bytes_read(1)), self._size, place)
+        check_memory(int(self.bytes_read(1)), self._size, place, beside)
         for file in tensors.files:
             file.whole()  # downloads it, now that it is known to fit
         self.path = storage.home() / "weights" / f"{label}-{variant}.bin"

@@ -25,7 +25,7 @@ from forerun.core.protocols import (
     States,
     TopK,
 )
-from forerun.errors import ModelError
+from forerun.errors import ModelError, UnsupportedError
 from forerun.heads.spec import HeadWeights
 from forerun.models.checkpoint import fingerprint_of
 from forerun.models.json_config import parse_config
@@ -139,7 +139,9 @@ class TorchBackend(Backend[TorchCacheT]):
         name = Path(model.name_or_path).name if os.path.isdir(model.name_or_path) else model.name_or_path
         return ModelIdentity(name or "this", config, fingerprint) if self._has_taps else None
 
-    def load_head(self, weights: HeadWeights, progress: bool) -> TorchHead:
+    def load_head(self, weights: object, progress: bool) -> TorchHead:
+        if not isinstance(weights, HeadWeights):
+            raise UnsupportedError("block drafters and Gemma 4's assistant run only on the native back end")
         return TorchHead(weights, self.model)
 
     def _check(self, feeds: Sequence[Feed[TorchCacheT]]) -> None:

@@ -24,6 +24,7 @@ class TorchHead:
     def __init__(self, head: HeadWeights, model: Any) -> None:
         """`model` is a causal language model of transformers."""
         self.spec = spec = head.spec
+        self.token_bytes = 2 * spec.block.layers * spec.block.kv_heads * spec.block.head_dim * model.dtype.itemsize
         if spec.attends and 2 * len(spec.block.rotary.frequencies) < spec.block.head_dim:
             raise UnsupportedError("heads whose RoPE covers only a part of each key run only on the native back end")
         self._vocabulary, self._lm_head = head.vocabulary, model.get_output_embeddings().weight.detach()
@@ -73,7 +74,7 @@ class TorchHead:
         outputs, top = outputs.to(self._lm_head.dtype), TopK.empty(len(shortlists), RANKS)
         common = functional.linear(outputs, self._common)
         for shortlist, rows in rows_by_shortlist(shortlists).items():
-            recent, own = shortlist.units[: shortlist.count], self._tensor(rows)
+            recent, own = shortlist.recent, self._tensor(rows)
             logits = common[own]
             if len(recent):
                 logits = torch.cat([logits, functional.linear(outputs[own], self._lm_head[self._tensor(recent)])], 1)

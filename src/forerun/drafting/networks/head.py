@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,11 +13,10 @@ from forerun.core.request import Request
 from forerun.core.sampling import Floats
 from forerun.drafting.network import DraftNetwork, Query, in_passes
 from forerun.heads.spec import Head
-from forerun.heads.vocabulary import Shortlist
+from forerun.heads.vocabulary import Shortlists
 
 _BACKLOG = 512  # states that wait for attention to read them. Older ones are left out: each sums up the text before it
 _READS_PER_ROW = 6  # a state that is only read needs no last MLP and no output layer
-_SHORTLISTS = 16  # of the tenants that came last
 
 
 @dataclass
@@ -27,8 +25,6 @@ class _Context:
 
     head: Head[Any]
     cache: Any
-    shortlist: Shortlist
-    listed: int = 0  # how many of the request's tokens the shortlist has been given
     positions: list[int] = field(default_factory=list)  # of the states that have been read
     waiting: list[Floats] = field(default_factory=list)  # the states of the positions just before `end`
     end: int = 0
@@ -47,12 +43,11 @@ class _Context:
     def start(self, request: Request, *, with_root: bool) -> tuple[Feed[Any], list[Floats]]:
         """The waiting states, and the chain of the tokens that followed them."""
         self.settle()
-        self.shortlist.include(request.tokens[self.listed :])
         first, count = self.end - len(self.waiting), len(self.waiting) - (not with_root)
         states, self.waiting = self.waiting[:count], self.waiting[count:]
         self.positions += range(first, first + count)
         feed = Feed.chain(self.cache, request.tokens[first + 1 : first + count + 1], int(with_root))
-        self.tokens, self.parents, self.root, self.listed = feed.tokens, feed.parents, count - 1, len(request.tokens)
+        self.tokens, self.parents, self.root = feed.tokens, feed.parents, count - 1
         return feed, states
 
     def extend(self, parents: list[int], tokens: list[int]) -> tuple[Feed[Any], list[Floats]]:
@@ -68,10 +63,10 @@ class HeadNetwork(DraftNetwork):
     def __init__(self, head: Head[Any]) -> None:
         self._head, self._spec = head, head.spec
         self.name, self.source, self.levels = head.spec.name, head.spec.source, head.spec.levels
-        self._needs = StateNeeds(head.spec.taps, every_node=head.spec.attends)
+        self._needs = StateNeeds(head.spec.taps, every_node=head.spec.attends, last=head.spec.reads_last_state)
+        self.token_bytes = head.token_bytes
         self._contexts = WeakKeyDictionary[Request, _Context]()  # a tenant may get other heads in mid-answer
-        # A shortlist holds tokens of users' texts, so each tenant has its own.
-        self._shortlist_of = lru_cache(_SHORTLISTS)(lambda tenant: head.shortlist())
+        self._shortlists = Shortlists(head.shortlist)
 
     def needs(self, requests: Sequence[Request]) -> StateNeeds:
         return self._needs
@@ -99,6 +94,8 @@ class HeadNetwork(DraftNetwork):
 
     def rank(self, queries: Sequence[Query]) -> TopK:
         contexts, tops = [self._contexts[query.request] for query in queries], []
+        for query in queries if queries[0].parents[0] < 0 else ():
+            self._shortlists.update(query.request)
         inputs = [
             context.start(request, with_root=True) if parents[0] < 0 else context.extend(parents, tokens)
             for context, (request, parents, tokens) in zip(contexts, queries, strict=True)
@@ -107,7 +104,8 @@ class HeadNetwork(DraftNetwork):
         for part in in_passes(feeds):
             owners = [one for one, feed in zip(contexts[part], feeds[part], strict=True) for _ in range(feed.n_logits)]
             states = np.array([row for _, rows in inputs[part] for row in rows])
-            top, carried = self._head.forward(owners[0].level, feeds[part], states, [one.shortlist for one in owners])
+            shortlists = [self._shortlists.of(query.request) for query in queries[part] for _ in query.tokens]
+            top, carried = self._head.forward(owners[0].level, feeds[part], states, shortlists)
             tops.append(top)
             for owner, row in zip(owners, carried, strict=True):
                 owner.carried.append(row)
@@ -121,7 +119,7 @@ class HeadNetwork(DraftNetwork):
 
     def resume(self, request: Request, snapshot: _Context | None, length: int) -> None:
         head, context = self._head, self._open(request)
-        if not snapshot or snapshot.head is not head:
+        if not isinstance(snapshot, _Context) or snapshot.head is not head:
             return
         snapshot.settle()
         if (kept := bisect_left(snapshot.positions, length)) >= head.earliest_fork(snapshot.cache):
@@ -131,5 +129,5 @@ class HeadNetwork(DraftNetwork):
         context.end = length
 
     def _open(self, request: Request) -> _Context:
-        self._contexts[request] = context = _Context(self._head, self._head.open(), self._shortlist_of(request.tenant))
+        self._contexts[request] = context = _Context(self._head, self._head.open())
         return context

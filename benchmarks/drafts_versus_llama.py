@@ -1,0 +1,158 @@
+"""Checks the arithmetic of every kind of published drafter against llama-server's. See docs/drafters.md.
+
+It builds random drafters in the published layouts, and converts them with llama.cpp's converter. The server is told
+to accept drafts at random, so its answers show them. Forerun must rank each of them first, from either file.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from versus_llama import server
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import blocks, eagle
+from support.assistant import Assistant, gemma4
+from support.fakes import new_request
+from support.families import native, saved, tiny_model
+from support.heads import follow, network_of
+from support.models import edit_json
+from support.mtp import WithMtp
+
+from forerun.drafting.network import Query
+from forerun.heads.files import read_heads
+
+DRAFTS = 7
+TIE = 0.99  # of the best token's probability
+# The converter knows vocabularies by a digest, and the tiny one is in no list.
+CONVERT = """import runpy, sys
+sys.path[:0] = sys.argv[1], sys.argv[1] + "/gguf-py"
+from conversion import base, gemma
+base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+gemma.Gemma4Model.set_vocab = base.TextModel._set_vocab_gpt2
+sys.argv = [sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]]
+runpy.run_path(sys.argv[0], run_name="__main__")"""
+# The other layouts are those that llama.cpp does not convert, or runs otherwise than they were trained.
+BLOCKS = (
+    *("DFlash", "DFlash with two-way windows", "DFlash with causal layers", "DSpark", "DSpark with neighbouring pairs"),
+    *("DSpark for Gemma 4", "DSpark of speculators", "DFlash2", "DFlash2 with scaled logits"),
+)
+EAGLES = "authors", "speculators", "own layers"
+LONG = {"max_position_embeddings": 2048}
+
+
+def save_target(model, folder):
+    saved(model, folder)
+    return with_merges(folder)
+
+
+def with_merges(folder):
+    """llama.cpp refuses a vocabulary without any."""
+    (folder / "merges.txt").write_text("a b\n")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return folder
+
+
+def cases():
+    """Each one's name, llama.cpp's type for it, and a function that writes the model and the drafter."""
+
+    def pair(target, drafter):
+        return lambda work: (save_target(target, work / "model"), drafter.saved(work / "drafter"))
+
+    qwen = tiny_model("qwen3", num_hidden_layers=6, hidden_size=64, **LONG)
+    gemma = gemma4(num_hidden_layers=6, layer_types=["sliding_attention", "full_attention"] * 3, **LONG)
+    for name in BLOCKS:
+        target = gemma if blocks.LAYOUTS[name].get("gemma") else qwen
+        yield name, "draft-dflash", pair(target, blocks.Block(target, **blocks.LAYOUTS[name]))
+    for name in EAGLES:
+        yield f"EAGLE-3, {name}", "draft-eagle3", pair(qwen, eagle.Eagle(qwen, **eagle.LAYOUTS[name]))
+
+    def assistant(work):
+        model, drafter = pair(gemma, Assistant(gemma))(work)
+        (drafter / "tokenizer.json").write_bytes((model / "tokenizer.json").read_bytes())
+        return model, with_merges(drafter)
+
+    def mtp(work):
+        model = with_merges(WithMtp("qwen3_5_text", **LONG).saved(work / "model"))
+        edit_json(model / "config.json", architectures=["Qwen3_5ForCausalLM"])
+        return model, None
+
+    yield "Gemma 4 assistant", "draft-mtp", assistant
+    yield "MTP layer in its own file", "draft-mtp", mtp
+
+
+def convert(source, folder, out, *options):
+    command = [sys.executable, "-c", CONVERT, source, folder, "--outtype", "f32", "--outfile", out, *options]
+    if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+        raise SystemExit(done.stderr[-3000:])
+    return out
+
+
+def answers(command, log):
+    """Two prompts, of which the second reuses a part of the first's cache; each with its answer and its steps."""
+    prompts, found = [list(range(30, 130)), [*range(30, 100), *range(200, 215)]], []
+    with log.open("w") as file, server(command, file) as post:
+        for prompt in prompts:
+            reply = post("/completion", prompt=prompt, n_predict=560, temperature=0, ignore_eos=True, return_tokens=True)
+            found.append((prompt, reply["tokens"]))
+    texts = log.read_text(errors="replace").split("processing task")[1:]
+    steps = [[int(size) for size in re.findall(r"add accepted tokens: .*?ids.size=(\d+)", text)] for text in texts]
+    return [(*answer, sizes) for answer, sizes in zip(found, filter(None, steps), strict=True)]
+
+
+def compare(model, drafter, found):
+    backend, tally, earlier = native(model), Counter(), None
+    network = network_of(backend, read_heads(drafter))
+    for prompt, answer, sizes in found:
+        request, cache, place = new_request([*prompt, answer[0]]), backend.open(), 1
+        if earlier:
+            network.resume(request, network.snapshot(earlier[0]), 69)
+            cache = backend.fork(earlier[1], 69) if earlier[1].earliest <= 69 else None
+        if not cache:  # a window or a recurrent state has moved on, so the model alone computes the prefix again
+            follow(backend, network, new_request(prompt[:70]), cache := backend.open())
+        for size in sizes[:-3]:  # the last blocks may be cut to the answer's limit
+            follow(backend, network, request, cache)
+            network._use = np.ones(DRAFTS)  # the server's blocks are never shortened
+            for depth, draft in enumerate(answer[place : place + size - 1]):
+                [tokens], [shares] = network.rank([Query(request, [depth - 1], [answer[place + depth - 1]])])
+                tie = draft in tokens[shares > TIE * shares[0]]
+                tally["equal" if draft == tokens[0] else "ties" if tie else "different"] += 1
+                tally["at the last slot"] += depth == DRAFTS - 1
+            request.tokens += answer[place : place + size]
+            place += size
+            tally["steps after reuse" if earlier else "steps"] += 1
+        earlier = request, cache
+    return tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", help="llama.cpp's source folder")
+    parser.add_argument("server", help="its llama-server")
+    parser.add_argument("--only", default="", help="the cases whose name holds this")
+    options, failed = parser.parse_args(), False
+    for name, kind, write in (case for case in cases() if options.only in case[0]):
+        with tempfile.TemporaryDirectory() as scratch:
+            model, drafter = write(work := Path(scratch))
+            own = ["--target-model-dir", model] if drafter else ["--mtp"]
+            target = convert(options.source, model, work / "model.gguf", *[] if drafter else ["--no-mtp"])
+            converted = convert(options.source, drafter or model, work / "drafter.gguf", *own)
+            command = [options.server, "-m", target, "-md", converted, "--spec-type", kind, "-v", "-t", "1", "-np", "1"]
+            command += ["--spec-draft-n-max", str(DRAFTS), "--spec-draft-p-min", "0", "--spec-synth-len", "5"]
+            command += ["-c", "2048", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32"]
+            found = answers(command, work / "server.log")
+            for form, files in ("safetensors", (model, drafter)), ("GGUF", (target, converted)):
+                if files[1]:
+                    tally = compare(*files, found)
+                    failed |= bool(tally["different"]) or not tally["equal"]
+                    print(f"{name}, {form}: {', '.join(f'{count} {what}' for what, count in sorted(tally.items()))}", flush=True)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

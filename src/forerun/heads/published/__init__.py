@@ -1,0 +1,1 @@
+"""Importers of the drafters that others publish, and how a model finds its own."""

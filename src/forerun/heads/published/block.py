@@ -1,0 +1,214 @@
+"""DFlash, DSpark and DFlash2: in the layouts of their authors and of `speculators`, or as a GGUF file."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from forerun.checkpoint.files import ModelFiles
+from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_LAYERS, Metadata
+from forerun.checkpoint.tensors import Tensors
+from forerun.core.protocols import ModelIdentity
+from forerun.heads.block import CONVOLUTIONS, MAX_SLOTS, BlockSpec, BlockWeights
+from forerun.heads.published.base import PublishedDrafter
+from forerun.models import gemma4, qwen3, views
+from forerun.models.config import MAX_TAPS, ModelConfig
+from forerun.models.family import Family
+from forerun.models.gguf_config import layers_from_gguf
+from forerun.models.json_config import parse_config, with_yarn_gain
+
+_TITLES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
+_NAMES = {
+    "hidden_norm.": "context_norm.",
+    "markov_head.markov_w1.": "previous.",
+    "markov_head.markov_w2.": "next.",
+    "candidate_selector.predecessor_codebook.": "previous.",
+    "candidate_selector.successor_codebook.": "next.",
+    "candidate_selector.hidden_projection.": "selector.",
+    # The blend learns how far to trust the drafter, so its own confidence is left out. So is what only training reads.
+    **dict.fromkeys(("confidence_head.", "confidence_proj.", "conf_proj.", "verifier_norm.", "verifier_lm_head.")),
+}
+_GGUF_NAMES = {
+    **gemma4.FAMILY.gguf_names,
+    "enc.output_norm": "context_norm",
+    "attn_sinks": "self_attn.sinks",
+    **dict.fromkeys(("markov_w1", "selector_predecessor"), "previous"),
+    **dict.fromkeys(("markov_w2", "selector_successor"), "next"),
+    "selector_hidden": "selector",
+    **{
+        f"{theirs}_conv_base": f"{ours}.base_kernel" for theirs, ours in zip(("attn", "ffn"), CONVOLUTIONS, strict=True)
+    },
+    **{
+        f"{theirs}_conv_proj": f"{ours}.kernel_projection"
+        for theirs, ours in zip(("attn", "ffn"), CONVOLUTIONS, strict=True)
+    },
+}
+_GGUF_KEYS = (
+    *("block_size", "target_layers", "sample_from_anchor", "has_confidence_head", "hidden_activation"),
+    *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
+    *("embedding_scale", "logit_scale", "final_logit_softcapping", "rope.dimension_sections"),
+    *("attention.scale", "attention.sliding_window", "attention.sliding_window_pattern"),
+)
+_ACTIVATIONS = {"silu": "silu", "gelu": "gelu_pytorch_tanh", "gelu_pytorch_tanh": "gelu_pytorch_tanh"}
+_LAYER = "transformer_layer_config"  # only `speculators` has it
+_SLIDING = "sliding_attention"
+
+
+class BlockFiles(PublishedDrafter):
+    def __init__(self, files: ModelFiles, settings: Metadata) -> None:
+        nested = {key: value for key, value in settings.within("dflash_config").values.items() if value is not None}
+        flat = {**settings.values, **settings.within(_LAYER).values, **nested}
+        super().__init__(files, Metadata(flat, settings.where))
+        self._config = self._gguf_layers() if files.gguf else self._json_layers()
+        self._tensors = self.named(self._config).renamed(_NAMES)
+        has = self._tensors.by_name
+        self.architecture = (
+            "dflash2" if "selector.weight" in has else "dspark" if "previous.weight" in has else "dflash"
+        )
+        if self.settings.get("markov_head_type", "vanilla") != "vanilla" and self.architecture == "dspark":
+            self.settings.refuse("markov_head_type", "'vanilla'")
+        if self.settings.get("attention_value_scale", 1) != 1:
+            self.settings.refuse("attention_value_scale", "1")
+        if not files.gguf and files.has("mask_embedding.pt"):
+            raise self.refusal("keeps its mask token in a pickle, which could run code; give it as a GGUF file")
+
+    def weights_for(self, model: ModelIdentity) -> BlockWeights:
+        own, target, settings, tensors = self._config, model.config, self.settings, self._tensors
+        self.check_sizes(model, own.hidden, own.vocab_size)
+        taps, reads_last = self.taps(model, self._inputs())
+        listed = self.listed_tokens(model, tensors)
+        root_predicts = bool(settings.get("sample_from_anchor", self._is_anchor_first()))
+        embedding_scale = own.hidden**0.5 if target.family.scaled_embedding else 1
+        keys = ("embedding_scale", "logit_scale") if self.files.gguf else ("input_embedding_scale", "output_multiplier")
+        spec = BlockSpec(
+            name=f"{_TITLES[self.architecture]} drafter",
+            block=replace(
+                own,
+                max_context=target.max_context + MAX_SLOTS,
+                embedding_scale=settings.positive(keys[0], embedding_scale),
+                logit_scale=settings.positive(keys[1], 1),
+            ),
+            taps=taps,
+            reads_last_state=reads_last,
+            slots=settings.size("block_size", 16, MAX_SLOTS, least=2) - (not root_predicts),
+            root_predicts=root_predicts,
+            mask_token=self._mask_token(min(own.vocab_size, target.vocab_size)),
+            causal=self._causal(),
+            rank=table.shape[-1] if (table := tensors.by_name.get("previous.weight")) and table.shape else 0,
+            candidates=settings.size("selector_top_k", most=1024) if self.architecture == "dflash2" else 0,
+            **self._convolution(),
+        )
+        by_name = {name: self._as_run(name, tensors) for name in tensors.by_name if name != "d2t.weight"}
+        return BlockWeights(spec, Tensors(tensors.files, by_name), listed, self.stored_as)
+
+    def _family(self, family: Family) -> Family:
+        """With the optional parts that the tensors show."""
+
+        def has(*parts: str) -> bool:
+            return any(part in name for name in self.stored.by_name for part in parts)
+
+        biased = has("q_proj.bias", "attn_q.bias")
+        return replace(
+            family,
+            qkv_bias=biased,
+            all_biases=has("o_proj.bias", "attn_output.bias"),
+            sinks=has("sink"),
+            partial_rotary=True,
+            capped_logits=True,
+            fixed_options={"attention_bias": biased},
+            safetensors_names={**family.safetensors_names, "self_attn.attention_sink_bias": "self_attn.sinks"},
+        )
+
+    def _json_layers(self) -> ModelConfig:
+        """They are Qwen3's or Gemma 4's, whichever model they draft for."""
+        settings = self.settings
+        layers = settings.size("num_hidden_layers", most=MAX_LAYERS)
+        kinds = settings.items("layer_types", str, layers) if settings.get("layer_types") else []
+        slides = [kind == _SLIDING for kind in kinds] if _SLIDING in kinds else [bool(settings.get("use_swa"))] * layers
+        window_key = "swa_window_size" if settings.get("swa_window_size") else "sliding_window"
+        window = settings.size(window_key, most=MAX_CONTEXT) if any(slides) else 0
+        plain: dict[str, Any] = {"sliding_window": None, "is_causal": None, "num_kv_shared_layers": 0}
+        if not settings.get("final_logit_softcapping"):
+            plain["final_logit_softcapping"] = None
+        if is_gemma := "Gemma4" in str(settings.get("architectures")):
+            plain |= {"hidden_size_per_layer_input": 0, "use_double_wide_mlp": False}
+        elif settings.within("rope_parameters").get(_SLIDING):  # copied from a model with two kinds of layer
+            plain["rope_parameters"] = settings.within("rope_parameters").get(_SLIDING)
+        family = self._family(gemma4.FAMILY if is_gemma else replace(qwen3.FAMILY, defaults=_qwen_defaults(settings)))
+        config = parse_config(with_yarn_gain({**settings.values, **plain}), family)
+        return replace(config, windows=tuple(window * slide for slide in slides))
+
+    def _gguf_layers(self) -> ModelConfig:
+        settings, has = self.settings, self.stored.by_name
+        if (activation := settings.text("hidden_activation", "silu")) not in _ACTIVATIONS:
+            settings.refuse("hidden_activation", " or ".join(_ACTIVATIONS))
+        keys_as_values = "blk.0.attn_v.weight" not in has
+        family = replace(
+            self._family(qwen3.FAMILY),
+            activation=_ACTIVATIONS[activation],
+            output_norms="blk.0.post_ffw_norm.weight" in has,
+            layer_scales=True,
+            value_norm=keys_as_values,
+            gguf_keys=_GGUF_KEYS,
+            gguf_names=_GGUF_NAMES,
+        )
+        layers = Metadata({**settings.values, "attention.causal": None}, settings.where)
+        return replace(
+            layers_from_gguf(family, layers, self.stored, self.gguf_vocab_size), keys_as_values=keys_as_values
+        )
+
+    def _inputs(self) -> list[int]:
+        """The layers whose input it reads. Its authors name those whose output it is."""
+        for key in "target_layers", "aux_hidden_state_layer_ids":
+            if self.settings.get(key):
+                return self.settings.items(key, int)
+        return [layer + 1 for layer in self.settings.items("target_layer_ids", int)]
+
+    def _is_anchor_first(self) -> bool:
+        """For a file that does not say. DSpark's authors train their DFlash so too, under DSpark's name."""
+        settings = self.settings
+        if settings.get(_LAYER) or settings.get("aux_hidden_state_layer_ids"):
+            return False
+        return self.architecture == "dspark" or "DSpark" in str(settings.get("architectures"))
+
+    def _mask_token(self, vocab_size: int) -> int:
+        file = self.files.gguf
+        settings = file.settings.under("tokenizer.ggml.") if file else self.settings
+        return settings.size("mask_token_id", most=vocab_size - 1, least=0)
+
+    def _causal(self) -> tuple[bool, bool]:
+        settings = self.settings
+        for key in "attention.causal", "is_causal", "causal":
+            if (stated := settings.get(key)) is not None:
+                return bool(stated), bool(stated)
+        if settings.get(_LAYER):
+            return False, not settings.get("sliding_window_non_causal")
+        return False, self.files.is_gguf or _SLIDING in settings.get("layer_types", ())
+
+    def _convolution(self) -> dict[str, int]:
+        if not self.settings.get("conv_kernel_size"):
+            return {}
+        groups, rest = divmod(self._config.hidden, self.settings.size("conv_group_size"))
+        if rest:
+            self.settings.refuse("conv_group_size", "a divisor of the width")
+        if self._config.family.all_biases:
+            raise self.refusal("has both convolutions and biases, which is not supported")
+        return {"convolution_taps": self.settings.size("conv_kernel_size", most=MAX_TAPS), "convolution_groups": groups}
+
+    def _as_run(self, name: str, tensors: Tensors) -> Any:
+        tensor, settings = tensors.by_name[name], self.settings
+        if name.endswith("base_kernel.weight"):
+            return views.flat(tensor)
+        if settings.get("rope_is_neox_style", settings.get("is_neox_style", True)):
+            return tensor
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            return views.deinterleaved(tensor, self._config.head_dim)
+        if name.endswith(("q_norm.weight", "k_norm.weight", "q_proj.bias", "k_proj.bias")):
+            order = np.argsort(np.arange(self._config.head_dim) % 2, kind="stable")
+            return views.mapped(tensor, lambda values: values.reshape(-1, len(order))[:, order].ravel())
+        return tensor
+
+
+def _qwen_defaults(settings: Metadata) -> dict[str, Any]:
+    """Only Qwen3's own config has a default for the width of a head."""
+    return {**qwen3.FAMILY.defaults} | ({} if settings.get("model_type") == "qwen3" else {"head_dim": None})
