@@ -9,10 +9,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
-import numpy as np
 from versus_llama import server
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -23,18 +22,28 @@ from support.families import native, saved, tiny_model
 from support.heads import follow, network_of
 from support.models import edit_json
 from support.mtp import WithMtp
+from support.vocabularies import byte_tokenizer
 
 from forerun.drafting.network import Query
+from forerun.drafting.networks.block import BlockNetwork
 from forerun.heads.files import read_heads
 
-DRAFTS = 7
+DRAFTS, SHARED = 7, 70
 TIE = 0.99  # of the best token's probability
-# The converter knows vocabularies by a digest, and the tiny one is in no list.
-CONVERT = """import runpy, sys
+# The converter knows only published vocabularies, and the server refuses an answer that is not UTF-8.
+CONVERT = """import json, runpy, sys
 sys.path[:0] = sys.argv[1], sys.argv[1] + "/gguf-py"
-from conversion import base, gemma
-base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-gemma.Gemma4Model.set_vocab = base.TextModel._set_vocab_gpt2
+from conversion import base, gemma, llama, qwen
+
+def set_vocab(self):
+    writer = self.gguf_writer
+    writer.add_tokenizer_model("gpt2"), writer.add_tokenizer_pre("gpt-2"), writer.add_token_merges(["a b"])
+    writer.add_token_list(["a", "b", "ab", *(f"t{token}" for token in range(3, self.hparams["vocab_size"]))])
+    writer.add_bos_token_id(256), writer.add_eos_token_id(257)
+
+for model in gemma.Gemma4Model, llama.LlamaModel, qwen.Qwen3Model, qwen.Qwen3_5TextModel:
+    model.set_vocab = set_vocab
+base.ModelBase.load_hparams = staticmethod(lambda folder, *_, **__: json.loads((folder / "config.json").read_text()))
 sys.argv = [sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]]
 runpy.run_path(sys.argv[0], run_name="__main__")"""
 # The other layouts are those that llama.cpp does not convert, or runs otherwise than they were trained.
@@ -46,43 +55,29 @@ EAGLES = "authors", "speculators", "own layers"
 LONG = {"max_position_embeddings": 2048}
 
 
-def save_target(model, folder):
-    saved(model, folder)
-    return with_merges(folder)
-
-
-def with_merges(folder):
-    """llama.cpp refuses a vocabulary without any."""
-    (folder / "merges.txt").write_text("a b\n")
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    return folder
-
-
 def cases():
     """Each one's name, llama.cpp's type for it, and a function that writes the model and the drafter."""
 
     def pair(target, drafter):
-        return lambda work: (save_target(target, work / "model"), drafter.saved(work / "drafter"))
+        return lambda work: (saved(target, work / "model"), drafter.saved(work / "drafter"))
 
     qwen = tiny_model("qwen3", num_hidden_layers=6, hidden_size=64, **LONG)
-    gemma = gemma4(num_hidden_layers=6, layer_types=["sliding_attention", "full_attention"] * 3, **LONG)
+    gemma = gemma4(
+        num_hidden_layers=6, layer_types=["sliding_attention", "full_attention"] * 3, num_kv_shared_layers=2, **LONG
+    )
     for name in BLOCKS:
         target = gemma if blocks.LAYOUTS[name].get("gemma") else qwen
         yield name, "draft-dflash", pair(target, blocks.Block(target, **blocks.LAYOUTS[name]))
     for name in EAGLES:
         yield f"EAGLE-3, {name}", "draft-eagle3", pair(qwen, eagle.Eagle(qwen, **eagle.LAYOUTS[name]))
 
-    def assistant(work):
-        model, drafter = pair(gemma, Assistant(gemma))(work)
-        (drafter / "tokenizer.json").write_bytes((model / "tokenizer.json").read_bytes())
-        return model, with_merges(drafter)
-
     def mtp(work):
-        model = with_merges(WithMtp("qwen3_5_text", **LONG).saved(work / "model"))
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+        model = WithMtp("qwen3_5_text", linear_value_head_dim=16, rope_parameters=rope, **LONG).saved(work / "model")
         edit_json(model / "config.json", architectures=["Qwen3_5ForCausalLM"])
         return model, None
 
-    yield "Gemma 4 assistant", "draft-mtp", assistant
+    yield "Gemma 4 assistant", "draft-mtp", pair(gemma, Assistant(gemma))
     yield "MTP layer in its own file", "draft-mtp", mtp
 
 
@@ -95,14 +90,17 @@ def convert(source, folder, out, *options):
 
 def answers(command, log):
     """Two prompts, of which the second reuses a part of the first's cache; each with its answer and its steps."""
-    prompts, found = [list(range(30, 130)), [*range(30, 100), *range(200, 215)]], []
+    prompts, found = [list(range(30, 130)), [*range(30, 30 + SHARED), *range(200, 215)]], []
     with log.open("w") as file, server(command, file) as post:
         for prompt in prompts:
-            reply = post("/completion", prompt=prompt, n_predict=560, temperature=0, ignore_eos=True, return_tokens=True)
+            reply = post(
+                "/completion", prompt=prompt, n_predict=560, temperature=0, ignore_eos=True, return_tokens=True
+            )
             found.append((prompt, reply["tokens"]))
-    texts = log.read_text(errors="replace").split("processing task")[1:]
-    steps = [[int(size) for size in re.findall(r"add accepted tokens: .*?ids.size=(\d+)", text)] for text in texts]
-    return [(*answer, sizes) for answer, sizes in zip(found, filter(None, steps), strict=True)]
+    steps = defaultdict(list)
+    for task, size in re.findall(r"task +(\d+) \| add accepted.*ids.size=(\d+)", log.read_text(errors="replace")):
+        steps[task].append(int(size))
+    return [(*answer, sizes) for answer, sizes in zip(found, steps.values(), strict=True)]
 
 
 def compare(model, drafter, found):
@@ -111,13 +109,11 @@ def compare(model, drafter, found):
     for prompt, answer, sizes in found:
         request, cache, place = new_request([*prompt, answer[0]]), backend.open(), 1
         if earlier:
-            network.resume(request, network.snapshot(earlier[0]), 69)
-            cache = backend.fork(earlier[1], 69) if earlier[1].earliest <= 69 else None
-        if not cache:  # a window or a recurrent state has moved on, so the model alone computes the prefix again
-            follow(backend, network, new_request(prompt[:70]), cache := backend.open())
+            # The engine reuses one position less. llama.cpp keeps that one, which EAGLE-3 read with the old next token.
+            network.resume(request, network.snapshot(earlier), SHARED)
+            follow(backend, network, new_request(prompt[: SHARED + 1]), cache)  # for the model's cache alone
         for size in sizes[:-3]:  # the last blocks may be cut to the answer's limit
             follow(backend, network, request, cache)
-            network._use = np.ones(DRAFTS)  # the server's blocks are never shortened
             for depth, draft in enumerate(answer[place : place + size - 1]):
                 [tokens], [shares] = network.rank([Query(request, [depth - 1], [answer[place + depth - 1]])])
                 tie = draft in tokens[shares > TIE * shares[0]]
@@ -126,7 +122,7 @@ def compare(model, drafter, found):
             request.tokens += answer[place : place + size]
             place += size
             tally["steps after reuse" if earlier else "steps"] += 1
-        earlier = request, cache
+        earlier = request
     return tally
 
 
@@ -136,9 +132,14 @@ def main():
     parser.add_argument("server", help="its llama-server")
     parser.add_argument("--only", default="", help="the cases whose name holds this")
     options, failed = parser.parse_args(), False
+    BlockNetwork.slots = DRAFTS  # the server's blocks are never shortened
     for name, kind, write in (case for case in cases() if options.only in case[0]):
         with tempfile.TemporaryDirectory() as scratch:
             model, drafter = write(work := Path(scratch))
+            vocabulary = byte_tokenizer()  # the converter cuts Gemma's embedding to its size
+            vocabulary.add_tokens([f"t{token}" for token in range(258, 288)] * ("Gemma" in name))
+            for folder in filter(None, (model, drafter)):
+                vocabulary.save(folder / "tokenizer.json")
             own = ["--target-model-dir", model] if drafter else ["--mtp"]
             target = convert(options.source, model, work / "model.gguf", *[] if drafter else ["--no-mtp"])
             converted = convert(options.source, drafter or model, work / "drafter.gguf", *own)
@@ -150,7 +151,10 @@ def main():
                 if files[1]:
                     tally = compare(*files, found)
                     failed |= bool(tally["different"]) or not tally["equal"]
-                    print(f"{name}, {form}: {', '.join(f'{count} {what}' for what, count in sorted(tally.items()))}", flush=True)
+                    print(
+                        f"{name}, {form}: {', '.join(f'{count} {what}' for what, count in sorted(tally.items()))}",
+                        flush=True,
+                    )
     return failed
 
 

@@ -1,4 +1,4 @@
-"""Writes a GGUF file of random weights in a large model's shape, for scale.py and llama-bench to time."""
+"""Writes a GGUF file of random weights in the shape of a large model or its drafter, for the benchmarks to time."""
 
 import argparse
 import math
@@ -7,7 +7,9 @@ import gguf
 import numpy as np
 
 SLAB = 1 << 20  # weights. Every matrix repeats one random slab, which changes no timing
-MXFP4 = gguf.GGMLQuantizationType.MXFP4
+Type = gguf.GGMLQuantizationType
+MASK = 300
+TIED, UNTIED = {"token_embd": None}, {"token_embd": None, "output": None}  # None for a row for each token
 
 
 def attention(hidden, heads, kv_heads, head_dim, qk_norm=True, gated=False):
@@ -32,7 +34,21 @@ def header(hidden, inner, heads, kv_heads, head_dim):
 
 def llama_3_8b():
     layer = attention(4096, 32, 8, 128, qk_norm=False) | mlp(4096, 14336)
-    return "llama", header(4096, 14336, 32, 8, 128) | {"vocab_size": 128256}, [layer] * 32, False
+    return "llama", header(4096, 14336, 32, 8, 128) | {"vocab_size": 128256}, [layer] * 32, UNTIED
+
+
+def qwen3_4b():
+    layer = attention(2560, 32, 8, 128) | mlp(2560, 9728)
+    return "qwen3", header(2560, 9728, 32, 8, 128) | {"vocab_size": 151936}, [layer] * 36, TIED
+
+
+def dspark(shape, vocab_size, inputs):
+    """As DeepSeek publishes them: five of the model's layers, a block of seven, and a Markov head of rank 256."""
+    hidden, inner, *heads = shape
+    settings = header(*shape) | {"vocab_size": vocab_size, "block_size": 7, "target_layers": inputs}
+    own = {"fc": (hidden, len(inputs) * hidden), "enc.output_norm": (hidden,)}
+    own |= dict.fromkeys(("markov_w1", "markov_w2"), (vocab_size, 256))
+    return "dflash", settings, [attention(hidden, *heads) | mlp(hidden, inner)] * 5, own
 
 
 def qwen3_30b_a3b():
@@ -40,7 +56,7 @@ def qwen3_30b_a3b():
     experts = {f"{name}_exps": (128, *shape) for name, shape in mlp(2048, 768).items() if len(shape) == 2}
     layer = attention(2048, 32, 4, 128) | {"ffn_norm": (2048,), "ffn_gate_inp": (128, 2048)} | experts
     settings = {"vocab_size": 151936, "expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
-    return "qwen3moe", header(2048, 6144, 32, 4, 128) | settings, [layer] * 12, False
+    return "qwen3moe", header(2048, 6144, 32, 4, 128) | settings, [layer] * 12, UNTIED
 
 
 def qwen3_5_4b():
@@ -52,7 +68,7 @@ def qwen3_5_4b():
     sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
     settings = {f"ssm.{key}": size for key, size in sizes.items()}
     settings |= {"vocab_size": 248320, "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
-    return "qwen35", header(2560, 9216, 16, 4, 256) | settings, layers * 8, True
+    return "qwen35", header(2560, 9216, 16, 4, 256) | settings, layers * 8, TIED
 
 
 def gpt_oss_20b():
@@ -60,32 +76,60 @@ def gpt_oss_20b():
     layer |= {"ffn_gate_inp": (32, 2880)} | {f"ffn_{part}_exps": (32, 2880, 2880) for part in ("gate", "up", "down")}
     layer |= {f"{name}.bias": shape[:-1] for name, shape in layer.items() if len(shape) > 1}
     settings = {"vocab_size": 201088, "expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 2880}
-    return "gpt-oss", header(2880, 2880, 64, 8, 64) | settings | {"attention.sliding_window": 128}, [layer] * 24, False
+    return "gpt-oss", header(2880, 2880, 64, 8, 64) | settings | {"attention.sliding_window": 128}, [layer] * 24, UNTIED
 
 
 SHAPES = {
     "llama-3-8b": llama_3_8b,
+    "qwen3-4b": qwen3_4b,
+    "qwen3-4b-dspark": lambda: dspark((2560, 9728, 32, 8, 128), 151936, [2, 10, 18, 26, 34]),
+    "smollm2-1.7b-dspark": lambda: dspark((2048, 8192, 32, 32, 64), 49152, [2, 7, 12, 17, 22]),
     "qwen3-30b-a3b": qwen3_30b_a3b,
     "qwen3.5-4b": qwen3_5_4b,
     "gpt-oss-20b": gpt_oss_20b,
 }
 
 
-def write(path, kind, architecture, settings, layers, tied):
+def slab_of(kind, random):
+    """The gguf package cannot quantise to the K types, but any codes are weights once the scales are set."""
+    if kind not in (Type.Q4_K, Type.Q6_K):
+        return gguf.quantize(random.normal(0, 0.02, SLAB).astype(np.float32), kind)
+    blocks = random.integers(0, 256, (SLAB // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    if kind == Type.Q4_K:
+        blocks[:, :4] = np.float16([8e-5, 6e-4]).view(np.uint8)
+    else:
+        blocks[:, -2:] = np.float16([1.5e-5]).view(np.uint8)
+    return blocks.ravel()
+
+
+def type_of(name, kind, architecture, layers):
+    if architecture == "gpt-oss" and name.endswith("_exps"):  # in every file
+        return Type.MXFP4
+    if kind != "Q4_K_M":
+        return Type[kind]
+    if not name.endswith(("attn_v", "ffn_down")):
+        return Type.Q6_K if name in ("token_embd", "output") else Type.Q4_K
+    layer = int(name.split(".")[1])  # llama-quantize gives half of the layers more bits
+    return Type.Q6_K if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2 else Type.Q4_K
+
+
+def write(path, kind, architecture, settings, layers, outer):
     random, hidden = np.random.default_rng(0), settings["embedding_length"]
-    shapes = dict.fromkeys(("token_embd",) if tied else ("token_embd", "output"), (settings["vocab_size"], hidden))
+    shapes = {name: shape or (settings["vocab_size"], hidden) for name, shape in outer.items()}
     shapes |= {"output_norm": (hidden,)}
     shapes |= {f"blk.{at}.{name}": shape for at, layer in enumerate(layers) for name, shape in layer.items()}
-    # gpt-oss's experts are MXFP4 in every file.
-    kinds = {name: MXFP4 if architecture == "gpt-oss" and name.endswith("_exps") else kind for name in shapes}
-    slabs = {one: gguf.quantize(random.normal(0, 0.02, SLAB).astype(np.float32), one) for one in (kind, MXFP4)}
+    kinds = {name: type_of(name, kind, architecture, len(layers)) for name in shapes}
+    slabs = {one: slab_of(one, random) for one in sorted(set(kinds.values()))}
     writer = gguf.GGUFWriter(path, architecture)
     settings |= {"block_count": len(layers), "context_length": 8192, "attention.layer_norm_rms_epsilon": 1e-5}
     for key, value in settings.items():
         value_type = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{architecture}.{key}", value, value_type)
-    writer.add_tokenizer_model("none")
-    writer.add_token_list(["a"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(["a", "b", "ab", *(f"t{token}" for token in range(3, settings["vocab_size"]))])
+    writer.add_token_merges(["a b"])
+    writer.add_mask_token_id(MASK)
     floats = {
         name for name, shape in shapes.items() if len(shape) == 1 or name.endswith(("gate_inp", "conv1d", ".bias"))
     }
@@ -113,7 +157,7 @@ def write(path, kind, architecture, settings, layers, tied):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("type", choices=("F16", "Q4_0", "Q8_0"))
+    parser.add_argument("type", choices=("F16", "Q4_0", "Q4_K_M", "Q8_0"))
     parser.add_argument("path")
     options = parser.parse_args()
-    write(options.path, gguf.GGMLQuantizationType[options.type], *SHAPES[options.shape]())
+    write(options.path, options.type, *SHAPES[options.shape]())

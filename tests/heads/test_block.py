@@ -96,7 +96,9 @@ def test_tokens_past_the_common_ones_are_ranked_once_the_tenant_has_used_them(
 
 
 @pytest.mark.parametrize(
-    "types", ["F16", "Q8_0", "Q4_0", lambda name: "Q5_0" if "attn_v" in name else "F16"], ids=["F16", "Q8_0", "Q4_0", "mixed"]
+    "types",
+    ["F16", "Q8_0", "Q4_0", lambda name: "Q5_0" if "attn_v" in name else "F16"],
+    ids=["F16", "Q8_0", "Q4_0", "mixed"],
 )
 def test_beside_a_quantised_model_its_layers_run_at_four_bits_and_rank_nearly_alike(target, folder, tmp_path, types):
     block, backend, rng = Block(target, **LAYOUTS["DSpark"]), native(folder, "q8"), random.Random(0)
