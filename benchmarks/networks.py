@@ -1,7 +1,8 @@
 """`auto` with each network and at fixed sizes, against `auto` alone, step about. See docs/benchmarks.md.
 
 Every contender resumes from one pass over each prompt, so that many can race in one run. The heads here have no
-attention, and a draft model reads its own text, so none misses anything by that.
+attention, and a draft model reads its own text, so neither misses anything by that. A random block drafter has less
+to attend to than it would.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import ml_dtypes  # noqa: F401 (NumPy can then read bfloat16)
 import numpy as np
+import random_models
 from safetensors.numpy import load_file, save_file
 
 from forerun.bench.machine import cpu_name
@@ -36,6 +38,12 @@ def random_heads(checkpoint, folder):
     folder.mkdir()
     write_heads(folder, checkpoint, design, weights, np.arange(8192))
     return folder
+
+
+def random_block(path):
+    """For SmolLM2-1.7B."""
+    random_models.write(path, "Q4_K_M", *random_models.SHAPES["smollm2-1.7b-dspark"]())
+    return path
 
 
 def scrambled(model, folder):
@@ -71,6 +79,7 @@ def main():
             "draft": lambda: {"draft_model": options.draft_model},
             "random-heads": lambda: {"heads": random_heads(model.checkpoint, folder / "heads")},
             "random-draft": lambda: {"draft_model": scrambled(options.draft_model, folder / "draft")},
+            "random-block": lambda: {"heads": random_block(folder / "dspark.gguf")},
             "recycling": lambda: {"drafter": "recycling"},
         }[network]()
         return Contender(Builder(EngineConfig(tree_nodes=int(nodes or 0) or None, **settings)), model, prefix_gb=4)

@@ -40,7 +40,7 @@ SLOW = (
     "checkpoint/test_hub",
     "portable/",
     "safe_defaults/",
-    *(f"cli/test_{name}" for name in ("chat", "info", "library")),
+    *(f"cli/test_{name}" for name in ("chat", "drafters", "info", "library")),
     "api/test_examples",
     "drafting/test_draft_model.py::test_tokens_are",
     "test_dropin",

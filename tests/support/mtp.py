@@ -26,13 +26,19 @@ class WithMtp:
         edit_json(folder / "config.json", num_hidden_layers=4, layer_types=_LAYERS[:4], mtp_num_hidden_layers=1)
         return folder
 
-    def gguf(self, path):
+    def gguf(self, path, keeps=lambda name: True):
         own = {
             f"blk.4.nextn.{_GGUF_NAMES[name]}.weight": (values.numpy() + (name != "fc"), Type.F32)
             for name, values in self.own.items()
         }
         key = f"qwen35{'moe' * ('moe' in self.model.config.model_type)}.nextn_predict_layers"
-        return write_gguf(path, self.model, header={key: 1}, edit=lambda tensors: tensors.update(own))
+
+        def edit(tensors):
+            tensors |= own
+            for name in [name for name in tensors if not keeps(name)]:
+                del tensors[name]
+
+        return write_gguf(path, self.model, header={key: 1}, edit=edit)
 
     @torch.no_grad()
     def probabilities(self, text, path):

@@ -18,7 +18,7 @@ from forerun.heads.block import BlockDrafter
 from forerun.heads.vocabulary import Shortlists
 
 _BACKLOG = 32  # states that may wait, so that those of a whole batch share one reading of the weights
-_SCORED_AT_ONCE = 4  # slots. So many rows cost little more than one
+_SCORED_AT_ONCE = 8  # slots, over all requests. Reading the output layer a second time costs as much as so many rows
 _LEAST_SLOTS = 3
 # A slot costs about a seventh of one of the model's rows. It stays while so many of the recent trees reach it.
 _LEAST_USE = 0.2
