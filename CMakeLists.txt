@@ -70,6 +70,10 @@ if(SKBUILD)
   file(GLOB python_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${python_sources} ${draft_sources})
   target_link_libraries(_native PRIVATE core)
+  # It changes whenever the kernels' bits do, so stored KV caches are known by it.
+  file(STRINGS csrc/tests/kernel_check.digest digest)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/tests/kernel_check.digest)
+  set_source_files_properties(csrc/bindings/cache.cpp PROPERTIES COMPILE_DEFINITIONS FORERUN_KERNELS_DIGEST="${digest}")
   install(TARGETS _native LIBRARY DESTINATION forerun)
 endif()
 

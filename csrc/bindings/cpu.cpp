@@ -154,7 +154,6 @@ std::vector<TreeInput> trees_of(Feeds feeds) {
 
 void bind_cpu(nb::module_& module) {
   module.attr("PANEL") = kPanel;
-  module.attr("REWIND") = kRewind;
   nb::enum_<Format>(module, "Format")
       .value("f32", Format::f32)
       .value("f16", Format::f16)
@@ -192,12 +191,6 @@ void bind_cpu(nb::module_& module) {
                       int length) { return cpu.exclusively([&] { return new KvCache(cache, length); }); })
       .def("stream", stream);
   nb::class_<PackedMatrix>(module, "PackedMatrix").def(nb::init<Array<const uint8_t, 1>, Format, int, int>());
-  nb::class_<KvCache>(module, "KvCache")
-      .def_prop_ro("length", &KvCache::length)
-      .def_prop_ro("bytes", &KvCache::bytes)
-      .def_prop_ro("state_bytes", [](const KvCache& cache) { return cache.recurrent.bytes(); })
-      .def_prop_ro("earliest", &KvCache::earliest)
-      .def("token_bytes", &KvCache::token_bytes, "sliding"_a);
 }
 
 }  // namespace forerun

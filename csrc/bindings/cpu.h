@@ -59,11 +59,11 @@ class MatrixRefs {
 
 // The weights of a DecoderStack.
 struct Layers {
-  DecoderStack on(Cpu& cpu) const { return {weights, half_cache, cpu.kernels, cpu.pool}; }
+  DecoderStack on(Cpu& cpu) const { return {weights, cache_type, cpu.kernels, cpu.pool}; }
 
   MatrixRefs retain;
   StackWeights weights;
-  bool half_cache;
+  CacheType cache_type;
 };
 
 using Feeds = std::vector<std::tuple<KvCache*, std::vector<int>, std::vector<int>, int, int>>;

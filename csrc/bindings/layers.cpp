@@ -21,11 +21,11 @@ AttentionShape shape_of(const ShapeParts& parts) {
 
 void make(Layers* self, int hidden, int heads, int max_context, float epsilon, float attention_scale,
           float residual_scale, bool gated_attention, bool value_norm, Activation activation, const ShapeParts& full,
-          const ShapeParts& sliding, bool half_cache) {
+          const ShapeParts& sliding, CacheType cache_type) {
   StackWeights weights{
       hidden, heads, max_context, epsilon, attention_scale, activation, {shape_of(full), shape_of(sliding)}, {}};
   weights.residual_scale = residual_scale, weights.gated_attention = gated_attention, weights.value_norm = value_norm;
-  new (self) Layers{{}, std::move(weights), half_cache};
+  new (self) Layers{{}, std::move(weights), cache_type};
 }
 
 void add_embeddings(Layers& self, const PackedMatrix& table, const PackedMatrix& projection, Gains norm) {
@@ -100,7 +100,7 @@ void bind_layers(nb::module_& module) {
   nb::class_<Layers>(module, "Layers")
       .def("__init__", make, "hidden"_a, "heads"_a, "max_context"_a, "epsilon"_a, "attention_scale"_a,
            "residual_scale"_a, "gated_attention"_a, "value_norm"_a, "activation"_a, "full"_a, "sliding"_a,
-           "half_cache"_a)
+           "cache_type"_a)
       .def("add_embeddings", add_embeddings, "table"_a, "projection"_a, "norm"_a)
       .def("add", add, "attention_norm"_a, "qkv"_a, "projects"_a, "qkv_bias"_a, "query_norm"_a, "key_norm"_a,
            "sliding"_a, "sinks"_a, "out"_a, "out_bias"_a, "out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a,

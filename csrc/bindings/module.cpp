@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 
 namespace forerun {
+void bind_cache(nanobind::module_& module);
 void bind_cpu(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 void bind_layers(nanobind::module_& module);
@@ -13,6 +14,7 @@ void bind_drafter(nanobind::module_& module);
 
 NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // the engine's thread still holds its model when Python exits
+  forerun::bind_cache(module);
   forerun::bind_cpu(module);
   forerun::bind_system(module);
   forerun::bind_layers(module);

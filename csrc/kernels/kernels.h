@@ -2,7 +2,7 @@
 // every build gives the same bits: a row's arithmetic depends on nothing but that row.
 #pragma once
 
-#include "weights/formats.h"
+#include "kernels/cache_layout.h"
 
 namespace forerun {
 
@@ -39,28 +39,6 @@ struct Product {
   const float *bias = nullptr, *gate_bias = nullptr;  // [output], in whole panels; the second for Epilogue::gate
   float cap = 0;
 };
-
-// One layer's and one KV head's share of a cache.
-struct HeadCache {
-  uint8_t* const* pages;
-  size_t keys, values;  // byte offsets into a page
-  int head_dim;
-  bool half;  // float16, else float32
-};
-
-// The first of a key's numbers, which lie a panel apart. Static, like the functions of formats.h.
-template <class T>
-static T* key_at(const HeadCache& cache, int slot) {
-  int place = slot % kPageSlots;
-  return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + cache.keys) + place / kPanel * cache.head_dim * kPanel +
-         place % kPanel;
-}
-
-template <class T>
-static T* value_at(const HeadCache& cache, int slot) {
-  return reinterpret_cast<T*>(cache.pages[slot / kPageSlots] + cache.values) +
-         slot % kPageSlots * round_up(cache.head_dim, kPanel);
-}
 
 // A tree's nodes lie in the slots after the `past` cached tokens, parents first.
 struct TreeLayout {
@@ -112,9 +90,15 @@ constexpr int kMaxRows = 1024;   // in one pass
 constexpr int kMaxQueries = 24;  // in one Attention
 constexpr int kMaxTopK = kPanel;
 
-static constexpr size_t attention_scratch(int head_dim) { return size_t{kMaxQueries} * 2 * round_up(head_dim, kPanel); }
+// A row of queries and one of results for each, and a copy of a block of values as bytes.
+static constexpr size_t attention_scratch(int head_dim) {
+  return (2 * kMaxQueries + kBlock / sizeof(float)) * round_up(head_dim, kBlock);
+}
+// Never a power of two, which would thrash the cache.
+static constexpr size_t score_stride(int slots) { return round_up(slots, kPageSlots) + kPanel; }
+// The scores, and then the weights as bytes.
 static constexpr size_t attention_scores(int slots) {
-  return size_t{kMaxQueries} * (round_up(slots, kPageSlots) + kPanel);
+  return kMaxQueries * (score_stride(slots) + ceil_div(slots, kBlock) * sizeof(ByteInput) / sizeof(float));
 }
 
 // Rows of floats are padded with zeros to whole blocks, unless a kernel says otherwise.

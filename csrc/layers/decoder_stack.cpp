@@ -8,12 +8,12 @@
 
 namespace forerun {
 
-DecoderStack::DecoderStack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool)
+DecoderStack::DecoderStack(StackWeights weights, CacheType cache_type, const Kernels& kernels, ThreadPool& pool)
     : linear(kernels, pool, weights.epsilon, weights.activation),
       weights_(std::move(weights)),
       kernels_(kernels),
       pool_(pool),
-      cache_shape_(weights_.borrowed.value_or(CacheShape{{}, half_cache})),
+      cache_shape_(weights_.borrowed.value_or(CacheShape{{}, cache_type})),
       recurrence_(kernels, pool, weights_.epsilon) {
   weights_.check();
   for (Layer& layer : weights_.layers) {

@@ -12,7 +12,7 @@ class DecoderStack {
  public:
   enum class Finish { all_nodes, output_nodes };
 
-  DecoderStack(StackWeights weights, bool half_cache, const Kernels& kernels, ThreadPool& pool);
+  DecoderStack(StackWeights weights, CacheType cache_type, const Kernels& kernels, ThreadPool& pool);
 
   const CacheShape& cache_shape() const { return cache_shape_; }
   int width() const { return weights_.hidden; }

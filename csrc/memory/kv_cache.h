@@ -14,7 +14,7 @@ namespace forerun {
 
 struct CacheShape {
   PageShape pages[2];  // [sliding]
-  bool half;
+  CacheType type;
   StateShape recurrent = {};
 
   bool attends() const { return pages[0].layers || pages[1].layers; }
@@ -26,6 +26,8 @@ class KvCache {
   explicit KvCache(const CacheShape& shape);
   // A cache of the first `length` tokens of another, which must be at least its `earliest`.
   KvCache(const KvCache& source, int length);
+  // One of `length` tokens whose memory is still to be filled, and whose window has let go of `dropped` pages.
+  KvCache(const CacheShape& shape, int length, int dropped);
   KvCache(const KvCache&) = delete;
   KvCache& operator=(const KvCache&) = delete;
 
@@ -35,6 +37,7 @@ class KvCache {
   size_t token_bytes(bool sliding) const { return pages_[sliding].token_bytes(); }
   // How far it can be wound back: a recurrent state not at all, and a window only a little.
   int earliest() const { return recurrent.bytes() ? length_ : pages_[1].earliest(); }
+  const KvPages& pages(bool sliding) const { return pages_[sliding]; }
   HeadCache head(bool sliding, int layer, int head) const { return pages_[sliding].head(layer, head); }
 
   // Makes room for a tree's nodes behind the cached tokens, in place of any earlier tree.

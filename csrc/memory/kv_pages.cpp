@@ -6,16 +6,16 @@
 
 namespace forerun {
 
-KvPages::KvPages(const PageShape& shape, bool half) : shape_(shape), half_(half) {
-  size_t column = kPageSlots * (half ? sizeof(Half) : sizeof(float));
-  key_bytes_ = column * shape.head_dim;
-  head_bytes_ = key_bytes_ + column * round_up(shape.head_dim, kPanel);
-  page_bytes_ = head_bytes_ * shape.layers * shape.heads;
-}
+KvPages::KvPages(const PageShape& shape, CacheType type)
+    : shape_(shape),
+      type_(type),
+      key_bytes_(key_chunk_bytes(type, shape.head_dim)),
+      head_bytes_(key_bytes_ + value_chunk_bytes(type, shape.head_dim)),
+      page_bytes_(head_bytes_ * shape.layers * shape.heads) {}
 
 HeadCache KvPages::head(int layer, int head) const {
   size_t start = (size_t(layer) * shape_.heads + head) * head_bytes_;
-  return {pages_.data(), start, start + key_bytes_, shape_.head_dim, half_};
+  return {pages_.data(), start, start + key_bytes_, shape_.head_dim, type_};
 }
 
 void KvPages::share(const KvPages& source, int length) {
@@ -41,6 +41,12 @@ void KvPages::drop_behind(int length) {
   if (!shape_.window) return;
   for (; dropped_ < (length - shape_.window - kRewind) / kPageSlots; ++dropped_)
     owners_[dropped_].reset(), pages_[dropped_] = nullptr;
+}
+
+void KvPages::skip(int pages) { pages_.resize(dropped_ = pages), owners_.resize(pages); }
+
+std::span<const std::shared_ptr<uint8_t>> KvPages::holding(int length) const {
+  return std::span(owners_).first(page_bytes_ ? ceil_div(length, kPageSlots) : 0).subspan(dropped_);
 }
 
 }  // namespace forerun

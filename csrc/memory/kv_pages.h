@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -20,7 +21,7 @@ constexpr int kRewind = 256;
 
 class KvPages {
  public:
-  KvPages(const PageShape& shape, bool half);
+  KvPages(const PageShape& shape, CacheType type);
 
   size_t token_bytes() const { return page_bytes_ / kPageSlots; }
   size_t bytes() const { return (pages_.size() - dropped_) * page_bytes_; }
@@ -32,10 +33,17 @@ class KvPages {
   void share(const KvPages& source, int length);
   void reserve(int slots);
   void drop_behind(int length);
+  // Starts from so many pages that are gone already.
+  void skip(int pages);
+
+  int dropped() const { return dropped_; }
+  size_t page_bytes() const { return page_bytes_; }
+  // Those that hold some of the first `length` tokens, after the dropped ones.
+  std::span<const std::shared_ptr<uint8_t>> holding(int length) const;
 
  private:
   PageShape shape_;
-  bool half_;
+  CacheType type_;
   size_t key_bytes_, head_bytes_, page_bytes_;
   std::vector<uint8_t*> pages_;
   std::vector<std::shared_ptr<uint8_t>> owners_;  // [page]

@@ -25,6 +25,7 @@ class RecurrentState {
   // Where a commit may write: this memory, unless a fork holds it too.
   RecurrentState successor() const { return committed_.use_count() == 1 ? fork() : RecurrentState(shape_); }
 
+  const std::shared_ptr<uint8_t>& memory() const { return committed_; }
   float* matrices(int layer) const { return reinterpret_cast<float*>(committed_.get()) + layer * layer_floats(); }
   // Node -1 is the last committed token, -2 the one before it, and so on.
   float* input(int layer, int node) const;

@@ -131,12 +131,12 @@ class Fixture {
   }
 
   // Logits and rankings of a prompt that crosses a page, then of trees of every size up to two tiles.
-  Floats run_model(int threads) {
+  Floats run_model(int threads, CacheType cache_type) {
     int hidden = round_up(72, unit_);
     StackWeights weights = stack(hidden, true);
     Matrix embedding = matrix(kVocabSize, hidden), head = matrix(kVocabSize, hidden);
     ThreadPool pool(threads);
-    Transformer model({weights, is_integer(format_), kernels_, pool}, embedding, 3, values(hidden, 1), head,
+    Transformer model({weights, cache_type, kernels_, pool}, embedding, 3, values(hidden, 1), head,
                       is_integer(format_) ? 5 : 0);
     KvCache cache(model.cache_shape());
     Floats seen;
@@ -180,13 +180,13 @@ class Fixture {
   }
 
   // A tree after so many tokens that the threads share each head. The cache's keys and values are all zero.
-  Floats run_long_context(int threads) {
+  Floats run_long_context(int threads, CacheType cache_type) {
     constexpr int kHidden = 72, kPast = 1100;
     Matrix head = matrix(kVocabSize, kHidden);
     ThreadPool pool(threads);
     // Drawn first: compilers evaluate arguments in different orders.
     StackWeights weights = stack(kHidden, false);
-    Transformer model({std::move(weights), true, kernels_, pool}, head, 3, values(kHidden, 1), head);
+    Transformer model({std::move(weights), cache_type, kernels_, pool}, head, 3, values(kHidden, 1), head);
     KvCache cache(model.cache_shape());
     std::vector<int> chain(kPast + 1);
     std::iota(chain.begin(), chain.end(), -1);
@@ -198,7 +198,7 @@ class Fixture {
   }
 
   // A block with convolutions after a context that crosses a page, and then layers that borrow that cache.
-  Floats run_drafters(int threads) {
+  Floats run_drafters(int threads, CacheType cache_type) {
     constexpr int kHidden = 72, kContext = 70, kSlots = 5, kTaps = 2, kGroups = 9;
     ThreadPool pool(threads);
     StackWeights weights = stack(kHidden, false), borrowing = weights;
@@ -206,11 +206,11 @@ class Fixture {
     for (Layer& layer : weights.layers)
       for (auto* convolution : {&layer.mixer_convolution, &layer.mlp_convolution})
         *convolution = {matrix(2 * kTaps * kGroups, kHidden), values(2 * kTaps * kHidden, 1), kTaps};
-    DecoderStack block(std::move(weights), true, kernels_, pool);
+    DecoderStack block(std::move(weights), cache_type, kernels_, pool);
     borrowing.borrowed = block.cache_shape();
     for (Layer& layer : borrowing.layers)
       layer.qkv = {matrix(layer.out.inputs, kHidden)}, layer.projects = Projects::queries;
-    DecoderStack assistant(std::move(borrowing), true, kernels_, pool);
+    DecoderStack assistant(std::move(borrowing), cache_type, kernels_, pool);
 
     KvCache cache(block.cache_shape());
     auto begun = [&](DecoderStack& layers, int nodes) {

@@ -14,12 +14,15 @@ using namespace forerun;
 Floats results(const Kernels& kernels, Format format, int threads) {
   Fixture fixture(kernels, format);
   Floats all = fixture.run_products();
-  std::ranges::copy(fixture.run_worst_case(), std::back_inserter(all));
+  auto add = [&](const Floats& more) { all.insert(all.end(), more.begin(), more.end()); };
+  add(fixture.run_worst_case());
   // The rest of a pass differs only by the kind of its inputs, its cache and its activation.
   if (format == Format::f32 || format == Format::q8 || format == Format::mxfp4 || format == Format::q4_k)
-    std::ranges::copy(fixture.run_model(threads), std::back_inserter(all));
-  if (format == Format::q8) std::ranges::copy(fixture.run_long_context(threads), std::back_inserter(all));
-  if (format == Format::q8) std::ranges::copy(fixture.run_drafters(threads), std::back_inserter(all));
+    add(fixture.run_model(threads, is_integer(format) ? CacheType::f16 : CacheType::f32));
+  if (format != Format::q8) return all;
+  add(fixture.run_model(threads, CacheType::q8));
+  for (CacheType type : {CacheType::f16, CacheType::q8})
+    add(fixture.run_long_context(threads, type)), add(fixture.run_drafters(threads, type));
   return all;
 }
 

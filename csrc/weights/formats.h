@@ -222,8 +222,4 @@ static inline int level(Format format, const IntegerBlock& block, int output, in
   return (has_table(format) ? code_table(format)[code] : code) - code_zero(format);
 }
 
-// A page of the cache holds, for each layer and KV head, a chunk of keys and then one of values:
-// keys as [kPageSlots / 16][head_dim][16], values as [kPageSlots][head_dim rounded up to 16].
-constexpr int kPageSlots = 64;
-
 }  // namespace forerun

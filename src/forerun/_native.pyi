@@ -11,6 +11,7 @@ _Feeds = Sequence[tuple[KvCache, list[int], list[int], int, int]]
 
 PANEL: int
 REWIND: int
+KERNELS_DIGEST: str
 _AttentionShape = tuple[int, int, int, Sequence[float], float]
 RANKS: int
 
@@ -71,7 +72,17 @@ class Cpu:
 class PackedMatrix:
     def __init__(self, data: _Bytes, format: Format, outputs: int, inputs: int, /) -> None: ...
 
+class CacheType(enum.Enum):
+    f32 = 0
+    f16 = 1
+    q8 = 2
+
 class KvCache:
+    @property
+    def dropped(self) -> int: ...
+    def pages(self, sliding: bool) -> list[_Bytes]: ...
+    def states(self) -> list[_Bytes]: ...
+    def blank(self, length: int, dropped: int) -> KvCache: ...
     @property
     def length(self) -> int: ...
     @property
@@ -96,7 +107,7 @@ class Layers:
         value_norm: bool,
         full: _AttentionShape,
         sliding: _AttentionShape,
-        half_cache: bool,
+        cache_type: CacheType,
     ) -> None: ...
     def add(
         self,

@@ -19,6 +19,7 @@ QUANTS = ("none", "q8", "q4")
 HEAD_ARCHITECTURES = ("sprig", "clover", "clover2", "medusa")
 PUBLISHED_DRAFTERS = ("dspark", "dflash", "dflash2", "assistant", "eagle3", "mtp")
 NETWORKS = (*HEAD_ARCHITECTURES, *PUBLISHED_DRAFTERS)
+CACHE_TYPES = ("f32", "f16", "q8")
 DRAFTERS = ("auto", "recycling", "lookup", *NETWORKS, "none")
 OLLAMA_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_window": 64}  # its defaults
 RANDOM_SEED = -1  # as in llama.cpp and Ollama
@@ -94,6 +95,9 @@ class LoadConfig(Config):
     backend: str = option("auto", str, "auto takes a GPU if there is one, else native", choices=BACKENDS)
     device: str | None = option(None, str, "cpu, or one of PyTorch's, such as cuda or cuda:1")
     quant: str | None = option(None, str, "of the native back end (default: q8; none for GGUF)", choices=QUANTS)
+    cache_type: str | None = option(
+        None, str, "of the KV cache; q8 halves it (default: f16, or f32 with weights of floats)", choices=CACHE_TYPES
+    )
     converted: str = option(
         "auto", str, "where converted weights are kept; auto stores up to 8 GB", choices=("auto", "disk", "memory")
     )
@@ -128,11 +132,21 @@ class EngineConfig(LoadConfig):
     cache_gb: float | None = option(
         None, float, "for the KV cache (default: a quarter of the memory, at most 4)", 0, 100_000, above_low=True
     )
+    disk_cache_gb: float | None = option(
+        None,
+        float,
+        "keep so much of the prompts' KV caches, and so their text, on the disk",
+        0,
+        100_000,
+        above_low=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.record and self.learn is False:
-            raise InputError("--record stores this text, which --no-learn forbids")
+        if (self.record or self.disk_cache_gb) and self.learn is False:
+            raise InputError(
+                f"{'--record' if self.record else '--disk-cache-gb'} stores this text, which --no-learn forbids"
+            )
         if self.record_gb != EngineConfig.record_gb and not self.record:
             raise InputError("--record-gb needs --record")
 

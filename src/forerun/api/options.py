@@ -29,6 +29,8 @@ class EngineOptions(TypedDict, total=False):
     parse_special: bool
     max_batch: int
     cache_gb: float | None
+    cache_type: str | None
+    disk_cache_gb: float | None
 
 
 class TemplateOptions(TypedDict, total=False):

@@ -31,8 +31,12 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def _native_option(config: LoadConfig) -> str:
+    return next((name for name in ("cache_type", "disk_cache_gb") if getattr(config, name, None)), "")
+
+
 def needs_native(config: LoadConfig, is_gguf: bool) -> bool:
-    return config.backend == "native" or config.quant not in (None, "none") or is_gguf
+    return config.backend == "native" or config.quant not in (None, "none") or bool(_native_option(config)) or is_gguf
 
 
 def _needs_torch(config: LoadConfig) -> bool:
@@ -43,9 +47,9 @@ def check_backend(config: LoadConfig, is_gguf: bool) -> None:
     """Refuses what cannot work, before anything is downloaded."""
     if needs_native(config, is_gguf) and _needs_torch(config):
         wish = "the native back end" if config.backend == "native" else f"the quant {config.quant}"
-        wish = "a GGUF file" if is_gguf else wish
+        wish = "a GGUF file" if is_gguf else _native_option(config) or wish
         other = "the torch back end" if config.backend == "torch" else f"the device {config.device}"
-        cause = "only the native core runs GGUF files and quantised weights, and only on the CPU"
+        cause = "only the native core runs GGUF files and quantised weights, and has the options of the cache, and only on the CPU"
         raise InputError(f"{wish} does not go with {other}: {cause}")
     if _needs_torch(config) and not _has_torch():
         raise InputError("the torch back end needs PyTorch and transformers: install Forerun's extra 'torch'")
@@ -75,6 +79,7 @@ def load_backend(config: LoadConfig, checkpoint: Checkpoint) -> Backend[Any]:
             thread_count(config.threads),
             config.progress,
             converted=config.converted,
+            cache_type=config.cache_type,
         )
     except UnsupportedError as error:
         if needs_native(config, is_gguf) or not _has_torch():

@@ -169,6 +169,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None] | None, str]] = {
     "train": ("train.train", _train, "Train heads that draft from the model's hidden state. Run it again to resume."),
     "heads": ("heads.heads", _store, "List or remove the installed heads."),
     "records": ("heads.records", _store, "Show or wipe what --record has kept."),
+    "prefixes": ("prefixes.prefixes", _store, "Show or wipe what --disk-cache-gb has kept."),
     "history": ("history.history", _info_or_clear, "Show or wipe the lines that were typed in chats."),
     "info": ("info.info", None, "Describe this machine and what is stored on it, for a bug report."),
     "weights": ("info.weights", _store, "List or remove converted weights. They are made again when needed."),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from forerun.core.budget import Budget
 from forerun.core.gate import Account, Gate
+from forerun.core.prefixes import PrefixStore
 from forerun.core.protocols import MAX_ROWS, Backend, Drafter, Feed, Logits, Pass, Recorder, StateNeeds, States, TopK
 from forerun.core.request import Request
 from forerun.core.scheduler import Limits, Scheduler, Slot
@@ -48,17 +49,18 @@ class Engine:
         gate: Gate,
         limits: Limits,
         recorder: Recorder | None = None,
+        store: PrefixStore | None = None,
     ) -> None:
         self.backend, self.drafter, self.budget, self._recorder = backend, drafter, budget, recorder
         self._gate, self._drafting = gate, Account(gain=_LIKELY_GAIN)
         fitting = (MAX_ROWS - backend.prefill_rows) // budget.least_nodes
-        self.scheduler = Scheduler(backend, drafter, replace(limits, max_batch=min(limits.max_batch, fitting)))
+        self.scheduler = Scheduler(backend, drafter, replace(limits, max_batch=min(limits.max_batch, fitting)), store)
 
     def step(self) -> list[Request]:
         """Makes one pass, and returns the requests that took part in it."""
         scheduler = self.scheduler
         scheduler.admit()
-        slots = [slot for slot in scheduler.slots if slot.request.ready()]
+        slots = [slot for slot in scheduler.slots if slot.request.ready() and not slot.awaits_store]
         try:
             with _blamed(*slots):
                 if slots:

@@ -1,13 +1,15 @@
 """Prefix caching: the KV caches of requests that have ended, kept for later prompts that start the same way."""
 
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from forerun.core.protocols import Backend
+from forerun.core.request import Request
 
 LEAST_TOKENS = 8  # fewer are computed as fast as they are copied
 PAGE_TOKENS = 64  # a cache takes whole pages
@@ -39,6 +41,35 @@ class Prefix:
     earliest: int = 0  # the fewest of its tokens that can be reused
     prompt: NDArray[np.int32] | None = None  # that it was made for, if that is not just its tokens
 
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens if self.prompt is None else self.prompt)
+
+
+def reusable(prefix: Prefix, tokens: NDArray[np.int32], whole_pages: bool) -> int:
+    """How many of a prompt's tokens it would save, if it could be cut anywhere. PrefixCache explains the rest."""
+    length = shared_length(prefix.tokens, tokens) - 1
+    prompt = prefix.tokens if prefix.prompt is None else prefix.prompt
+    if whole_pages and shared_length(prompt, tokens) < len(prompt):
+        return max(length, 0) // PAGE_TOKENS * PAGE_TOKENS
+    return length
+
+
+def replaces(new: Prefix, old: Prefix) -> bool:
+    if old.tenant != new.tenant or new.earliest > old.earliest:
+        return False
+    return shared_length(old.tokens, new.tokens) == len(old.tokens)
+
+
+class PrefixStore(Protocol):
+    """Keeps prefixes beyond this process. Neither method may take long."""
+
+    def write(self, request: Request, prefix: Prefix) -> None:
+        """Its cache will not change any more."""
+
+    def read(self, request: Request, tokens: Sequence[int], known: int) -> Future[Prefix | None] | None:
+        """Looks for one that saves more than the `known` first tokens. All of that one is to be reused."""
+
 
 class PrefixCache:
     """Holds `capacity` tokens, or the latest prefix if that is longer. One tenant never sees another's.
@@ -56,7 +87,9 @@ class PrefixCache:
     def parting(self, tenant: Hashable, prompt: Sequence[int]) -> int:
         """How much `find` would reuse if every prefix could be cut."""
         tokens = np.array(prompt, np.int32)
-        return max((self._match(old, tokens) for old in self._prefixes if old.tenant == tenant), default=0)
+        return max(
+            (reusable(old, tokens, self._whole_pages) for old in self._prefixes if old.tenant == tenant), default=0
+        )
 
     def find(self, tenant: Hashable, prompt: Sequence[int], others: Sequence[Prefix]) -> tuple[Prefix | None, int]:
         """The best of the kept prefixes and `others`, and how much of it to reuse.
@@ -66,7 +99,7 @@ class PrefixCache:
         """
         tokens = np.array(prompt, np.int32)
         own = [prefix for prefix in (*others, *reversed(self._prefixes)) if prefix.tenant == tenant]
-        matches = [(prefix, self._match(prefix, tokens)) for prefix in own]
+        matches = [(prefix, reusable(prefix, tokens, self._whole_pages)) for prefix in own]
         matches = [(prefix, length) for prefix, length in matches if length >= prefix.earliest]
         best, length = max(matches, key=lambda match: match[1], default=(None, 0))
         if length < LEAST_TOKENS:
@@ -76,25 +109,13 @@ class PrefixCache:
             self._prefixes.append(best)
         return best, length
 
-    def _match(self, prefix: Prefix, tokens: NDArray[np.int32]) -> int:
-        length, prompt = shared_length(prefix.tokens, tokens) - 1, prefix.prompt
-        prompt = prefix.tokens if prompt is None else prompt
-        if self._whole_pages and shared_length(prompt, tokens) < len(prompt):
-            return max(length, 0) // PAGE_TOKENS * PAGE_TOKENS
-        return length
-
     def pages_of(self, tenant: Hashable) -> set[int]:
         return {page for prefix in list(self._prefixes) if prefix.tenant == tenant for page in prefix.pages}
 
     def keep(self, new: Prefix) -> None:
         if len(new.tokens) > LEAST_TOKENS:
-            self._prefixes = [old for old in self._prefixes[1 - _MOST_PREFIXES :] if not self._replaces(new, old)]
+            self._prefixes = [old for old in self._prefixes[1 - _MOST_PREFIXES :] if not replaces(new, old)]
             self._prefixes.append(new)
-
-    def _replaces(self, new: Prefix, old: Prefix) -> bool:
-        if old.tenant != new.tenant or new.earliest > old.earliest:
-            return False
-        return shared_length(old.tokens, new.tokens) == len(old.tokens)
 
     def trim(self, running_pages: set[int], free_tokens: float) -> int:
         """Drops the least recently used, and returns the tokens in pages that only the rest hold."""

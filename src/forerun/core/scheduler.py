@@ -3,6 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from forerun.core.marks import marks_of
 from forerun.core.pacing import PrefillPacer
-from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache, other_pages, pages_for
+from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache, PrefixStore, other_pages, pages_for
 from forerun.core.protocols import Backend, Drafter
 from forerun.core.request import Request
 
@@ -45,6 +46,8 @@ class Slot:
     pages: list[int] = field(default_factory=list)  # caches that share a page have the same number for it
     other_pages: list[int] = field(default_factory=list)  # that its recurrent state and its windows count for
     marks: list[int] = field(default_factory=list)  # the lengths ahead at which its cache is to be kept
+    awaits_store: bool = False  # it takes part in no pass until the PrefixStore has been asked, and has answered
+    reading: Future[Prefix | None] | None = None
 
     @property
     def decoding(self) -> bool:
@@ -54,12 +57,14 @@ class Slot:
 class Scheduler:
     """Tenants share the batch evenly. A preempted request's cache may be computed again, to the same bits."""
 
-    def __init__(self, backend: Backend[Any], drafter: Drafter | None, limits: Limits) -> None:
+    def __init__(
+        self, backend: Backend[Any], drafter: Drafter | None, limits: Limits, store: PrefixStore | None = None
+    ) -> None:
         self.limits = limits
         self.slots: list[Slot] = []  # oldest first
         self.pacer = PrefillPacer(backend.prefill_rows)
         self.running_tokens = self.kept_tokens = 0  # in whole pages, each counted once
-        self._backend, self._drafter = backend, drafter
+        self._backend, self._drafter, self._store = backend, drafter, store
         self._queues: dict[Hashable, deque[Request]] = {}  # by tenant, the longest unserved first
         self._prefixes = PrefixCache(limits.prefix_tokens, backend.forgets, limits.whole_pages)
         self._page_numbers = count()
@@ -99,8 +104,12 @@ class Scheduler:
     def admit(self) -> None:
         for slot in self.slots:
             self._grow(slot)
-        if not self._changed:
-            return
+        if self._changed:
+            self._admit()
+        if self._store:
+            self._ask(self._store)
+
+    def _admit(self) -> None:
         while len(self.slots) > 1 and len(self._running_pages()) * PAGE_TOKENS > self.limits.cache_tokens:
             self._preempt(self._newest_of_busiest(), keep=False)
         while self._queues:
@@ -115,6 +124,22 @@ class Scheduler:
             self._preempt(victim, keep=True)
         self._account()
         self._changed = False
+
+    def _ask(self, store: PrefixStore) -> None:
+        """One slot of a tenant at a time, as the others may then share what that one has read."""
+        reading = set()
+        for slot in self.slots:
+            request = slot.request
+            if slot.awaits_store and not slot.reading and request.tenant not in reading:
+                self._resume(slot, *self._find(request, tokens := request.tokens[: slot.known]))
+                slot.reading = store.read(request, tokens, slot.prefilled)
+                slot.awaits_store = bool(slot.reading)
+            if slot.reading and not slot.reading.done():
+                reading.add(request.tenant)
+            elif slot.reading:
+                if prefix := None if slot.reading.exception() else slot.reading.result():  # a failure costs only time
+                    self._resume(slot, prefix, len(prefix.tokens))
+                slot.reading, slot.awaits_store, self._changed = None, False, True
 
     def paces(self, slots: list[Slot]) -> bool:
         """Whether a prompt in this pass would hold up another caller's answer."""
@@ -142,6 +167,14 @@ class Scheduler:
         if slot.marks and slot.marks[0] == slot.prefilled:
             del slot.marks[0]
             self._keep_mark(slot)
+        elif self._store and slot.decoding and not self._backend.forgets:  # a kill must not lose a long prompt
+            cache = self._backend.fork(slot.cache, slot.prefilled)
+            self._store.write(slot.request, replace(self._as_prefix(slot), cache=cache))
+
+    def _keep(self, request: Request, prefix: Prefix) -> None:
+        self._prefixes.keep(prefix)
+        if self._store:
+            self._store.write(request, prefix)
 
     def _start(self, slot: Slot) -> None:
         request, slot.started = slot.request, True
@@ -155,7 +188,7 @@ class Scheduler:
         shared = self._shared_pages(prefix, length)
         own = islice(self._page_numbers, len(prefix.pages) - len(shared))
         cache = self._backend.fork(slot.cache, length)
-        self._prefixes.keep(replace(prefix, cache=cache, pages=[*shared, *own], prompt=None))
+        self._keep(slot.request, replace(prefix, cache=cache, pages=[*shared, *own], prompt=None))
         self._changed = True
         for other in self.slots:  # those that lag behind may resume from it
             other.started &= other.request.tenant != slot.request.tenant or other.prefilled >= length
@@ -176,6 +209,7 @@ class Scheduler:
         if queue:
             self._queues[tenant] = queue
         self.slots.append(slot := Slot(request, self._backend.open(), known))
+        slot.awaits_store = bool(self._store) and not request.owes_scores
         self._resume(slot, prefix, length)
         return True
 
@@ -196,7 +230,7 @@ class Scheduler:
         self.slots.remove(slot)
         self._changed = True
         if keep and slot.prefilled and self._prefixes.capacity:
-            self._prefixes.keep(self._as_prefix(slot))
+            self._keep(slot.request, self._as_prefix(slot))
         if self._drafter:
             self._drafter.forget(slot.request)
         slot.request.release(slot.cache)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from forerun.core.protocols import MAX_ROWS, Feed, Follower, TopK
 from forerun.core.request import Request
+from forerun.core.sampling import Floats
 from forerun.core.tree import Source
 
 
@@ -15,6 +16,16 @@ class Query(NamedTuple):
     request: Request
     parents: list[int]
     tokens: list[int]
+
+
+class StoredState(NamedTuple):
+    """What a network has made of a text, in a form that can be written to the disk. It will not change any more."""
+
+    key: str  # the network's
+    cache: Any
+    positions: list[int]  # of the model's states that the cache holds
+    waiting: Floats  # [position, channel]: the states just before `end`, which it has yet to read
+    end: int
 
 
 class DraftNetwork(Follower, ABC):
@@ -29,12 +40,26 @@ class DraftNetwork(Follower, ABC):
     likely_gain: float = 0.3  # tokens for each unit of a round's promise, until that has been measured
     token_bytes: int = 0  # of its own cache, which is kept for as long as the model's
 
+    @property
+    def key(self) -> str:
+        """What decides that cache's content. Empty if it has none that is worth storing."""
+        return ""
+
     @abstractmethod
     def unread(self, request: Request) -> int | None:
         """How many rows' work lies before the request's root. None if it cannot rank that root at all."""
 
     def catch_up(self, request: Request) -> None:
         """Reads the text before the root now, if anything is unread. Otherwise `rank` does."""
+
+    def open(self) -> Any:
+        """An empty cache, if it has a `key`."""
+
+    def stored(self, snapshot: Any) -> StoredState | None:
+        return None
+
+    def restored(self, state: StoredState) -> Any:
+        """As a snapshot."""
 
     def rows(self, queries: Sequence[Query]) -> int:
         """That `rank` computes for these queries."""

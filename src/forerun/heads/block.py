@@ -59,6 +59,7 @@ class BlockDrafter(Protocol[CacheT]):
 
     spec: BlockSpec
     token_bytes: int  # of a cache
+    key: str  # what decides a cache's content. Empty if that cannot be stored
 
     def open(self) -> CacheT: ...
 

@@ -155,6 +155,7 @@ class Head(Protocol[CacheT]):
 
     spec: Spec
     token_bytes: int  # of a cache
+    key: str  # what decides a cache's content. Empty if that cannot be stored
 
     def open(self) -> CacheT: ...
 

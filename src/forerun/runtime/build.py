@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import memory_bytes
 from forerun.checkpoint.files import ModelFiles
 from forerun.config import HEAD_ARCHITECTURES, NETWORKS, EngineConfig
@@ -28,6 +29,8 @@ from forerun.errors import InputError, UnsupportedError, check_integer
 from forerun.heads.files import read_heads
 from forerun.heads.published.kinds import read_published
 from forerun.runtime.cost_store import CostStore
+from forerun.runtime.disk_cache.store import DiskPrefixes
+from forerun.runtime.disk_cache.writer import PrefixWriter
 from forerun.runtime.draft_checkpoint import DraftCheckpoint
 from forerun.runtime.networks import FoundNetworks, load_rounds
 from forerun.runtime.recorder import FeatureRecorder
@@ -108,9 +111,15 @@ class Builder:
             whole_pages=whole_pages,
         )
         recorder = FeatureRecorder(_tappable(backend), 1e9 * config.record_gb) if config.record else None
-        engine = Engine(backend, drafter, budget, gate, limits, recorder)
+        disk = None
+        if config.disk_cache_gb:
+            assert isinstance(backend, NativeBackend)
+            writer = PrefixWriter(1e9 * config.disk_cache_gb, cache_tokens * token_bytes / 2, lambda: bool(slots))
+            disk = DiskPrefixes(backend, writer, tenants.network_of if tenants else lambda request: None, whole_pages)
+        engine = Engine(backend, drafter, budget, gate, limits, recorder, disk)
+        slots = engine.scheduler.slots
         kind = ThreadedRunner if threaded else Runner
-        return kind(engine, tenants, max_context, None if config.learn is False else cost_store, recorder)
+        return kind(engine, tenants, max_context, None if config.learn is False else cost_store, recorder, disk)
 
     def _max_context(self, backend: Backend[Any], cache_tokens: int) -> int:
         if not self.config.cache_gb:  # the default bounds a batch, and leaves a request that runs alone all of it

@@ -20,6 +20,7 @@ from forerun.heads.files import WEIGHTS as HEADS_WEIGHTS
 from forerun.models.checkpoint import Checkpoint
 from forerun.ownership import COSTS, DOWNLOADS, FINDINGS, NOTE, TABLE, WEIGHTS, Kind, own_versions
 from forerun.runtime.cost_store import stored_costs
+from forerun.runtime.disk_cache.folder import PrefixFolder, clear_folder, stored_folders
 from forerun.runtime.networks import drafter_of
 
 
@@ -48,6 +49,10 @@ def _bytes_of(files: dict[Path, Kind]) -> int:
     return sum(storage.size(path, kind) for path, kind in files.items())
 
 
+def _stored_bytes(label: str) -> int:
+    return _bytes_of(_stored(label)) + sum(PrefixFolder(path).bytes() for path in stored_folders(label))
+
+
 def _in_snapshot(file: Path) -> tuple[str, Path]:
     """The repository of a file in the hub's cache, and the folder of its revision."""
     snapshot = next(folder for folder in file.parents if folder.parent.name == "snapshots")
@@ -69,7 +74,7 @@ def _hub_entries() -> Iterator[Entry]:
         name = next((one for one in spellings if one.label == note.path.stem), HubName(repository))
         owner = "Forerun" if weights[0] in _own_downloads(note) else "another program"
         size = sum(file.stat().st_size for file in files)
-        yield Entry(str(name), owner, size, _bytes_of(_stored(name.label)), snapshot / name.file)
+        yield Entry(str(name), owner, size, _stored_bytes(name.label), snapshot / name.file)
 
 
 def models_here() -> list[Entry]:
@@ -77,7 +82,7 @@ def models_here() -> list[Entry]:
     entries = list(_hub_entries())
     for model in ollama_models():
         with suppress(ModelError):
-            stored = _bytes_of(_stored(LocalName(model.weights).label))
+            stored = _stored_bytes(LocalName(model.weights).label)
             entries.append(Entry(model.name, "Ollama", model.weights.stat().st_size, stored, model.weights))
     return sorted(entries, key=lambda entry: entry.name.lower())
 
@@ -123,12 +128,15 @@ def remove_model(model: str) -> tuple[int, str]:
             left = f"its download stays, as it is not Forerun's alone; `hf cache rm model/{name.repository}` removes it"
         noted = {one.path: NOTE for one in notes} | {one.downloads_path: DOWNLOADS for one in notes}
         paths |= {path: kind for path, kind in noted.items() if own_versions(path, kind)}
-    if not (paths or left):
+    if not (paths or left or stored_folders(label)):
         known = ", ".join(entry.name for entry in models_here()) or "no models"
         raise ModelError(f"nothing is stored for {model}; this machine has {known}")
     freed = _remove_downloads(own) + _bytes_of(paths)
     for path, kind in paths.items():
         storage.remove(path, kind)
+    for path in stored_folders(label):
+        freed += PrefixFolder(path).bytes()
+        clear_folder(path)
     return freed, left
 
 

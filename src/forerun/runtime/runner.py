@@ -14,13 +14,14 @@ from forerun.core.request import Request
 from forerun.drafting.tables.store import TableStore
 from forerun.errors import ForerunError
 from forerun.runtime.cost_store import CostStore
+from forerun.runtime.disk_cache.store import DiskPrefixes
 from forerun.runtime.job import Job
 from forerun.runtime.recorder import FeatureRecorder
 from forerun.runtime.tenants import Loaded, Tenants
 
 Sink = Callable[[list[Event]], object]  # called on the thread that steps, so it must not wait for anything
 
-_POLL_SECONDS = 0.001  # while every job waits for its grammar or its table
+_POLL_SECONDS = 0.001  # while every job waits for its grammar, its table or the disk
 
 
 def without_aborts(events: Iterable[Event]) -> Iterator[Token | Finished]:
@@ -42,9 +43,10 @@ class Runner:
         max_context: int,
         cost_store: CostStore | None,
         recorder: FeatureRecorder | None = None,
+        disk: DiskPrefixes | None = None,
     ) -> None:
         self.engine, self.max_context, self._tenants = engine, max_context, tenants
-        self._cost_store, self._recorder = cost_store, recorder
+        self._cost_store, self._recorder, self._disk = cost_store, recorder, disk
         self._inbox: deque[Callable[[], object]] = deque()
         self._submitted: deque[tuple[Sequence[Job], Sink]] = deque()
         self._wake = SimpleQueue[None]()
@@ -139,13 +141,15 @@ class Runner:
             yield ended
 
     def save(self) -> None:
-        """Stores what the drafters and the budget have learned. Any thread may call it."""
+        """Stores what the drafters and the budget have learned, and the prefixes that wait. Any thread may call it."""
         if self._tenants:
             self._tenants.save()
         if self._cost_store:
             self._cost_store.save()
         if self._recorder:
             self._recorder.save()
+        if self._disk:
+            self._disk.writer.flush()
 
     def close(self) -> None:
         self.save()

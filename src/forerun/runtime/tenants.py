@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from forerun.core.request import Request
 from forerun.drafting.drafter import Sources
+from forerun.drafting.network import DraftNetwork
 from forerun.drafting.rounds import Rounds
 from forerun.drafting.tables.store import TableStore
 
@@ -52,6 +53,9 @@ class Tenants:
 
     def sources_of(self, request: Request) -> Sources:
         return self._tenants[request.tenant].result().sources
+
+    def network_of(self, request: Request) -> DraftNetwork | None:
+        return rounds.network if (rounds := self.sources_of(request).rounds) else None
 
     def preload(self, tenant: Hashable) -> Loaded:
         self._tenants[tenant] = loading = Future[Loaded]()

@@ -51,11 +51,15 @@ class ThreadedRunner(Runner):
             self._stepping.acquire()
         if self._tenants:
             self._tenants.disk_lock.acquire()
+        if self._disk:
+            self._disk.writer.disk_lock.acquire()
         self._paused_by = threading.get_ident()
 
     def resume(self) -> None:
         if self._paused_by == threading.get_ident():
             self._paused_by = None
+            if self._disk:
+                self._disk.writer.disk_lock.release()
             if self._tenants:
                 self._tenants.disk_lock.release()
             self._stepping.release()
@@ -67,6 +71,8 @@ class ThreadedRunner(Runner):
             self._tenants.start()
         if self._recorder:
             self._recorder.start()
+        if self._disk:
+            self._disk.start()
         self._wake = SimpleQueue()
         forked = ForerunError("the process was forked during this answer, which goes on in the parent")
         inherited = [*self._live, *(job.request for jobs, _ in self._submitted for job in jobs)]

@@ -39,6 +39,7 @@ class NativeBackend(Backend[_native.KvCache]):
         progress: bool = False,
         *,
         converted: str = "auto",
+        cache_type: str | None = None,
         cpu: _native.Cpu | None = None,
         shortlist: NDArray[np.int32] | None = None,
     ) -> None:
@@ -53,7 +54,7 @@ class NativeBackend(Backend[_native.KvCache]):
             raise InputError(f"cannot start {threads} threads: {error}") from None
         label, parts = checkpoint.files.label, plan_parts(checkpoint, quant)
         self.weights = weights = PackedWeights(label, quant, parts, checkpoint.tensors, self.cpu, progress, converted)
-        head = weights.matrix("head")
+        self.cache_type, head = cache_type or weights.usual_cache_type, weights.matrix("head")
         if shortlist is not None:
             rows = CopiedRows(
                 self.cpu, rows_in(self.cpu, weights, "head"), len(shortlist), config.hidden, _native.Format.q4
@@ -61,7 +62,7 @@ class NativeBackend(Backend[_native.KvCache]):
             head = rows.hold(shortlist).matrix
         self._model = _native.Model(
             self.cpu,
-            weights.layers(config),
+            weights.layers(config, self.cache_type),
             embedding=weights.matrix("head" if checkpoint.tied_head else "embedding"),
             embedding_scale=config.embedding_scale,
             final_norm=weights.gains("head") * np.float32(config.logit_scale),
@@ -81,7 +82,17 @@ class NativeBackend(Backend[_native.KvCache]):
     @property
     def summary(self) -> str:
         stored = f"weights as stored ({', '.join(self.weights.types)})"
-        return f"{self.isa}, {self.threads} threads, {stored if self.quant == 'none' else f'quant {self.quant}'}"
+        cache = f", cache {self.cache_type}" * (self.cache_type != self.weights.usual_cache_type)
+        return f"{self.isa}, {self.threads} threads, {stored if self.quant == 'none' else f'quant {self.quant}'}{cache}"
+
+    @property
+    def label(self) -> str:
+        return self._checkpoint.files.label
+
+    @property
+    def cache_key(self) -> str:
+        """All that decides the bits of a cache, beside its tokens."""
+        return f"{self.weights.key_with(self._checkpoint.config)} {self.cache_type}"
 
     def weights_read(self, rows: int) -> float:
         return self.bytes_read(rows) / self.bytes_read()

@@ -1,6 +1,7 @@
 """A block drafter on the native core."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class NativeBlock:
             layers.add_convolutions(spec.convolution_taps, *parts)
 
         with weights.reading():
-            layers = weights.layers(spec.block, add_convolutions if spec.convolution_taps else None)
+            layers = weights.layers(spec.block, complete=add_convolutions if spec.convolution_taps else None)
         layers.read_blocks(*(not causal for causal in spec.causal))
         self._core = _native.DraftLayers(cpu, layers)
         self.token_bytes = token_bytes(self.open())
@@ -57,6 +58,10 @@ class NativeBlock:
 
         self._output = output_layer("lm_head", four_bits=True)
         self._markov = output_layer("next", four_bits=False) if spec.rank and not spec.candidates else None
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self._weights.key_with(self.spec.block)} {self.spec.taps}"
 
     def open(self) -> _native.KvCache:
         return self._core.open()

@@ -1,7 +1,7 @@
 """A head on the native core."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +52,10 @@ class NativeHead:
         embedding = model.matrix(host.embedding if spec.embeds else "head")
         self._embedding = weights.matrix("embedding") if "embedding" in weights else embedding
         self._output = self._output_layer(head)
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self._weights.key_with(self.spec.block)} {self.spec.taps}"
 
     def _output_layer(self, head: HeadWeights) -> OutputLayer:
         spec, cpu, model, weights = self.spec, self._cpu, self._host.weights, self._weights

@@ -44,6 +44,7 @@ class PackedParts:
         matrices = [part for part in parts.values() if isinstance(part, Part)]
         self.types = sorted({part.stored for part in matrices})
         self.quantised = any(part.format.value >= Format.q8.value for part in matrices)
+        self.usual_cache_type = "f16" if self.quantised else "f32"
 
     def __contains__(self, name: str) -> bool:
         return name in self._parts
@@ -105,7 +106,10 @@ class PackedParts:
         )
 
     def layers(
-        self, config: ModelConfig, complete: Callable[[_native.Layers, int], None] | None = None
+        self,
+        config: ModelConfig,
+        cache_type: str | None = None,
+        complete: Callable[[_native.Layers, int], None] | None = None,
     ) -> _native.Layers:
         """`complete` adds a drafter's own parts to the last layer so far, and is told its number."""
         layers = _native.Layers(
@@ -120,7 +124,7 @@ class PackedParts:
             value_norm=config.family.value_norm,
             full=_attention_shape(config, sliding=False),
             sliding=_attention_shape(config, sliding=True),
-            half_cache=self.quantised,
+            cache_type=_native.CacheType[cache_type or self.usual_cache_type],
         )
         if config.layer_embedding:
             layers.add_embeddings(

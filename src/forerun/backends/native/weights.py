@@ -21,6 +21,7 @@ from forerun.backends.native.weights_file import MappedWeights, with_huge_pages,
 from forerun.checkpoint.findings import remembered
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
+from forerun.models.config import ModelConfig
 from forerun.ownership import WEIGHTS
 from forerun.progress import progress_bar
 
@@ -75,6 +76,15 @@ class PackedWeights(PackedParts):
             for name, part in self._parts.items()
             if not name.endswith("embedding")
         )
+
+    def key_with(self, config: ModelConfig) -> str:
+        """It changes with anything in these weights or their config that could change a bit of what they compute."""
+        settings = {name: value for name, value in vars(config).items() if name != "family"}
+        # Weights without a label are small, and are not stored, so nothing remembers their digest.
+        weights = self._header.hex() if self._label else self._tensors.digest()
+        return hashlib.sha256(
+            repr((weights, settings, config.family.model_types, _native.KERNELS_DIGEST)).encode()
+        ).hexdigest()
 
     @cached_property
     def _header(self) -> bytes:

@@ -21,6 +21,8 @@ _RECENT_TOKENS = 768
 
 
 class TorchHead:
+    key = ""
+
     def __init__(self, head: HeadWeights, model: Any) -> None:
         """`model` is a causal language model of transformers."""
         self.spec = spec = head.spec

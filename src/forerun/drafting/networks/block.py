@@ -13,7 +13,7 @@ from forerun.core.protocols import Feed, StateNeeds, States, TopK
 from forerun.core.request import Request
 from forerun.core.sampling import Floats
 from forerun.core.tree import Source
-from forerun.drafting.network import DraftNetwork, Query, in_passes
+from forerun.drafting.network import DraftNetwork, Query, StoredState, in_passes
 from forerun.heads.block import BlockDrafter
 from forerun.heads.vocabulary import Shortlists
 
@@ -49,6 +49,10 @@ class BlockNetwork(DraftNetwork):
         self._shortlists = Shortlists(drafter.shortlist)
         self._use = np.ones(self.depth)  # [slot]: the share of the recent trees that had a node to rank at its depth
         self._reached: list[list[int]] = []  # the depths of the last step's trees
+
+    @property
+    def key(self) -> str:
+        return self._drafter.key
 
     @property
     def slots(self) -> int:
@@ -107,6 +111,19 @@ class BlockNetwork(DraftNetwork):
             self._read([snapshot])
             context.positions = snapshot.positions[: bisect_left(snapshot.positions, length)]
             context.cache = self._drafter.fork(snapshot.cache, len(context.positions))
+
+    def open(self) -> Any:
+        return self._drafter.open()
+
+    def stored(self, snapshot: Any) -> StoredState | None:
+        if not (isinstance(snapshot, _Context) and snapshot.drafter is self._drafter):
+            return None
+        self._read([snapshot])
+        cache = self._drafter.fork(snapshot.cache, len(snapshot.positions))
+        return StoredState(self.key, cache, list(snapshot.positions), np.empty((0, 0), np.float32), 0)
+
+    def restored(self, state: StoredState) -> _Context:
+        return _Context(self._drafter, state.cache, state.positions)
 
     def _open(self, request: Request) -> _Context:
         self._contexts[request] = context = _Context(self._drafter, self._drafter.open())

@@ -11,7 +11,7 @@ import numpy as np
 from forerun.core.protocols import Feed, StateNeeds, States, TopK
 from forerun.core.request import Request
 from forerun.core.sampling import Floats
-from forerun.drafting.network import DraftNetwork, Query, in_passes
+from forerun.drafting.network import DraftNetwork, Query, StoredState, in_passes
 from forerun.heads.spec import Head
 from forerun.heads.vocabulary import Shortlists
 
@@ -67,6 +67,10 @@ class HeadNetwork(DraftNetwork):
         self.token_bytes = head.token_bytes
         self._contexts = WeakKeyDictionary[Request, _Context]()  # a tenant may get other heads in mid-answer
         self._shortlists = Shortlists(head.shortlist)
+
+    @property
+    def key(self) -> str:
+        return self._head.key if self._spec.attends else ""
 
     def needs(self, requests: Sequence[Request]) -> StateNeeds:
         return self._needs
@@ -127,6 +131,21 @@ class HeadNetwork(DraftNetwork):
         if length <= snapshot.end:
             context.waiting = snapshot.waiting[: max(0, length - snapshot.end + len(snapshot.waiting))]
         context.end = length
+
+    def open(self) -> Any:
+        return self._head.open()
+
+    def stored(self, snapshot: Any) -> StoredState | None:
+        if not (self.key and isinstance(snapshot, _Context) and snapshot.head is self._head):
+            return None
+        snapshot.settle()
+        cache = self._head.fork(snapshot.cache, len(snapshot.positions))
+        return StoredState(
+            self.key, cache, list(snapshot.positions), np.array(snapshot.waiting, np.float32), snapshot.end
+        )
+
+    def restored(self, state: StoredState) -> _Context:
+        return _Context(self._head, state.cache, state.positions, list(state.waiting), state.end)
 
     def _open(self, request: Request) -> _Context:
         self._contexts[request] = context = _Context(self._head, self._head.open())

@@ -1,0 +1,1 @@
+"""KV caches of prefixes on the disk, for later processes."""
