@@ -59,7 +59,7 @@ void block_panel(const Product& product, int panel, int first, int count, Vector
     Ints codes[kSpan][kQuads], dots[kSpan][kTileRows][kParts];
     for (int i = 0; i < blocks; ++i) {
       IntegerBlock block = integer_block(product.weights, index + i);
-      Prefetcher<Kind>(block, kPlaneAhead, 1)();
+      Prefetcher<Kind>(block, plane_ahead(Kind), 1)();
 #pragma GCC unroll 8
       for (int quad = 0; quad < kQuads; ++quad) codes[i][quad] = codes_of<Kind>(block.codes, block.plane, quad);
     }
@@ -71,8 +71,8 @@ void block_panel(const Product& product, int panel, int first, int count, Vector
         Scales<Kind> scales({block.codes, block.plane, block.factors, block.scales + i * scale_count(Kind)});
         for (int row = from; row < kTileRows; ++row) {
           const ByteInput& input = inputs[i * stride + start + row];
-          sums[start + row] =
-              scales.add_block(sums[start + row], {MM(add_epi32)(dots[i][row][0], broadcast(input.offsets))}, input);
+          Ints dot = MM(add_epi32)(dots[i][row][0], broadcast(input.offsets));
+          sums[start + row] = scales.add_block(sums[start + row], &dot, input);
         }
       }
     });
@@ -87,7 +87,7 @@ struct SplitWeights {
 template <Format Kind>
 void split(IntegerBlock block, const Ints (&factors)[kFactors][kParts], SplitWeights& out) {
   Ints low_bytes = MM(set1_epi16)(0x00FF);
-  Prefetcher<Kind> prefetch_block(block, kPlaneAhead, 1);
+  Prefetcher<Kind> prefetch_block(block, plane_ahead(Kind), 1);
   for (int index = 0; index < kSpan; ++index, block.codes += kCacheLine) {
     prefetch_block();
 #pragma GCC unroll 8
@@ -133,9 +133,10 @@ void span_panel(const Product& product, int panel, int first, int count, Vector*
         multiply_quarter<0>(inputs + start, weights, quarter),
             multiply_quarter<1>(inputs + start, weights, quarter + 1);
       store_tile<kSums>(low, kCacheLine), store_tile<kOtherSums>(high, kCacheLine);
-      for (int row = from; row < kTileRows; ++row)
-        sums[start + row] = scales.add_span(sums[start + row], {MM(add_epi32)(low[row], MM(slli_epi32)(high[row], 8))},
-                                            inputs[start + row], factors);
+      for (int row = from; row < kTileRows; ++row) {
+        Ints total = MM(add_epi32)(low[row], MM(slli_epi32)(high[row], 8));
+        sums[start + row] = scales.add_span(sums[start + row], &total, inputs[start + row], factors);
+      }
     });
   }
 }
@@ -151,10 +152,10 @@ void panel_sums(const Product& product, int panel, int first, int count, Vector*
 
 }  // namespace
 
-void multiply(const Product& product, int panel) {
+void multiply(const Product& product, int first, int end) {
   if (product.rows.count < kTileRows || !is_integer(product.weights.format))
-    return avx512vnni::kernels.multiply(product, panel);
-  fill_panel<panel_sums>(product, panel);
+    return avx512vnni::kernels.multiply(product, first, end);
+  fill_panels<panel_sums>(product, first, end);
   release_tiles();  // or every switch of threads would save them
 }
 

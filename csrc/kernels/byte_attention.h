@@ -56,8 +56,9 @@ inline void store_byte_kv(const HeadCache& cache, int slot, const float* key, co
 // Calls body(Count<rows>, first row) for tiles of like height.
 template <class Body>
 [[gnu::always_inline]] inline void in_tiles(Range rows, Body body) {
-  for (int row = rows.first, tiles = ceil_div(rows.end - row, kTile); tiles > 0; --tiles)
-    with_count(ceil_div(rows.end - row, tiles), [&](auto count) { body(count, row), row += count.value; });
+  for (int row = rows.first, tiles = ceil_div(rows.end - row, kIntegerTile); tiles > 0; --tiles)
+    with_count<kIntegerTile>(ceil_div(rows.end - row, tiles),
+                             [&](auto count) { body(count, row), row += count.value; });
 }
 
 class ByteAttention : public TreeQueries {
@@ -133,38 +134,47 @@ class ByteAttention : public TreeQueries {
   [[gnu::noinline]] void score_page(int first, const ByteInput* queries, float* scores, const uint8_t* next) const {
     IntegerBlock keys = byte_keys(cache_, first, 0);
     ptrdiff_t ahead = distance(keys.codes, next);
-    for (int slot = first; slot < least(first + kPageSlots, slots); slot += kPanel) {
-      Vector sums[Rows] = {};
+    size_t apart = width * kPanel;
+    for (int slot = first; slot < least(first + kPageSlots, slots); slot += kMostPanels * kPanel) {
+      Vector sums[Rows * kMostPanels] = {};
       for (int block = 0; block < width / kBlock; ++block, keys.codes += kBlockCodes, keys.scales += kPanel) {
-        if (next) prefetch_block(keys.codes, ahead), prefetch(keys.scales, ahead);
-        block_tile<Format::q8, Rows>(keys, queries + block * count_, sums);
+        for (int p = 0; next && p < kMostPanels; ++p) prefetch_block(keys.codes + p * apart, ahead);
+        if (next) prefetch(keys.scales, ahead);
+        block_tile<Format::q8, Rows, kMostPanels>(keys, apart, width / kBlock * kPanel, queries + block * count_, sums);
       }
+      keys.codes += (kMostPanels - 1) * apart, keys.scales += (kMostPanels - 1) * width / kBlock * kPanel;
 #pragma GCC unroll 16
-      for (int row = 0; row < Rows; ++row) store(scores + row * stride_ + slot, sums[row]);
+      for (int i = 0; i < Rows * kMostPanels; ++i)
+        store(scores + i / kMostPanels * stride_ + slot + i % kMostPanels * kPanel, sums[i]);
     }
   }
 
   // Adds the blocks of these positions, whose values start at `values` and lie in one page.
   template <int Rows>
   [[gnu::noinline]] void mix_blocks(uint8_t* values, Range positions, int query, Range columns, ptrdiff_t ahead) const {
-    float* mixed = mixed_ + query * width;
-    for (int column = columns.first; column < columns.end; column += kPanel) {
-      Vector sums[Rows];
+    constexpr int kSums = Rows * kMostPanels;
+    for (int column = columns.first; column < columns.end; column += kMostPanels * kPanel) {
+      auto place = [&](int i) {
+        return mixed_ + (query + i / kMostPanels) * width + column + i % kMostPanels * kPanel;
+      };
+      Vector sums[kSums];
 #pragma GCC unroll 16
-      for (int row = 0; row < Rows; ++row) sums[row] = load(mixed + row * width + column);
+      for (int i = 0; i < kSums; ++i) sums[i] = load(place(i));
       IntegerBlock block{values + column * kBlock, kCacheLine, nullptr, nullptr};
       for (int first = positions.first; first < positions.end; first += kBlock, block.codes += kBlock * width) {
-        if (ahead) prefetch_block(block.codes, ahead);
+        for (int p = 0; ahead && p < kMostPanels; ++p) prefetch_block(block.codes + p * kBlockCodes, ahead);
         const ByteInput* weights = weights_ + first / kBlock * count_ + query;
-        Ints dots[Rows][kParts];
-        dot<Format::q8_0, 0, kBlock / 4>(block, weights, 0, dots);
+        Ints dots[Rows][kMostPanels * kParts];
+        dot<Format::q8_0, 0, kBlock / 4>(block, kBlockCodes, weights, 0, dots);
 #pragma GCC unroll 16
-        for (int row = 0; row < Rows; ++row)
-          sums[row] =
-              fma(by_part([&](int p) { return to_floats(dots[row][p]); }), splat(weights[row].scale), sums[row]);
+        for (int i = 0; i < kSums; ++i) {
+          const Ints* own = dots[i / kMostPanels] + i % kMostPanels * kParts;
+          sums[i] =
+              fma(by_part([&](int p) { return to_floats(own[p]); }), splat(weights[i / kMostPanels].scale), sums[i]);
+        }
       }
 #pragma GCC unroll 16
-      for (int row = 0; row < Rows; ++row) store(mixed + row * width + column, sums[row]);
+      for (int i = 0; i < kSums; ++i) store(place(i), sums[i]);
     }
   }
 

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "kernels/kernels.h"
-#include "simd/vector.h"
+#include "kernels/tile.h"
 
 namespace forerun::FORERUN_ISA {
-
-constexpr int kRowsPerSweep = 120;  // their sums stay in the first-level cache
 
 // Both are x times a sigmoid: (1 + tanh(y)) / 2 is the sigmoid of 2y.
 inline Vector activate(Activation activation, Vector x) {
@@ -26,31 +24,48 @@ inline Vector soft_capped(Vector value, float cap) {
   return (splat(1) - power) / (splat(1) + power) * splat(cap);
 }
 
-// PanelSums(product, panel, first row, rows, sums) adds those rows' products to `sums`.
-template <auto PanelSums>
-void fill_panel(const Product& product, int panel) {
-  alignas(kCacheLine) Vector sums[kRowsPerSweep], gates[kRowsPerSweep];
-  bool gated = product.epilogue == Epilogue::gate;
+inline void finish_panel(const Product& product, int panel, int first, int count, const Vector* sums,
+                         const Vector* gates) {
   int source = product.first_panel + panel;
-  for (int first = 0; first < product.rows.count; first += kRowsPerSweep) {
-    int count = least(kRowsPerSweep, product.rows.count - first);
-    // Another core read these lines last. Claiming them now saves a wait at the end.
-    for (int row = 0; row < count; ++row)
-      __builtin_prefetch(product.out + (first + row) * product.stride + panel * kPanel, 1);
-    for (int row = 0; row < count; ++row) sums[row] = gates[row] = splat(0);
-    if (gated) PanelSums(product, 2 * source, first, count, gates);
-    PanelSums(product, gated ? 2 * source + 1 : source, first, count, sums);
-    for (int row = 0; row < count; ++row) {
-      float* out = product.out + (first + row) * product.stride + panel * kPanel;
-      Vector scale = splat(product.rows.scales[first + row]);
-      auto biased = [&](Vector sum, const float* bias) {
-        return bias ? sum * scale + load(bias + source * kPanel) : sum * scale;
-      };
-      Vector value = biased(sums[row], product.bias);
-      if (gated || product.epilogue == Epilogue::gate_by_out)
-        value = gated_by(product.activation, gated ? biased(gates[row], product.gate_bias) : load(out), value);
-      if (product.epilogue == Epilogue::soft_cap) value = soft_capped(value, product.cap);
-      store(out, product.epilogue == Epilogue::add ? load(out) + value : value);
+  for (int row = 0; row < count; ++row) {
+    float* out = product.out + (first + row) * product.stride + panel * kPanel;
+    Vector scale = splat(product.rows.scales[first + row]);
+    auto biased = [&](Vector sum, const float* bias) {
+      return bias ? sum * scale + load(bias + source * kPanel) : sum * scale;
+    };
+    Vector value = biased(sums[row], product.bias);
+    if (gates || product.epilogue == Epilogue::gate_by_out)
+      value = gated_by(product.activation, gates ? biased(gates[row], product.gate_bias) : load(out), value);
+    if (product.epilogue == Epilogue::soft_cap) value = soft_capped(value, product.cap);
+    store(out, product.epilogue == Epilogue::add ? load(out) + value : value);
+  }
+}
+
+template <auto PanelSums>
+void in_turn(const Product& product, int panel, int first, int count, Vector* sums) {
+  PanelSums(product, panel, first, count, sums);
+  PanelSums(product, panel + 1, first, count, sums + kRowsPerSweep);
+}
+
+// PanelSums(product, panel, first row, rows, sums) adds those rows' products to `sums`. PairSums adds the next panel's
+// too, kRowsPerSweep further on.
+template <auto PanelSums, auto PairSums = in_turn<PanelSums>>
+void fill_panels(const Product& product, int panel, int end) {
+  alignas(kCacheLine) Vector sums[2 * kRowsPerSweep];
+  bool gated = product.epilogue == Epilogue::gate;
+  for (int panels; panel < end; panel += panels) {
+    panels = gated ? 1 : least(2, end - panel);
+    int source = (product.first_panel + panel) * (gated ? 2 : 1);
+    for (int first = 0; first < product.rows.count; first += kRowsPerSweep) {
+      int count = least(kRowsPerSweep, product.rows.count - first);
+      // Another core read these lines last. Claiming them now saves a wait at the end.
+      for (int row = 0; row < count; ++row)
+        for (int p = 0; p < panels; ++p)
+          __builtin_prefetch(product.out + (first + row) * product.stride + (panel + p) * kPanel, 1);
+      for (int row = 0; row < count; ++row) sums[row] = sums[kRowsPerSweep + row] = splat(0);
+      (gated || panels == 2 ? PairSums : PanelSums)(product, source, first, count, sums);
+      for (int p = 0; p < panels; ++p)
+        finish_panel(product, panel + p, first, count, sums + (p + gated) * kRowsPerSweep, gated ? sums : nullptr);
     }
   }
 }

@@ -35,7 +35,7 @@ template <Format Kind, int Eight = 0>
 
 template <Format Kind>
 void pair_up(IntegerBlock block, int blocks, PairedBlock* out) {
-  Prefetcher<Kind> prefetch_block(block, kPlaneAhead, 1);
+  Prefetcher<Kind> prefetch_block(block, plane_ahead(Kind), 1);
   for (int index = 0; index < blocks; ++index, block.codes += kCacheLine) {
     prefetch_block();
     for (int part = 0; part < kParts; ++part) pair_up<Kind>(block, part, out[index]);
@@ -155,10 +155,10 @@ void panel_sums(const Product& product, int panel, int first, int count, Vector*
 
 }  // namespace
 
-void multiply(const Product& product, int panel) {
+void multiply(const Product& product, int first, int end) {
   if (product.rows.count < kLeastRows || !is_integer(product.weights.format))
-    return neon::kernels.multiply(product, panel);
-  fill_panel<panel_sums>(product, panel);
+    return neon::kernels.multiply(product, first, end);
+  fill_panels<panel_sums>(product, first, end);
 }
 
 }  // namespace i8mm

@@ -112,8 +112,8 @@ struct Kernels {
   // In the K formats they are whole spans.
   void (*encode)(const float* in, const float* gain, Format format, int first, int end, const EncodedRows& rows,
                  int row);
-  // Fills the panel'th 16 columns of the output.
-  void (*multiply)(const Product& product, int panel);
+  // Fills the output's panels, of 16 columns each, from `first` up to `end`. Two at once can be faster.
+  void (*multiply)(const Product& product, int first, int end);
   // Rotates the head's first 2 * pairs values. `cos_sin` holds a cosine for each pair, then as many sines.
   void (*rope)(float* head, const float* cos_sin, int pairs);
   void (*store_kv)(const HeadCache& cache, int slot, const float* key, const float* value);

@@ -19,11 +19,11 @@ class Scales {
     minimum_ = has_spans(Kind) ? splat(0) - minimum : fma(scale_, splat(code_zero(Kind)), minimum);
   }
 
-  [[gnu::always_inline]] Vector add_block(Vector sum, const Ints (&dots)[kParts], const ByteInput& input) const {
+  [[gnu::always_inline]] Vector add_block(Vector sum, const Ints* dots, const ByteInput& input) const {
     return add(sum, dots, splat(input.sum), input.scale);
   }
 
-  [[gnu::always_inline]] Vector add_span(Vector sum, const Ints (&totals)[kParts], const SpanInput& input,
+  [[gnu::always_inline]] Vector add_span(Vector sum, const Ints* totals, const SpanInput& input,
                                          const Ints (&factors)[kFactors][kParts]) const {
     Vector sums{};
     if constexpr (has_minimum(Kind))
@@ -32,7 +32,7 @@ class Scales {
   }
 
  private:
-  [[gnu::always_inline]] Vector add(Vector sum, const Ints (&dots)[kParts], Vector input_sums, float step) const {
+  [[gnu::always_inline]] Vector add(Vector sum, const Ints* dots, Vector input_sums, float step) const {
     Vector product = by_part([&](int p) { return to_floats(dots[p]); }) * scale_;
     return fma(has_minimum(Kind) ? fma(minimum_, input_sums, product) : product, splat(step), sum);
   }

@@ -5,28 +5,47 @@
 
 namespace forerun::FORERUN_ISA {
 
-constexpr ptrdiff_t kPlaneAhead = 2048;  // bytes prefetched in each plane of an integer format
+// The bytes that are prefetched in each plane of an integer format.
+constexpr ptrdiff_t plane_ahead(Format format) { return 128 / most(code_bits(format), 4) * kCacheLine; }
 
-// Prefetches a block at each call. Where several tiles go over the same blocks, each does a share of it, so that
-// memory streams at an even pace.
-template <Format Kind>
+constexpr int kRowsPerSweep = 120;                 // their sums stay in the first-level cache
+constexpr int kIntegerTile = kTile / kMostPanels;  // rows
+
+// Is called once for each block. Where several tiles go over the same blocks, only one call in so many prefetches, so
+// that memory streams at an even pace. Two panels follow each other in memory, and are fetched as one stream.
+template <Format Kind, int Panels = 1>
 class Prefetcher {
  public:
-  Prefetcher(const IntegerBlock& first, ptrdiff_t ahead, int tiles)
-      : first_(first), ahead_(ahead), pace_(ceil_div(kCacheLine, tiles)) {}
+  Prefetcher(const IntegerBlock& first, ptrdiff_t ahead, int tiles) : first_(first), ahead_(ahead), tiles_(tiles) {}
 
   [[gnu::always_inline]] void operator()() {
     constexpr int kPlanes = code_bits(Kind);
-#pragma GCC unroll 8
-    for (int plane = 0; plane < kPlanes; ++plane) prefetch(first_.codes + plane * first_.plane, ahead_);
+    if (--wait_ > 0) return;
+    wait_ = tiles_;
     prefetch(first_.factors, ahead_ * scaling_bytes(Kind) / (blocks_per_scale(Kind) * kCacheLine));
-    ahead_ += pace_;
+#pragma GCC unroll 2
+    for (int panel = 0; panel < Panels; ++panel, ahead_ += kCacheLine) {
+#pragma GCC unroll 8
+      for (int plane = 0; plane < kPlanes; ++plane) prefetch(first_.codes + plane * first_.plane, ahead_);
+      if (panel > 0 && scaling_bytes(Kind) > blocks_per_scale(Kind) * kCacheLine / Panels)
+        prefetch(first_.factors, ahead_ * scaling_bytes(Kind) / (blocks_per_scale(Kind) * kCacheLine));
+    }
   }
+
+  void resume_from(const Prefetcher& copy) { ahead_ = copy.ahead_, wait_ = copy.wait_; }
 
  private:
   IntegerBlock first_;
-  size_t ahead_, pace_;
+  size_t ahead_;
+  int tiles_, wait_ = 0;
 };
+
+// The block whose codes lie so many bytes further. In the K formats those are whole spans.
+template <Format Kind>
+[[gnu::always_inline]] inline IntegerBlock further(const IntegerBlock& block, size_t bytes) {
+  size_t scaling = bytes / (blocks_per_scale(Kind) * kCacheLine) * scaling_bytes(Kind);
+  return {block.codes + bytes, block.plane, block.factors + scaling, block.scales + scaling / sizeof(Half)};
+}
 
 template <int N>
 struct Count {
@@ -34,7 +53,7 @@ struct Count {
 };
 
 // Calls body(Count<count>) for a count from 1 to Most.
-template <int Most = kTile, class Body>
+template <int Most, class Body>
 [[gnu::always_inline]] inline void with_count(int count, Body body) {
   if constexpr (Most > 1)
     if (count < Most) return with_count<Most - 1>(count, body);
@@ -86,14 +105,15 @@ inline void float_tile(const FloatProduct<T>& product, int first_row, int first_
     store(out + i / Columns * product.out_stride + i % Columns * kPanel, sums[i / Columns][i % Columns]);
 }
 
-// Few rows take several columns at once, so that enough sums are in flight to hide their latency.
+// A tile takes as many columns as its registers hold: they hide the sums' latency, and share each broadcast.
 template <class T>
 void multiply_floats(const FloatProduct<T>& product, int rows, int columns) {
   for (int row = 0, tiles = ceil_div(rows, kTile); tiles > 0; --tiles) {
     int count = ceil_div(rows - row, tiles);
-    with_count(count, [&](auto tile) {
+    with_count<kTile>(count, [&](auto tile) {
       constexpr int kRows = tile.value;
-      constexpr int kColumns = kRows * 4 < kTile ? 4 : kRows * 2 < kTile ? 2 : 1;
+      constexpr int kRoom = kWidth == kPanel ? 2 * kTile + 1 : kTile;
+      constexpr int kColumns = kRows * 4 < kRoom ? 4 : kRows * 2 < kRoom ? 2 : 1;
       int column = 0;
       for (; column + kColumns <= columns; column += kColumns) float_tile<kRows, kColumns>(product, row, column);
       for (; column < columns; ++column) float_tile<kRows, 1>(product, row, column);

@@ -34,8 +34,8 @@ bool DenseMatmul::operator()(const DenseView& left, const DenseView& right, RowS
     EncodedRows encoded{reinterpret_cast<uint8_t*>(encoded_[thread]), ones.data(),
                         std::min(kRowsAtOnce, left.rows - first)};
     encode(left, first, encoded, thread);
-    for (int panel = int64_t{panels} * share / shares; panel < int64_t{panels} * (share + 1) / shares; ++panel)
-      kernels_.multiply({weights, encoded, Epilogue::store, out[first], out.stride}, panel);
+    kernels_.multiply({weights, encoded, Epilogue::store, out[first], out.stride}, int64_t{panels} * share / shares,
+                      int64_t{panels} * (share + 1) / shares);
   });
   return true;
 }

@@ -141,11 +141,13 @@ void Experts::encode_gated(Linear& linear, const Matrix& weights, float scale) {
 void Experts::multiply(Linear& linear, const Matrix& weights, Epilogue epilogue, Rows& out, const float* bias,
                        const float* gate_bias) {
   int panels = weights.outputs / n_experts_ / kPanel / (epilogue == Epilogue::gate ? 2 : 1);
-  linear.pool.run(groups_.size() * panels, [&](int task, int) {
-    const Group& group = groups_[task / panels];
+  int own = epilogue == Epilogue::gate ? 1 : linear.task_panels(groups_.size() * panels), tasks = ceil_div(panels, own);
+  linear.pool.run(groups_.size() * tasks, [&](int task, int) {
+    const Group& group = groups_[task / tasks];
+    int first = task % tasks * own;
     linear.kernels.multiply({weights, inputs_of(group, weights), epilogue, out[group.first_slot], out.stride(),
                              linear.activation, group.expert * panels, bias, gate_bias},
-                            task % panels);
+                            first, std::min(panels, first + own));
   });
 }
 

@@ -33,12 +33,20 @@ EncodedRows Linear::encode(RowSpan in, int count, const float* gain, const Matri
   return encoded;
 }
 
+int Linear::task_panels(int panels) const { return panels >= 4 * pool.size() ? 2 : 1; }
+
+void Linear::multiply(const Product& product, int panels) {
+  int own = product.epilogue == Epilogue::gate ? 1 : task_panels(panels);  // a gate's panel is a pair already
+  pool.run(ceil_div(panels, own),
+           [&](int task, int) { kernels.multiply(product, task * own, std::min(panels, (task + 1) * own)); });
+}
+
 void Linear::operator()(RowSpan in, int count, const float* gain, const Matrix& weights, Epilogue epilogue, RowSpan out,
                         float scale) {
   if (count == 0) return;
   Product product{weights, encode(in, count, gain, weights, scale), epilogue, out.first, out.stride, activation};
   int panels = ceil_div(weights.outputs, kPanel) / (epilogue == Epilogue::gate ? 2 : 1);
-  pool.run(panels, [&](int panel, int) { kernels.multiply(product, panel); });
+  multiply(product, panels);
 }
 
 void Linear::capped(RowSpan in, int count, const float* gain, const Matrix& weights, float cap, RowSpan out) {
@@ -46,7 +54,7 @@ void Linear::capped(RowSpan in, int count, const float* gain, const Matrix& weig
   Product product{weights, encode(in, count, gain, weights, 1), cap ? Epilogue::soft_cap : Epilogue::store, out.first,
                   out.stride};
   product.cap = cap;
-  pool.run(ceil_div(weights.outputs, kPanel), [&](int panel, int) { kernels.multiply(product, panel); });
+  multiply(product, ceil_div(weights.outputs, kPanel));
 }
 
 void Linear::chosen(RowSpan in, int count, const float* gain, const Matrix& weights, std::span<const int> panels,
@@ -55,7 +63,7 @@ void Linear::chosen(RowSpan in, int count, const float* gain, const Matrix& weig
   EncodedRows encoded = encode(in, count, gain, weights, 1);
   pool.run(panels.size(), [&](int place, int) {
     kernels.multiply({weights, encoded, Epilogue::store, out.first, out.stride, activation, panels[place] - place},
-                     place);
+                     place, place + 1);
   });
 }
 

@@ -62,6 +62,9 @@ class Linear {
   // The first half of a gated MLP. `gate_up` is one matrix with their panels interleaved, or the two apart.
   void gated(RowSpan in, int count, const float* gain, std::span<const Matrix> gate_up, RowSpan out);
 
+  // How many of so many panels one task takes: two are faster, as long as every thread gets several tasks.
+  int task_panels(int panels) const;
+
   const Kernels& kernels;
   ThreadPool& pool;
   const float epsilon;
@@ -69,6 +72,7 @@ class Linear {
 
  private:
   EncodedRows encode(RowSpan in, int count, const float* gain, const Matrix& weights, float scale);
+  void multiply(const Product& product, int panels);
 
   Rows encoded_;
   std::vector<float> scales_;

@@ -53,7 +53,7 @@ struct X86Features {
 
 namespace amx {
 
-void multiply(const Product& product, int panel);
+void multiply(const Product& product, int first, int end);
 static const Kernels kernels = with_product(avx512vnni::kernels, "amx", multiply);
 
 // Linux lends the tiles only to a process that asks. Older headers lack these numbers.
@@ -71,7 +71,7 @@ static const Kernels kernels = with_product(avx512vnni::kernels, "amx", multiply
 #elif defined(__aarch64__)
 namespace i8mm {
 
-void multiply(const Product& product, int panel);
+void multiply(const Product& product, int first, int end);
 static const Kernels kernels = with_product(neon::kernels, "i8mm", multiply);
 
 }  // namespace i8mm

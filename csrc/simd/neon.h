@@ -12,6 +12,8 @@ using Ints = int32x4_t;
 constexpr int kWidth = 4;
 constexpr int kTile = 5;
 constexpr bool kSumsFitRegisters = false;
+constexpr int kMostPanels = 1;
+constexpr int tiles_to_unpack(Format) { return 0; }
 constexpr int kParts = kPanel / kWidth;
 
 inline Floats splat_part(float value) { return vdupq_n_f32(value); }
@@ -103,7 +105,7 @@ template <Format Kind, int Quad, int End, int Rows, class Input>
 }
 
 template <Format Kind, int First, int End, int Rows, class Input>
-[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const Input* inputs, int index,
+[[gnu::always_inline]] inline void dot(const IntegerBlock& block, size_t, const Input* inputs, int index,
                                        Ints (&sums)[Rows][kParts]) {
   auto offset = [&](int row) { return code_zero(Kind) ? inputs[row].offsets[2 * index + (First > 0)] : 0; };
 #pragma GCC unroll 8

@@ -13,6 +13,8 @@ using Ints = int32_t;
 constexpr int kWidth = 1;
 constexpr int kTile = 1;
 constexpr bool kSumsFitRegisters = false;
+constexpr int kMostPanels = 1;
+constexpr int tiles_to_unpack(Format) { return 0; }
 constexpr int kParts = kPanel;
 
 inline Floats splat_part(float value) { return value; }
@@ -61,7 +63,7 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
 inline int32_t offset_for(Format, uint32_t, uint32_t) { return 0; }
 
 template <Format Kind, int First, int End, int Rows, class Input>
-inline void dot(const IntegerBlock& block, const Input* inputs, int index, Ints (&sums)[Rows][kParts]) {
+inline void dot(const IntegerBlock& block, size_t, const Input* inputs, int index, Ints (&sums)[Rows][kParts]) {
   for (int row = 0; row < Rows; ++row)
     for (int output = 0; output < kPanel; ++output) {
       Ints sum = 0;

@@ -12,6 +12,8 @@
 #pragma GCC diagnostic pop
 #endif
 
+#include <type_traits>
+
 #include "weights/formats.h"
 
 namespace forerun::FORERUN_ISA {
@@ -110,30 +112,39 @@ inline void narrow(const int32_t* values, int8_t* bytes) {
 }
 
 // Four values, for every lane. Read once for all the parts: clang would read them again after each `pinned`.
+template <int Parts>
+inline auto quad_at(const int8_t* values) {
 #if defined(FORERUN_AVX512) && defined(FORERUN_VNNI) && !defined(FORERUN_EMULATED)
-using Quad = const int8_t*;  // the product itself broadcasts them
-inline Quad quad_at(const int8_t* values) { return values; }
-#else
-using Quad = Ints;
-inline Quad quad_at(const int8_t* values) { return broadcast(values); }
+  if constexpr (Parts == 1)
+    return values;  // the product itself broadcasts them
+  else
 #endif
+    return broadcast(values);
+}
 
 // Adds the products of each lane's four codes with the same four values.
 #ifdef FORERUN_VNNI
 constexpr bool kWideSums = true;
 // In assembly, since compilers copy the sums around these intrinsics, and broadcast by an instruction of its own.
-inline Ints add_products(Ints sums, Ints codes, Quad values) {
+inline Ints add_products(Ints sums, Ints codes, Ints values) {
 #if defined(FORERUN_EMULATED)
   sums = MM(dpbusd_epi32)(sums, codes, values);
 #elif defined(FORERUN_AVX512)
-  asm volatile("vpdpbusd %2%{1to16%}, %1, %0"
-               : "+v"(sums)
-               : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(values)));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(values));
 #else
   asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(values));
 #endif
   return sums;
 }
+
+#if defined(FORERUN_AVX512) && !defined(FORERUN_EMULATED)
+inline Ints add_products(Ints sums, Ints codes, const int8_t* values) {
+  asm volatile("vpdpbusd %2%{1to16%}, %1, %0"
+               : "+v"(sums)
+               : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(values)));
+  return sums;
+}
+#endif
 
 // A factor meets the low 16 bits of a sum, which hold all of it.
 inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
@@ -150,7 +161,7 @@ inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
 // The sums stay 16 bits wide for the whole block, which halves the work.
 // They may wrap on the way; the formats see to it that they end in range.
 constexpr bool kWideSums = false;
-inline Ints add_products(Ints sums, Ints codes, Quad values) {
+inline Ints add_products(Ints sums, Ints codes, Ints values) {
   return pinned(MM(add_epi16)(sums, MM(maddubs_epi16)(codes, values)));
 }
 inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
@@ -160,6 +171,8 @@ inline Ints add_scaled(Ints total, Ints sums, Ints factors) {
 
 // Whether a tile has room for its rows' float sums beside their integer ones.
 constexpr bool kSumsFitRegisters = kWidth == 16 && kWideSums;
+// Panels that a tile takes at once. These CPUs can multiply faster than they can broadcast the rows' values.
+constexpr int kMostPanels = kWidth == 16 && kWideSums ? 2 : 1;
 
 // Nothing bounds these codes of 8 bits, so for narrow sums they are taken a nibble at a time.
 constexpr bool by_nibbles(Format format) { return !kWideSums && (format == Format::q8_0 || has_wide_codes(format)); }
@@ -200,9 +213,9 @@ template <Format Kind, Take Bits>
   return MM(shuffle_epi8)(load_ints(kTable.codes), places);
 }
 
-template <Format Kind, Take Bits = Take::code>
-[[gnu::always_inline]] inline Ints codes_of(const uint8_t* first, size_t plane, int quad) {
-  Ints low = load_ints(first + low_plane(Kind, quad) * plane);
+// `low` is the line of the quad's low bits.
+template <Format Kind, Take Bits>
+[[gnu::always_inline]] inline Ints codes_in(Ints low, const uint8_t* first, size_t plane, int quad) {
   if (code_bits(Kind) == 8) return Bits == Take::code ? low : bits_of(low, Bits == Take::high_nibble ? 4 : 0, 0x0F);
   low = bits_of(low, low_shift(Kind, quad), low_mask(Kind));
   if constexpr (has_table(Kind)) return looked_up<Kind, Bits>(low);
@@ -211,22 +224,51 @@ template <Format Kind, Take Bits = Take::code>
   return MM_BITS(or)(low, bits_of(high, high_shift(Kind, quad) - low_bits(Kind), high_mask(Kind) << low_bits(Kind)));
 }
 
-template <Format Kind, Take Bits, int First, int End, int Rows, class Input>
-[[gnu::always_inline]] inline void dot_of(const IntegerBlock& block, const Input* inputs, int index,
-                                          Ints (&sums)[Rows][kParts]) {
-  constexpr bool kFromZero = Bits == Take::low_nibble || code_zero(Kind) == 0;
+template <Format Kind>
+[[gnu::always_inline]] inline Ints codes_of(const uint8_t* first, size_t plane, int quad) {
+  return codes_in<Kind, Take::code>(load_ints(first + low_plane(Kind, quad) * plane), first, plane, quad);
+}
+
+// From so many tiles on, it pays to unpack a span once for all; 0 if it never does. A tile of two panels is short of
+// loads, of which unpacked codes take more.
+constexpr int tiles_to_unpack(Format format) {
+  return by_nibbles(format) ? 0 : kMostPanels == 1 ? 2 : high_bits(format) ? 3 : 8;
+}
+
+template <Format Kind>
+void unpack(const IntegerBlock& span, uint8_t* bytes) {
+  for (size_t at = 0; at < UnpackedBlock::plane; at += sizeof(Ints))
 #pragma GCC unroll 8
-  for (int quad = First; quad < End; ++quad) {
-    Ints codes[kParts];
-    for (int part = 0; part < kParts; ++part)
-      codes[part] = pinned(codes_of<Kind, Bits>(block.codes + part * sizeof(Ints), block.plane, quad));
+    for (int quad = 0; quad < kBlock / 4; ++quad)
+      MM_BITS(storeu)(reinterpret_cast<Ints*>(bytes + quad * UnpackedBlock::plane + at),
+                      codes_of<Kind>(span.codes + at, span.plane, quad));
+}
+
+template <Format Kind, Take Bits, int First, int End, int Rows, int Parts, class Block, class Input>
+[[gnu::always_inline]] inline void dot_of(const Block& block, size_t apart, const Input* inputs, int index,
+                                          Ints (&sums)[Rows][Parts]) {
+  constexpr bool kFromZero = Bits == Take::low_nibble || code_zero(Kind) == 0;
+  constexpr Format kLayout = std::is_same_v<Block, UnpackedBlock> ? Format::q8 : Kind;
+  // With registers to spare, the two quads of a line follow each other, and it is read once.
+  constexpr bool kByLine = Parts > kParts && low_bits(kLayout) == 4 && End - First == 8;
+  Ints lines[Parts];
+#pragma GCC unroll 8
+  for (int step = First; step < End; ++step) {
+    int quad = kByLine ? step / 2 + step % 2 * 4 : step;
+    Ints codes[Parts];
+    for (int part = 0; part < Parts; ++part) {
+      const uint8_t* first = block.codes + part / kParts * apart + part % kParts * sizeof(Ints);
+      if (!kByLine || step % 2 == 0) lines[part] = load_ints(first + low_plane(kLayout, quad) * block.plane);
+      if (kByLine) lines[part] = pinned(lines[part]);
+      codes[part] = pinned(codes_in<kLayout, Bits>(lines[part], first, block.plane, quad));
+    }
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
-      Quad values = quad_at(inputs[row].values + index * kBlock + quad * 4);
+      auto values = quad_at<Parts>(inputs[row].values + index * kBlock + quad * 4);
       Ints start =
-          quad > First || kFromZero ? MM_BITS(setzero)() : broadcast(inputs[row].offsets + 2 * index + (First > 0));
-      for (int part = 0; part < kParts; ++part)
-        sums[row][part] = add_products(quad > First ? sums[row][part] : start, codes[part], values);
+          step > First || kFromZero ? MM_BITS(setzero)() : broadcast(inputs[row].offsets + 2 * index + (First > 0));
+      for (int part = 0; part < Parts; ++part)
+        sums[row][part] = add_products(step > First ? sums[row][part] : start, codes[part], values);
     }
     asm volatile("" ::: "memory");  // load codes when they are needed: there is no register to keep them in
   }
@@ -238,19 +280,19 @@ template <Format Kind, Take Bits, int First, int End, int Rows, class Input>
 }
 
 // Each row's exact products with the block's levels, over the quads from First up to End of its index'th block.
-// In the K formats, only add_block can read them.
-template <Format Kind, int First, int End, int Rows, class Input>
-[[gnu::always_inline]] inline void dot(const IntegerBlock& block, const Input* inputs, int index,
-                                       Ints (&sums)[Rows][kParts]) {
+// In the K formats, only add_block can read them. With the parts of two panels, the second's codes lie `apart`.
+template <Format Kind, int First, int End, int Rows, int Parts, class Block, class Input>
+[[gnu::always_inline]] inline void dot(const Block& block, size_t apart, const Input* inputs, int index,
+                                       Ints (&sums)[Rows][Parts]) {
   if constexpr (by_nibbles(Kind)) {
-    Ints low[Rows][kParts];
-    dot_of<Kind, Take::low_nibble, First, End>(block, inputs, index, low);
-    dot_of<Kind, Take::high_nibble, First, End>(block, inputs, index, sums);
+    Ints low[Rows][Parts];
+    dot_of<Kind, Take::low_nibble, First, End>(block, apart, inputs, index, low);
+    dot_of<Kind, Take::high_nibble, First, End>(block, apart, inputs, index, sums);
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row)
-      for (int part = 0; part < kParts; ++part) sums[row][part] = MM(add_epi32)(sums[row][part], low[row][part]);
+      for (int part = 0; part < Parts; ++part) sums[row][part] = MM(add_epi32)(sums[row][part], low[row][part]);
   } else {
-    dot_of<Kind, Take::code, First, End>(block, inputs, index, sums);
+    dot_of<Kind, Take::code, First, End>(block, apart, inputs, index, sums);
   }
 }
 

@@ -251,7 +251,7 @@ class Fixture {
                     kRows};
     for (int row = 0; row < kRows; ++row)
       kernels_.encode(&rows[row * width], nullptr, format_, 0, width / kBlock, product.rows, row);
-    for (int panel = 0; panel < kRows / kPanel; ++panel) kernels_.multiply(product, panel);
+    kernels_.multiply(product, 0, kRows / kPanel);
     return products;
   }
 

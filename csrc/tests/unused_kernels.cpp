@@ -4,6 +4,6 @@
 namespace forerun::FORERUN_ISA {
 
 extern const Kernels kernels = {};
-void multiply(const Product&, int) {}
+void multiply(const Product&, int, int) {}
 
 }  // namespace forerun::FORERUN_ISA

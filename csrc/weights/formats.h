@@ -197,6 +197,12 @@ struct IntegerBlock {
   Half* scales;
 };
 
+// A block of a span whose codes have been unpacked into the planes of a format of 8 bits.
+struct UnpackedBlock {
+  static constexpr size_t plane = kSpan * kCacheLine, kSpanBytes = kBlock / 4 * plane;
+  const uint8_t* codes;
+};
+
 static inline IntegerBlock integer_block(const Matrix& matrix, size_t index) {
   Format format = matrix.format;
   size_t plane = plane_bytes(matrix);
