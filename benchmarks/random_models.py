@@ -42,6 +42,12 @@ def qwen3_4b():
     return "qwen3", header(2560, 9728, 32, 8, 128) | {"vocab_size": 151936}, [layer] * 36, TIED
 
 
+def large_vocabulary():
+    """Gemma 3 270M's sizes, most of whose weights are its embedding."""
+    layer = attention(640, 4, 1, 256) | mlp(640, 2048)
+    return "qwen3", header(640, 2048, 4, 1, 256) | {"vocab_size": 262144}, [layer] * 18, TIED
+
+
 def dspark(shape, vocab_size, inputs):
     """As DeepSeek publishes them: five of the model's layers, a block of seven, and a Markov head of rank 256."""
     hidden, inner, *heads = shape
@@ -81,6 +87,7 @@ def gpt_oss_20b():
 
 SHAPES = {
     "llama-3-8b": llama_3_8b,
+    "large-vocabulary": large_vocabulary,
     "qwen3-4b": qwen3_4b,
     "qwen3-4b-dspark": lambda: dspark((2560, 9728, 32, 8, 128), 151936, [2, 10, 18, 26, 34]),
     "smollm2-1.7b-dspark": lambda: dspark((2048, 8192, 32, 32, 64), 49152, [2, 7, 12, 17, 22]),
@@ -113,7 +120,20 @@ def type_of(name, kind, architecture, layers):
     return Type.Q6_K if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2 else Type.Q4_K
 
 
-def write(path, kind, architecture, settings, layers, outer):
+def add_vocabulary(writer, size, source):
+    if source:
+        for key, field in gguf.GGUFReader(source).fields.items():
+            if key.startswith("tokenizer."):
+                writer.add_key_value(key, field.contents(), *field.types)
+        return
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(["a", "b", "ab", *(f"t{token}" for token in range(3, size))])
+    writer.add_token_merges(["a b"])
+    writer.add_mask_token_id(MASK)
+
+
+def write(path, kind, architecture, settings, layers, outer, vocabulary=None):
     random, hidden = np.random.default_rng(0), settings["embedding_length"]
     shapes = {name: shape or (settings["vocab_size"], hidden) for name, shape in outer.items()}
     shapes |= {"output_norm": (hidden,)}
@@ -125,11 +145,7 @@ def write(path, kind, architecture, settings, layers, outer):
     for key, value in settings.items():
         value_type = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{architecture}.{key}", value, value_type)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(["a", "b", "ab", *(f"t{token}" for token in range(3, settings["vocab_size"]))])
-    writer.add_token_merges(["a b"])
-    writer.add_mask_token_id(MASK)
+    add_vocabulary(writer, settings["vocab_size"], vocabulary)
     floats = {
         name for name, shape in shapes.items() if len(shape) == 1 or name.endswith(("gate_inp", "conv1d", ".bias"))
     }
@@ -159,5 +175,6 @@ if __name__ == "__main__":
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("type", choices=("F16", "Q4_0", "Q4_K_M", "Q8_0"))
     parser.add_argument("path")
+    parser.add_argument("--vocabulary", help="a GGUF file whose tokenizer to take, such as llama.cpp's ggml-vocab-*")
     options = parser.parse_args()
-    write(options.path, options.type, *SHAPES[options.shape]())
+    write(options.path, options.type, *SHAPES[options.shape](), options.vocabulary)

@@ -162,7 +162,7 @@ class Fixture {
 
   // Products of every number of rows up to two tiles, and of enough for AMX and for two sweeps; and a row read back.
   Floats run_products() {
-    constexpr int kOutputs = 20, kStride = 2 * kPanel;
+    constexpr int kOutputs = 68, kStride = 5 * kPanel;  // two pairs of panels, and one alone
     int width = from_gguf_ ? round_up(9 * kBlock, unit_) : 9 * kBlock - 5;
     Matrix weights = matrix(kOutputs, width);
     Floats seen(round_up(width, kBlock));

@@ -49,7 +49,7 @@ def check_backend(config: LoadConfig, is_gguf: bool) -> None:
         wish = "the native back end" if config.backend == "native" else f"the quant {config.quant}"
         wish = "a GGUF file" if is_gguf else _native_option(config) or wish
         other = "the torch back end" if config.backend == "torch" else f"the device {config.device}"
-        cause = "only the native core runs GGUF files and quantised weights, and has the options of the cache, and only on the CPU"
+        cause = "only the native core has GGUF files, quantised weights and these caches, and it runs only on the CPU"
         raise InputError(f"{wish} does not go with {other}: {cause}")
     if _needs_torch(config) and not _has_torch():
         raise InputError("the torch back end needs PyTorch and transformers: install Forerun's extra 'torch'")

@@ -75,7 +75,7 @@ class Engine:
         requests = [slot.request for slot in decoding]
         paced = self.scheduler.paces(slots)
         chunks = [self._chunk(slot, count) for slot, count in self.scheduler.chunks(slots, paced)]
-        drafted = None
+        drafted, judged = None, self._gate.judged_seconds
         if self.drafter and requests and self._gate.admits(self._drafting, 1, len(requests)):
             drafted = self.budget.draft(self.drafter, requests, bool(chunks) and not paced)
         trees = drafted or [Tree.root(request.tokens[-1]) for request in requests]
@@ -83,7 +83,8 @@ class Engine:
             _Work(slot, Feed(slot.cache, tree.tokens, tree.parents, len(tree), slot.request.sampler), tree)
             for slot, tree in zip(decoding, trees, strict=True)
         ]
-        drafting_seconds = perf_counter() - start
+        # A network has accounts of its own. If its time counted here too, a useless one would stop all drafting.
+        drafting_seconds = perf_counter() - start - (self._gate.judged_seconds - judged)
         pass_seconds, observing_seconds = self._run([*works, *chunks], observes=bool(drafted))
         if drafted and not chunks and pass_seconds:
             self.budget.record(pass_seconds)

@@ -29,6 +29,7 @@ class Gate:
     def __init__(self, *, always_open: bool = False) -> None:
         self._always_open = always_open
         self._clock = 0.0  # the seconds of all steps so far
+        self.judged_seconds = 0.0  # of all the work in all accounts
         self._seconds = self._tokens = 1e-9  # of the recent steps
 
     def record_step(self, tokens: float, seconds: float) -> None:
@@ -54,3 +55,4 @@ class Gate:
         account.promised = _MEMORY * account.promised + max(promise, 1e-6)
         account.timings.append(seconds / size)
         account.last_done = self._clock
+        self.judged_seconds += seconds

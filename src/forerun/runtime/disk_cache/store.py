@@ -46,7 +46,8 @@ class DiskPrefixes:
     def write(self, request: Request, prefix: Prefix) -> None:
         if len(prefix.tokens) > _LEAST_TOKENS:
             network = self._network_of(request)
-            self.writer.add(self._folder_of(request), *laid_out(prefix, network and network.stored(prefix.snapshot)))
+            draft = network.stored(prefix.snapshot) if network else None
+            self.writer.add(self._folder_of(request), *laid_out(prefix, draft))
 
     def read(self, request: Request, tokens: Sequence[int], known: int) -> Future[Prefix | None] | None:
         least = known + max(_LEAST_TOKENS, known // _READS_PER_TOKEN)
