@@ -1,4 +1,4 @@
-// The two loops over a vocabulary that would cost Python seconds at every start.
+// The loops over a vocabulary that would cost Python seconds.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <string>
 #include <vector>
 
 namespace nb = nanobind;
@@ -27,61 +28,100 @@ std::pair<nb::list, size_t> read_strings(nb::bytes data, size_t at, size_t count
   return {strings, at};
 }
 
-// For each of `joined`, which are best first, the pair of `tokens` that makes it, if any does. SentencePiece joins the
-// neighbours that make the best token, so within any text a token comes about just as it does on its own.
-nb::list last_merges(nb::list joined, nb::list tokens) {
-  // Millions of pieces are looked up, so a token is known by its 64-bit hash alone, which takes one cache miss.
-  constexpr uint32_t kNever = UINT32_MAX;
+using Text = std::string_view;
+constexpr uint32_t kNever = UINT32_MAX;
+
+// Millions of pieces are looked up, so each is known by a 64-bit hash alone, which takes one cache miss.
+class Numbers {
+ public:
+  explicit Numbers(size_t count) : slots_(std::bit_ceil(3 * count / 2 + 1)) {}
+
+  void set(uint64_t hash, uint32_t number) { slots_[place_of(hash)] = {hash, number}; }
+  uint32_t operator[](uint64_t hash) const { return slots_[place_of(hash)].number; }
+
+ private:
   struct Slot {
     uint64_t hash = 0;
-    uint32_t place = kNever, rank = kNever;  // among `tokens`, and among `joined`
+    uint32_t number = kNever;
   };
-  std::vector<Slot> slots(std::bit_ceil(3 * tokens.size() / 2 + 1));
-  auto slot_of = [&](std::string_view text) -> Slot& {
-    for (uint64_t hash = std::hash<std::string_view>()(text), at = hash;; ++at)
-      if (Slot& slot = slots[at & (slots.size() - 1)]; slot.place == kNever || slot.hash == hash) return slot;
-  };
-  for (uint32_t place = 0; nb::handle token : tokens) {
-    auto text = nb::cast<std::string_view>(token);
-    slot_of(text) = {std::hash<std::string_view>()(text), place++};
+
+  size_t place_of(uint64_t hash) const {
+    for (size_t at = hash;; ++at)
+      if (const Slot& slot = slots_[at &= slots_.size() - 1]; slot.number == kNever || slot.hash == hash) return at;
   }
-  std::vector<std::string_view> texts;
-  for (nb::handle token : joined)
-    if (Slot& slot = slot_of(texts.emplace_back(nb::cast<std::string_view>(token))); slot.place != kNever)
-      slot.rank = texts.size();
+
+  std::vector<Slot> slots_;
+};
+
+uint64_t hash_of(Text text) { return std::hash<Text>()(text); }
+uint64_t hash_of(Text pair, size_t split) { return hash_of(pair) + split * 0x9E3779B97F4A7C15; }
+
+// Where the two pieces meet whose merge makes this token from its characters, or 0 if none does. The best pair is
+// always merged first, so within any text a token comes about just as it does on its own.
+template <class RankOf>
+size_t last_split(Text token, RankOf rank_of) {
   struct Piece {
     size_t start;
-    uint32_t place;
-    Slot with_next;
+    uint32_t with_next = kNever;
+  };
+  std::vector<Piece> pieces;  // and one more, which marks the end
+  pieces.reserve(token.size() + 1);
+  for (size_t at = 0; at <= token.size(); ++at)
+    if (at == token.size() || (token[at] & 0xC0) != 0x80) pieces.push_back({at});
+  auto try_with_next = [&](size_t at) {
+    size_t start = pieces[at].start;
+    pieces[at].with_next = at + 2 < pieces.size() ? rank_of(token.substr(start, pieces[at + 2].start - start),
+                                                            pieces[at + 1].start - start)
+                                                  : kNever;
+  };
+  for (size_t at = 0; at < pieces.size(); ++at) try_with_next(at);
+  while (pieces.size() > 3) {
+    auto best = std::ranges::min_element(pieces, {}, &Piece::with_next);
+    if (best->with_next == kNever) break;
+    size_t at = best - pieces.begin();
+    pieces.erase(best + 1);
+    try_with_next(at);
+    if (at > 0) try_with_next(at - 1);
+  }
+  return pieces.size() == 3 && pieces[0].with_next != kNever ? pieces[1].start : 0;
+}
+
+Numbers numbered(nb::list texts) {
+  Numbers numbers(texts.size());
+  for (uint32_t number = 0; nb::handle text : texts) numbers.set(hash_of(nb::cast<Text>(text)), number++);
+  return numbers;
+}
+
+// For each of `joined`, which are best first, the pair of `tokens` that makes it, if any does. SentencePiece joins the
+// neighbours that make the best token.
+nb::list last_merges(nb::list joined, nb::list tokens) {
+  Numbers ranks = numbered(joined), places = numbered(tokens);
+  auto is_token = [&](Text piece) { return piece.size() > 4 || places[hash_of(piece)] != kNever; };  // or was merged
+  auto rank_of = [&](Text pair, size_t split) {
+    return is_token(pair.substr(0, split)) && is_token(pair.substr(split)) ? ranks[hash_of(pair)] : kNever;
   };
   nb::list pairs;
-  std::vector<Piece> pieces;  // and one more, which marks the end
-  for (std::string_view text : texts) {
-    pieces.clear();
-    for (size_t at = 0; at <= text.size(); ++at)
-      if (at == text.size() || (text[at] & 0xC0) != 0x80) pieces.push_back({at, kNever, {}});
-    auto find = [&](size_t first, size_t end) {
-      return slot_of(text.substr(pieces[first].start, pieces[end].start - pieces[first].start));
-    };
-    auto try_with_next = [&](size_t at) {
-      bool known = pieces[at].place != kNever && pieces[at + 1].place != kNever;
-      pieces[at].with_next = known ? find(at, at + 2) : Slot{};
-    };
-    for (size_t at = 0; at + 1 < pieces.size(); ++at) pieces[at].place = find(at, at + 1).place;
-    for (size_t at = 0; at + 1 < pieces.size(); ++at) try_with_next(at);
-    while (pieces.size() > 3) {
-      auto best = std::ranges::min_element(pieces, {}, [](const Piece& piece) { return piece.with_next.rank; });
-      if (best->with_next.rank == kNever) break;
-      size_t at = best - pieces.begin();
-      best->place = best->with_next.place;
-      pieces.erase(best + 1);
-      try_with_next(at);
-      if (at > 0) try_with_next(at - 1);
-    }
-    if (pieces.size() == 3 && pieces[0].with_next.rank != kNever)
-      pairs.append(nb::make_tuple(tokens[pieces[0].place], tokens[pieces[1].place]));
+  for (nb::handle token : joined) {
+    Text text = nb::cast<Text>(token);
+    if (size_t split = last_split(text, rank_of))
+      pairs.append(nb::make_tuple(text.substr(0, split), text.substr(split)));
   }
   return pairs;
+}
+
+// Whether each of BPE's merges, which are best first, is ever made from the characters of a text.
+nb::list live_merges(nb::list merges) {
+  std::vector<std::pair<std::string, size_t>> pairs;
+  Numbers ranks(merges.size());
+  for (nb::handle merge : merges) {
+    auto [left, right] = nb::cast<std::pair<Text, Text>>(merge);
+    auto& [text, split] = pairs.emplace_back(std::string(left).append(right), left.size());
+    ranks.set(hash_of(text, split), pairs.size() - 1);
+  }
+  nb::list live;
+  for (auto& [text, split] : pairs)
+    live.append(last_split(text, [&](Text pair, size_t at) { return ranks[hash_of(pair, at)]; }) == split);
+  return live;
 }
 
 }  // namespace
@@ -89,6 +129,7 @@ nb::list last_merges(nb::list joined, nb::list tokens) {
 void bind_vocabulary(nb::module_& module) {
   module.def("read_strings", read_strings);
   module.def("last_merges", last_merges);
+  module.def("live_merges", live_merges);
 }
 
 }  // namespace forerun

@@ -75,6 +75,7 @@ COSTS = _in_home("the costs of a step", rf"{_LABEL}\.{_DIGEST}\.v\d+\.json", rb"
 NOTE = _in_home("a note of the hub's files", rf"{_LABEL}\.json", rb'\{"version": \d+, "(revision|files)": ')
 DOWNLOADS = _in_home("a list of downloads", rf"{_LABEL}\.downloads", rb'\["')
 FINDINGS = _in_home("findings about weights", rf"{_LABEL}\.findings", rb'\{"stamp": ')
+TOKENIZER = _in_home("a tokenizer", rf"{_LABEL}\.tokenizer", rb"forerun tokenizer \d+\n")
 PREFIX_FOLDER = rf"{_LABEL}\.{_DIGEST}(\.key-{_DIGEST})?"
 PREFIX = _in_home("a stored prefix", r"[0-9a-f]{32}\.prefix", rb"forerun prefix \d+\n")
 PIECE = _in_home("a piece of a stored prefix", r"[0-9a-f]{32}\.piece", rb"forerun prefix \d+\n")

@@ -50,7 +50,10 @@ def test_threads_that_share_one_head_of_a_long_context_keep_the_bits(tmp_path):
     folder = write_model(tmp_path / "model", num_key_value_heads=1, head_dim=64, max_position_embeddings=2048)
     found = []
     for threads in 5, 1:
-        backend, (tokens, parents, _) = native(folder, cache_type="q8", threads=threads), random_tree(random.Random(0), 40)
+        backend, (tokens, parents, _) = (
+            native(folder, cache_type="q8", threads=threads),
+            random_tree(random.Random(0), 40),
+        )
         feed = Feed(committed(backend, TOKENS), tokens, parents, len(tokens))
         found.append(np.array(backend.forward(Pass([feed])).logits))
     np.testing.assert_array_equal(*found)

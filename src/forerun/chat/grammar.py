@@ -13,19 +13,21 @@ from time import monotonic, thread_time
 from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 from forerun.chat.deep_stack import deep_thread, on_deep_stack
 from forerun.core.sampling import Mask
 from forerun.core.tree import Source, Tree
 from forerun.errors import InputError
+from forerun.text.token_bytes import token_bytes
 
 if TYPE_CHECKING:
     from forerun.text.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _TOKENS = re.compile(r'("(?:[^"\\\n]|\\.)*+")|<\[[\d,]+\]>')  # those within a string are left
+_SPECIAL = b"\xff"  # llguidance's mark of a token that is not text
 _PATIENCE = 0.01  # seconds that the engine waits for a grammar before it goes on without that request
 _NO_END = "look for a $ref that always leads back to itself, such as a required property of the type that holds it"
 _CAUSES = {
@@ -66,6 +68,22 @@ def try_grammar(lark: str) -> None:
     _check(matcher)
 
 
+class _Tokens:
+    """What llguidance's TokenizerWrapper wraps."""
+
+    eos_token_id, bos_token_id = 0, None
+
+    def __init__(self, tokenizer: "Tokenizer", size: int) -> None:
+        _ = tokenizer.unspaced  # the wrapper would swallow an interrupt while it is built
+        self.tokens, self._encode = token_bytes(tokenizer), tokenizer.encode_within
+        self.tokens += (_SPECIAL + b"<[%d]>" % number for number in range(len(self.tokens), size))
+        for token, number in tokenizer.special.ids.items():
+            self.tokens[number] = _SPECIAL + tokenizer.special.alias(token).encode()
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        return self._encode(text if isinstance(text, str) else text.decode())
+
+
 class Vocabulary:
     """A model's tokens as llguidance sees them: with aliases, so that no text that it forces becomes a special one."""
 
@@ -73,12 +91,9 @@ class Vocabulary:
         self.size, self.ends = size, sorted(token for token in end_ids if 0 <= token < size)
         self.slow_lane = threading.Lock()  # slow grammars take turns, and leave the other cores to the model
         self._names = {number: token.encode() for token, number in tokenizer.special.ids.items()}
-        try:
-            self._core = LLTokenizer(
-                tokenizer.aliased_json, max(size, tokenizer.core.get_vocab_size()), self.ends or None
-            )
-        except ValueError as error:
-            raise InputError(f"schemas, tools and logprobs are not supported with this tokenizer: {error}") from None
+        # Given the tokenizer's JSON instead, llguidance would take seconds to build it again.
+        self._core = LLTokenizer(TokenizerWrapper(tokens := _Tokens(tokenizer, size)), eos_token=self.ends or None)
+        tokens.tokens.clear()
 
     def bytes_of(self, token: int) -> bytes:
         return self._names.get(token) or self._core.decode_bytes([token])

@@ -18,10 +18,11 @@ from forerun.drafting.tables.store import stored_tables
 from forerun.errors import ModelError
 from forerun.heads.files import WEIGHTS as HEADS_WEIGHTS
 from forerun.models.checkpoint import Checkpoint
-from forerun.ownership import COSTS, DOWNLOADS, FINDINGS, NOTE, TABLE, WEIGHTS, Kind, own_versions
+from forerun.ownership import COSTS, DOWNLOADS, FINDINGS, NOTE, TABLE, TOKENIZER, WEIGHTS, Kind, own_versions
 from forerun.runtime.cost_store import stored_costs
 from forerun.runtime.disk_cache.folder import PrefixFolder, clear_folder, stored_folders
 from forerun.runtime.networks import drafter_of
+from forerun.text.kept import stored_tokenizers
 
 
 class Entry(NamedTuple):
@@ -42,6 +43,7 @@ def label_of(model: str) -> str:
 
 def _stored(label: str) -> dict[Path, Kind]:
     finders = {WEIGHTS: stored_weights, TABLE: stored_tables, COSTS: stored_costs, FINDINGS: stored_findings}
+    finders[TOKENIZER] = stored_tokenizers
     return {path: kind for kind, find in finders.items() for path in find(label)}
 
 

@@ -1,9 +1,11 @@
 """The tokenizers library, across the change of its API in 1.0. transformers still holds it below that.
 
-Both generations read the first format of `tokenizer.json`, as llguidance does, so a tokenizer is passed around as that
-text. Their tokenizers agree in `encode`, `decode`, `token_to_id`, `id_to_token` and `get_vocab_size`; the rest is here.
+Both generations read the first format of `tokenizer.json`, so a tokenizer is passed around as that text.
+Their tokenizers agree in `encode`, `decode`, `token_to_id`, `id_to_token` and `get_vocab_size`; the rest is here.
 """
 
+import json
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -32,6 +34,30 @@ def build_core(tokenizer_json: str) -> Core:
         made.no_padding()
     core: Core = made
     return core
+
+
+def part_of(tokenizer_json: str, name: str) -> Json | None:
+    """A stage, such as "decoder", without parsing the vocabulary. A token of that name is followed by no object."""
+    found = re.search(rf'"{name}"\s*:\s*(?=[{{n])', tokenizer_json)
+    return json.JSONDecoder().raw_decode(tokenizer_json, found.end())[0] if found else None
+
+
+def stages(part: Json | None) -> list[Json]:
+    """Those that a sequence of them holds, at any depth."""
+    if part and part.get("type") == "Sequence":
+        return [stage for inner in part.values() if isinstance(inner, list) for one in inner for stage in stages(one)]
+    return [part] if part else []
+
+
+def without_first_space(part: Json | None) -> Json | None:
+    """A normalizer or a pre-tokenizer."""
+    kind = part and part.get("type")
+    if not part or kind == "Prepend":
+        return None
+    if kind == "Sequence":
+        lists = {name: inner for name, inner in part.items() if isinstance(inner, list)}
+        return part | {name: list(filter(None, map(without_first_space, inner))) for name, inner in lists.items()}
+    return part | {"prepend_scheme": "never"} if kind == "Metaspace" else part
 
 
 def encode(core: Any, text: str, add_special_tokens: bool) -> list[int]:

@@ -1,6 +1,6 @@
 """A tokenizer from the vocabulary in a GGUF file: byte-level BPE, or SentencePiece's."""
 
-import json
+import marshal
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +11,8 @@ from forerun.checkpoint.metadata import Metadata
 from forerun.errors import ModelError
 from forerun.models.family import PLAIN, Family
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
-from forerun.text.core import Json, added_token, build_core
+from forerun.text.core import Core, Json, added_token, build_core
+from forerun.text.kept import LARGE, compact, kept
 from forerun.text.pre_tokenizers import BYTE_LEVEL, PRE_TOKENIZERS
 
 MAX_TOKEN_CHARACTERS, MAX_ADDED_CHARACTERS = 1024, 1_000_000  # of one token, and of all that are matched whole
@@ -22,7 +23,8 @@ _END_TEXTS |= {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|retur
 
 
 class GgufVocabulary:
-    def __init__(self, header: Metadata) -> None:
+    def __init__(self, header: Metadata, label: str | None = None) -> None:
+        """With the model's `label`, a large one is kept for later starts."""
         self._settings = settings = header.under("tokenizer.ggml.")
         self._tokens: list[str] = settings.items("tokens", str)
         if not 0 < max(map(len, self._tokens), default=0) <= MAX_TOKEN_CHARACTERS:
@@ -54,13 +56,22 @@ class GgufVocabulary:
         bos = settings.get("add_bos_token", bos) or model == _WITH_MERGES  # the first such files wrongly say no
         wanted = {"bos": bos, "eos": settings.get("add_eos_token")}
         around = {name: at for name in wanted if wanted[name] and (at := named[name]) is not None}
-        self.json = json.dumps(
-            {"version": "1.0", "post_processor": _post_processor(around)} | spec, check_circular=False
-        )
-        try:
-            self.core = build_core(self.json)
-        except Exception as error:  # the library raises nothing narrower
-            raise self._refusal(spec["model"]["merges"], str(error)) from None
+        spec |= {"version": "1.0", "post_processor": _post_processor(around)}
+
+        def build() -> tuple[str, Core]:
+            merges = self._scored_merges() if model == _SENTENCE_PIECE else self._listed_merges()
+            text = compact(spec | {"model": spec["model"] | {"vocab": self._ids, "merges": merges}})
+            try:
+                return text, build_core(text)
+            except Exception as error:  # the library raises nothing narrower
+                raise self._refusal(merges, str(error)) from None
+
+        if label and size > LARGE:
+            ranking = settings.get("scores" if model == _SENTENCE_PIECE else "merges")
+            source = marshal.dumps([model, spec, self._tokens, self._first_kinds.tobytes(), ranking], 2)
+            self.json, self.core = kept(label, source, build)
+        else:
+            self.json, self.core = build()
 
     def _id(self, name: str) -> int | None:
         key = f"{name}_token_id"
@@ -70,9 +81,6 @@ class GgufVocabulary:
 
     def _places_of(self, *kinds: TokenType) -> list[int]:
         return list(np.flatnonzero(np.isin(self._first_kinds, kinds)).tolist())
-
-    def _bpe(self, merges: Sequence[tuple[str, str]], **options: object) -> Json:
-        return {"type": "BPE", "vocab": self._ids, "merges": merges} | options
 
     def _refusal(self, merges: Sequence[tuple[str, str]], cause: str = "") -> ModelError:
         wrong = next((" ".join(pair) for pair in merges if not self._ids.keys() >= {*pair, "".join(pair)}), None)
@@ -109,7 +117,7 @@ class GgufVocabulary:
             "normalizer": {"type": "NFC"} if pre.composed else None,
             "pre_tokenizer": pre.described(),
             "decoder": BYTE_LEVEL,
-            "model": self._bpe(self._listed_merges(), ignore_merges=pre.whole_words),
+            "model": {"type": "BPE", "ignore_merges": pre.whole_words},
         }, pre.bos
 
     def _scored_merges(self) -> list[tuple[str, str]]:
@@ -119,9 +127,8 @@ class GgufVocabulary:
         return _native.last_merges([self._tokens[at] for at in places], list(self._ids))
 
     def _sentence_piece(self, model: str) -> Json:
-        merges, ids = self._listed_merges() if model == _WITH_MERGES else self._scored_merges(), self._ids
         unknown = next((self._tokens[at] for at in reversed(self._places_of(TokenType.UNKNOWN))), None)
-        if not unknown and not all(f"<0x{byte:02X}>" in ids for byte in range(256)):  # text would be dropped
+        if not unknown and not all(f"<0x{byte:02X}>" in self._ids for byte in range(256)):  # text would be dropped
             self._settings.refuse("tokens", "a vocabulary with every byte, or with a token for the unknown")
         spaced = bool(self._settings.get("add_space_prefix", model == _SENTENCE_PIECE))
         first_space: list[Json] = [{"type": "Prepend", "prepend": "▁"}] * spaced
@@ -130,7 +137,7 @@ class GgufVocabulary:
         return {
             "normalizer": {"type": "Sequence", "normalizers": [*first_space, _replace(" ", "▁")]},
             "decoder": {"type": "Sequence", "decoders": decoders},
-            "model": self._bpe(merges, byte_fallback=True, fuse_unk=True, unk_token=unknown or None),
+            "model": {"type": "BPE", "byte_fallback": True, "fuse_unk": True, "unk_token": unknown or None},
         }
 
     def _whole_tokens(self, family: Family) -> list[Json]:

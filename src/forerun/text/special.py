@@ -13,7 +13,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Self
 
-from forerun.text.core import Core, added_tokens
+from forerun.text.core import Core, Json, added_tokens, part_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class SpecialTokens:
         return cls(
             {token.content: number for number, token in added.items()},
             frozenset(token.content for token in added.values() if token.special),
-            any(token.normalized for token in added.values()) and bool(json.loads(tokenizer_json).get("normalizer")),
+            any(token.normalized for token in added.values()) and bool(part_of(tokenizer_json, "normalizer")),
             str(secrets.randbits(96)),
         )
 
@@ -45,11 +45,13 @@ class SpecialTokens:
         return re.sub(f"<{self.secret}:(\\d+)>", lambda found: names[found[1]], text)
 
 
-def with_aliases(tokenizer_json: str, special: SpecialTokens) -> str:
+def with_aliases(tokenizer_json: str, special: SpecialTokens, parts: Mapping[str, Json | None]) -> str:
+    """`parts` replace its own."""
+
     def renamed(token: str) -> str:
         return special.alias(token) if token in special.ids else token
 
-    settings = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
+    settings = json.loads(tokenizer_json) | {"truncation": None, "padding": None, **parts}
     model, ids = settings["model"], special.ids
     for token in settings.get("added_tokens", ()):
         token["content"] = renamed(token["content"])

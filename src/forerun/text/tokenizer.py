@@ -5,19 +5,21 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.metadata import Metadata
 from forerun.errors import InputError, ModelError
-from forerun.text.core import Core, build_core, encode
+from forerun.text.core import Core, Json, build_core, encode, part_of, without_first_space
+from forerun.text.kept import compact, kept
 from forerun.text.special import SpecialTokens, with_aliases
 
 MAX_CHARACTERS = 4_000_000  # in one text; tokenizing more would take long only to overflow the context
 MAX_TEXT_BYTES = 4 * MAX_CHARACTERS
+_LARGE_BYTES = 8_000_000  # of a tokenizer.json. A smaller one is read in a few tenths of a second
 _FILL_IN_ENDS = ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")  # Qwen-Coder's, after the middle that it filled in
-_NOT_PICKLED = ("core", "aliased", "aliased_json", "_in_order")
+_NOT_PICKLED = ("core", "aliased", "unspaced", "_in_order")
 
 
 @contextmanager
@@ -37,7 +39,7 @@ class Tokenizer:
         self._in_order: Sequence[str | None] | None = None  # its tokens, if they are at hand
         self._is_gguf = bool(files.gguf)
         if files.gguf:
-            self._read_gguf(files.gguf.settings)
+            self._read_gguf(files.gguf.settings, files.label)
         else:
             self._read_json(files)
         self.end_ids |= {token for token in map(self.core.token_to_id, _FILL_IN_ENDS) if token is not None}
@@ -50,11 +52,11 @@ class Tokenizer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, core=build_core(state["_json"]), _in_order=None)
 
-    def _read_gguf(self, header: Metadata) -> None:
+    def _read_gguf(self, header: Metadata, label: str) -> None:
         from forerun.text.gguf_vocabulary import GgufVocabulary  # slow to import
 
         with _no_collections():
-            vocabulary = GgufVocabulary(header)
+            vocabulary = GgufVocabulary(header, label)
         self._json, self.core, self.end_ids = vocabulary.json, vocabulary.core, vocabulary.end_ids
         self.chat_template: str | None = header.text("tokenizer.chat_template", vocabulary.family.gguf_template)
         self.named_tokens, self._in_order = vocabulary.special, vocabulary.in_order
@@ -62,8 +64,12 @@ class Tokenizer:
     def _read_json(self, files: ModelFiles) -> None:
         path = files.require("tokenizer.json")
         try:
-            self._json = path.read_text("utf-8-sig")
-            self.core = build_core(self._json)
+            if len(data := path.read_bytes()) > _LARGE_BYTES:
+                with _no_collections():
+                    self._json, self.core = kept(files.label, data, partial(_compacted, data))
+            else:
+                self._json = data.decode("utf-8-sig")
+                self.core = build_core(self._json)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{path} is not a tokenizer: {error}") from None
 
@@ -77,22 +83,44 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         """The same for tokenizers that number the same tokens alike."""
-        tokens = self._in_order or list(map(self.core.id_to_token, range(self.core.get_vocab_size())))
-        return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(self.tokens).encode()).hexdigest()[:16]
+
+    @property
+    def tokens(self) -> Sequence[str | None]:
+        return self._in_order or list(map(self.core.id_to_token, range(self.core.get_vocab_size())))
+
+    def part(self, name: str) -> Json | None:
+        return part_of(self._json, name)
 
     @cached_property
     def special(self) -> SpecialTokens:
         return SpecialTokens.of(self.core, self._json)
 
-    @cached_property
-    def aliased_json(self) -> str:
-        """The same tokenizer, except that only its alias makes a special token."""
+    def _with_aliases(self, **parts: Json | None) -> Core:
         with _no_collections():
-            return with_aliases(self._json, self.special)
+            return build_core(with_aliases(self._json, self.special, parts))
 
     @cached_property
     def aliased(self) -> Core:
-        return build_core(self.aliased_json)
+        """The same tokenizer, except that only its alias makes a special token."""
+        return self._with_aliases()
+
+    @cached_property
+    def unspaced(self) -> Core | None:
+        """As `aliased`, but it puts no space before a text. None if this tokenizer never does."""
+        parts = {name: self.part(name) for name in ("normalizer", "pre_tokenizer")}
+        changed = {name: without_first_space(part) for name, part in parts.items()}
+        return None if changed == parts else self._with_aliases(**changed)
+
+    def encode_within(self, text: str) -> list[int]:
+        """A stretch from the middle of an answer, in which nothing is a special token."""
+        tokens = encode(self.unspaced or self.core, text, False)
+        is_text = self.unspaced or self._special_ids.isdisjoint(tokens)
+        return tokens if is_text else encode(self.aliased, text, False)
+
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(self.special.ids.values())
 
     def encode(self, text: str, *, add_special_tokens: bool = False, aliased: bool = False) -> list[int]:
         if len(text) > MAX_CHARACTERS:
@@ -118,6 +146,11 @@ class Tokenizer:
     def _added_bos(self) -> int | None:
         bos = self.core.token_to_id(self.named_tokens.get("bos_token", ""))
         return bos if self.encode("", add_special_tokens=True)[:1] == [bos] else None
+
+
+def _compacted(data: bytes) -> tuple[str, Core]:
+    text = compact(json.loads(data))
+    return text, build_core(text)
 
 
 def _template_source(files: ModelFiles, settings: dict[str, Any]) -> str | None:

@@ -1,0 +1,37 @@
+"""The bytes that each token adds to a text."""
+
+import re
+from contextlib import suppress
+
+from forerun.errors import InputError
+from forerun.text.core import added_tokens, stages
+from forerun.text.tokenizer import Tokenizer
+
+_SHOWN = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)).difference(_SHOWN))
+# A byte-level vocabulary spells the hidden bytes with later characters. Those bytes' own then spell nothing.
+_TO_BYTES = dict(enumerate(_HIDDEN, 256)) | dict.fromkeys(_HIDDEN, 0xFFFD)
+_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
+    """Empty for a token that makes no text."""
+    decoders, tokens = stages(tokenizer.part("decoder")), [token or "" for token in tokenizer.tokens]
+    kinds = {decoder.get("type") for decoder in decoders}
+    if "ByteFallback" in kinds:
+        spaces = [one["pattern"].get("String") for one in decoders if one.get("content") == " " and "pattern" in one]
+        space = next(filter(None, reversed(spaces)), " ")
+        return [
+            bytes.fromhex(byte[1])
+            if token.startswith("<0x") and (byte := _BYTE.fullmatch(token))
+            else token.replace(space, " ").encode()
+            for token in tokens
+        ]
+    if "ByteLevel" not in kinds:
+        raise InputError("schemas, tools and logprobs are not supported with this tokenizer: it does not spell bytes")
+    whole = added_tokens(tokenizer.core)
+    found = [token.encode() if number in whole else b"" for number, token in enumerate(tokens)]
+    for number, token in enumerate(tokens):
+        with suppress(UnicodeEncodeError):
+            found[number] = token.translate(_TO_BYTES).encode("latin-1")
+    return found
