@@ -1,10 +1,12 @@
 """How far each format's predictions lie from transformers' in float32 (KL), beside llama.cpp on the same files."""
 
 import argparse
+import itertools
 import subprocess
 from pathlib import Path
 
 import numpy as np
+import results
 import torch
 import transformers
 
@@ -14,7 +16,27 @@ from forerun.core.protocols import Feed, Pass
 from forerun.prompts import read_prompts
 from forerun.runtime.model import Model
 
-LENGTH = 160
+SCORED = 160  # positions at the end of each text
+
+
+def own_logits(backend, text):
+    cache, last = backend.open(), len(text) - SCORED
+    for start in range(0, last, backend.prefill_rows):
+        chunk = text[start : min(start + backend.prefill_rows, last)]
+        backend.forward(Pass([Feed.chain(cache, chunk, 0)]))
+        backend.commit(cache, list(range(len(chunk))))
+    return backend.forward(Pass([Feed.chain(cache, text[last:], SCORED)])).logits.copy()
+
+
+def texts_of(model, options):
+    prompts = read_prompts(options.prompts)
+    if options.context:
+        articles = [prompt.text for prompt in prompts if prompt.task == "summarization"]
+        encoded = [model.tokenizer.encode("\n\n".join(articles[start:])) for start in range(0, len(articles), 10)]
+    else:
+        encoded = [model.encode(prompt.prompt()) for prompt in prompts]
+    long = [tokens[: options.context + SCORED] for tokens in encoded if len(tokens) >= options.context + SCORED]
+    return long[:: len(long) // options.texts][: options.texts]
 
 
 def main():
@@ -24,49 +46,42 @@ def main():
     parser.add_argument("gguf", nargs="+", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--quants", nargs="*", default=["none", "q8", "q4"])
+    parser.add_argument("--caches", nargs="+", choices=["f16", "q8"], default=["f16"], help="for the GGUF files")
+    parser.add_argument("--context", type=int, default=0, help="tokens before those that are scored")
     parser.add_argument("--texts", type=int, default=6)
+    results.add_option(parser)
     options = parser.parse_args()
 
-    model = Model(LoadConfig(model=options.model))
-    encoded = [model.encode(prompt.prompt()) for prompt in read_prompts(options.prompts)]
-    long = [tokens[:LENGTH] for tokens in encoded if len(tokens) >= LENGTH]
-    texts = long[:: len(long) // options.texts][: options.texts]
-    shared = min(shared_length(texts[0], text) for text in texts)  # the system message would count once for each text
+    texts, rows = texts_of(Model(LoadConfig(model=options.model)), options), []
+    # A system message would count once for each text.
+    shared = 0 if options.context else min(shared_length(texts[0], text) for text in texts)
     with torch.no_grad():
-        expected = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)(
-            torch.tensor(texts)
-        ).logits
+        exact = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        expected = torch.cat([exact(torch.tensor([text]), logits_to_keep=SCORED).logits for text in texts])
+        del exact
 
-    def report(name, logits):
-        logits = torch.tensor(logits).view_as(expected)
-        wanted, found = (values.double().log_softmax(-1) for values in (expected, logits))
-        every = (wanted.exp() * (wanted - found)).sum(-1)
-        divergence, opening = every[:, shared:], every[0, :shared]
-        largest = (logits - expected).abs().max()
-        error = divergence.mean(1).std() / len(texts) ** 0.5
-        print(
-            f"{name}: KL mean {divergence.mean():.4g} (standard error {error:.2g}), median {divergence.median():.3g};"
-            f" logits off by {largest:.2g}; the {shared} shared positions add up to {opening.sum():.3g},"
-            f" of which the worst has {opening.max():.3g}",
-            flush=True,
+    def divergence(logits):
+        wanted, found = (
+            values.double().log_softmax(-1) for values in (expected, torch.tensor(logits).view_as(expected))
         )
+        every = (wanted.exp() * (wanted - found)).sum(-1)[:, shared:]
+        print(f"KL mean {every.mean():.4g} ± {every.std() / every.numel() ** 0.5:.2g}, median {every.median():.3g}")
+        return f"{every.mean():.3g}"
 
-    def report_own(name, config):
-        backend = Model(config).backend
-        report(
-            name,
-            np.stack(
-                [backend.forward(Pass([Feed.chain(backend.open(), text, LENGTH)])).logits.copy() for text in texts]
-            ),
-        )
+    def own(**settings):
+        backend = Model(LoadConfig(**settings)).backend
+        return divergence(np.stack([own_logits(backend, text) for text in texts]))
 
+    about = {"Context": f"{options.context:,}"}
     for quant in options.quants:
-        report_own(quant, LoadConfig(model=options.model, quant=quant))
-    for path in options.gguf:
-        report_own(f"{path.name}, Forerun", LoadConfig(model=path))
-        tokens = np.array(texts, np.int32).tobytes()
-        done = subprocess.run([options.llama_logits, path, str(LENGTH)], input=tokens, capture_output=True, check=True)
-        report(f"{path.name}, llama.cpp", np.frombuffer(done.stdout, np.float32))
+        row = {"Weights": f"`{quant}`", "Cache": "`f32`" if quant == "none" else "`f16`"} | about
+        rows.append(row | {"Forerun": own(model=options.model, quant=quant)})
+    for path, cache in itertools.product(options.gguf, options.caches):
+        command = [options.llama_logits, path, str(len(texts[0])), str(SCORED), cache]
+        done = subprocess.run(command, input=np.array(texts, np.int32).tobytes(), capture_output=True, check=True)
+        row = {"Weights": path.stem, "Cache": f"`{cache}`"} | about | {"Forerun": own(model=path, cache_type=cache)}
+        rows.append(row | {"llama.cpp": divergence(np.frombuffer(done.stdout, np.float32))})
+    results.report(options.save, rows)
 
 
 if __name__ == "__main__":

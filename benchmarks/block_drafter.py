@@ -11,6 +11,7 @@ import time
 from collections import Counter
 
 import numpy as np
+import results
 from versus_llama import server
 
 from forerun.bench import machine
@@ -95,7 +96,7 @@ class Steps:
 def llama_step(post, prompt):
     """The seconds of its steps, of which it is told to keep as much."""
     timings = post("/completion", prompt=prompt, n_predict=33, temperature=0, ignore_eos=True)["timings"]
-    return timings["predicted_ms"] / 1000 / 8
+    return timings["predicted_ms"] / 1000 / (timings["predicted_n"] - 1 - timings["draft_n_accepted"])
 
 
 def profile(model, options, prompt):
@@ -112,10 +113,10 @@ def profile(model, options, prompt):
     medians = {name: statistics.median(one.get(name, 0) for one in ours) for name in ours[-1]}
     for name, seconds in medians.items():
         print(f"{name}: {1000 * seconds:.1f} ms, {seconds / medians['step']:.1%}")
-    if theirs:
-        print(
-            f"llama.cpp's step: {1000 * (peer := statistics.median(theirs)):.1f} ms, {peer / medians['step']:.2f}x ours"
-        )
+    row = {"A step of seven drafts, ms": round(1000 * medians["step"])}
+    row |= {"The same in llama.cpp": round(1000 * statistics.median(theirs))} if theirs else {}
+    share = medians["drafter"] / medians["step"]
+    return row | {"The drafter's share": f"{share:.0%}", "Its share of a prompt": f"{whole:.1%}"}
 
 
 def simulate(network, script, rate, prompt_length):
@@ -150,7 +151,8 @@ def race(model, options, prompt, script):
         contenders[f"simulated at {mean}"] = contender
     asked = GenerationRequest(prompts=[prompt], options={"max_tokens": options.tokens, "ignore_eos": True})
     race_request(model, contenders, asked, "script")
-    print(table_of(rows_of({name: one.tallies for name, one in contenders.items()})[: len(contenders)]))
+    print(table_of(rows := rows_of({name: one.tallies for name, one in contenders.items()})[: len(contenders)]))
+    return {row["drafter"].capitalize(): f"{row['speed_up']:.2f}x" for row in rows[1:]}
 
 
 if __name__ == "__main__":
@@ -160,12 +162,14 @@ if __name__ == "__main__":
     parser.add_argument("--llama-server", help="to time the same step with")
     parser.add_argument("--prompt", type=int, default=480, help="its tokens")
     parser.add_argument("--tokens", type=int, default=600, help="of the simulated answer; 0 for none")
+    results.add_option(parser)
     options = parser.parse_args()
     model = Model(LoadConfig(model=options.model))
     words = np.random.default_rng(0).permutation(WORDS).tolist()
     print(machine.describe(model.backend)["cpu"])
     usual, BlockNetwork.slots = BlockNetwork.slots, DRAFTS
-    profile(model, options, words[: options.prompt + 1])
+    row = {"Kernels": f"`{model.backend.isa}`"} | profile(model, options, words[: options.prompt + 1])
     BlockNetwork.slots = usual
     if options.tokens:
-        race(model, options, words[: options.prompt], words[options.prompt :])
+        row |= race(model, options, words[: options.prompt], words[options.prompt :])
+    results.report(options.save, [row])

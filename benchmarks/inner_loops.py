@@ -22,8 +22,8 @@ using namespace forerun;
 using namespace forerun::FORERUN_ISA;
 template <Format Kind, int Rows>
 constexpr auto kernel() {
-  if constexpr (has_spans(Kind)) return span_tile<Kind, Rows>;
-  else if constexpr (kSumsFitRegisters) return sweep_in_registers<Kind, Rows>;
+  if constexpr (has_spans(Kind)) return span_tile<Kind, 1, Rows, IntegerBlock>;
+  else if constexpr (kSumsFitRegisters) return sweep_in_registers<Kind, 1, Rows>;
   else return sweep_in_memory<Kind, Rows>;
 }
 [[gnu::used]] auto used = kernel<Format::KIND, ROWS>();

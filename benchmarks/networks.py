@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import ml_dtypes  # noqa: F401 (NumPy can then read bfloat16)
 import numpy as np
 import random_models
+import results
 from safetensors.numpy import load_file, save_file
 
 from forerun.bench.machine import cpu_name
@@ -28,6 +29,13 @@ from forerun.runtime.build import Builder
 from forerun.runtime.model import Model
 
 LEAST_SHARE = 0.98  # of auto's speed that any network must keep, and of the best fixed size's that auto must reach
+LABELS = {
+    "none": "The table and copying",
+    "heads": "Those and the heads that ship (the default)",
+    "draft": "Those and a draft model",
+    "random-block": "Those and a useless block drafter",
+    "recycling": "`recycling`, as published",
+}
 RANDOM = np.random.default_rng(0)
 
 
@@ -57,6 +65,29 @@ def scrambled(model, folder):
     return folder
 
 
+def resumed_race(model, contenders, batches, config):
+    reader = Contender(Builder(EngineConfig(drafter="none")), model, prefix_gb=4)
+    for each in contenders.values():
+        each.runner.engine.scheduler._prefixes = reader.runner.engine.scheduler._prefixes
+    for batch in batches:
+        race(model, {"": reader}, batch, False, GenerationConfig(max_tokens=1))
+        race(model, contenders, batch, False, config)
+
+
+def by_task(rows):
+    """Against plain decoding."""
+    table = {name: {"Drafts from": label} for name, label in LABELS.items()}
+    plain = {row["task"]: row["tokens_per_second"] for row in rows if row["drafter"] == "plain"}
+    for row in rows:
+        if row["drafter"] in table:
+            table[row["drafter"]][row["task"].replace("_reasoning", "")] = (
+                f"{row['tokens_per_second'] / plain[row['task']]:.2f}"
+            )
+            if row["task"] == "overall":
+                table[row["drafter"]]["Tokens a step"] = f"{row['tokens_per_step']:.2f}"
+    return [row for row in table.values() if len(row) > 1]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -67,6 +98,7 @@ def main():
     parser.add_argument("--per-task", type=int, default=7)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--max-tokens", type=int, default=128)
+    results.add_option(parser)
     options = parser.parse_args()
     model = Model(LoadConfig(model=options.model))
 
@@ -85,24 +117,23 @@ def main():
         return Contender(Builder(EngineConfig(tree_nodes=int(nodes or 0) or None, **settings)), model, prefix_gb=4)
 
     with TemporaryDirectory() as folder:
-        reader = contender("plain", Path(folder))
         contenders = {label: contender(label, Path(folder)) for label in dict.fromkeys(["none", *options.contenders])}
-    prefixes = reader.runner.engine.scheduler._prefixes
-    for batch in batches(read_prompts(options.prompts), options.per_task, options.batch):
-        race(model, {"": reader}, batch, False, GenerationConfig(max_tokens=1))
-        for each in contenders.values():
-            each.runner.engine.scheduler._prefixes = prefixes
-        race(model, contenders, batch, False, GenerationConfig(max_tokens=options.max_tokens))
+    prompts = batches(read_prompts(options.prompts), options.per_task, options.batch)
+    resumed_race(model, contenders, prompts, GenerationConfig(max_tokens=options.max_tokens))
 
     print(f"{cpu_name()}; {model.backend.summary}")
-    for row in rows_of({label: each.tallies for label, each in contenders.items()}, "none"):
-        behind = ":" not in row["drafter"] and row["speed_up"] < LEAST_SHARE
+    for row in (rows := rows_of({label: each.tallies for label, each in contenders.items()}, "none")):
+        behind = (
+            row["drafter"] not in ("plain", "recycling") and ":" not in row["drafter"] and row["speed_up"] < LEAST_SHARE
+        )
         print(
             "{task:14} {drafter:14} {tokens:5} tokens {tokens_per_step:5.2f} a step {nodes_per_step:4.1f} nodes "
             "{tokens_per_second:6.1f} tokens/s {speed_up:6.3f}x {outside_model:5.1%} outside, "
             "{equal}/{prompts} equal".format(**row)
             + " (behind)" * behind
         )
+    if "plain" in contenders:
+        results.report(options.save, by_task(rows))
 
 
 if __name__ == "__main__":

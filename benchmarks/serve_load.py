@@ -16,6 +16,7 @@ from time import perf_counter, sleep
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+import results
 from support.servers import CHAT, Endpoint, serving, until, user
 from support.traffic import ABANDONED, STRESS, abandon, one_request
 from versus_llama import server as llama_server
@@ -41,7 +42,7 @@ def streamed(server, messages, **fields):
 def load(options, prompts, home):
     """Each contender answers the same prompts, which are new to it. Every fourth one is sampled, with a seed."""
     keys = [word for key in ("on", "off") for word in ("--api-key", key)]  # so neither reuses the other's cache
-    alone = []
+    alone, rows = [], []
     for clients in options.clients:
         slots = ["-np", str(clients), "-c", str(2304 * clients), "-t", str(options.threads)]
         with (
@@ -73,15 +74,18 @@ def load(options, prompts, home):
                     with ThreadPoolExecutor(clients) as pool:
                         answers[name] += pool.map(ask, [name] * turn, range(first, first + turn))
                     seconds[name] += perf_counter() - start
-            for name, results in answers.items():
-                speed = sum(count for _, count, _ in results) / seconds[name]
-                wait = statistics.median(first for *_, first in results)
+            rows.append({"Clients": clients, "Requests": len(answers["Forerun"])})
+            for name, own in answers.items():
+                speed = sum(count for _, count, _ in own) / seconds[name]
+                wait = statistics.median(first for *_, first in own)
+                rows[-1][f"{name}, tokens/s"] = f"{speed:.1f}"
                 print(f"{clients} clients, {name}: {speed:.2f} tokens/s; median first token {wait:.1f} s")
-            texts = {name: [text for text, *_ in results] for name, results in answers.items()}
+            texts = {name: [text for text, *_ in own] for name, own in answers.items()}
             alone = texts["drafting off"] if clients == 1 else alone
             for name, other in ("drafting off", texts["drafting off"]), ("the same alone", alone):
                 equal = list(map(str.__eq__, texts["Forerun"], other))
                 print(f"  answers equal to {name}: {sum(equal)} of {len(equal)}", flush=True)
+    results.report(options.save, rows)
 
 
 def http_cost(options, prompts, home):
@@ -179,6 +183,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--requests", type=int, default=12, help="at least, for each number of clients")
+    results.add_option(parser)
     options = parser.parse_args()
     by_task = {}
     for prompt in read_prompts(options.prompts):

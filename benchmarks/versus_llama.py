@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import openvino_peer
+import results
 
 from forerun.bench import machine, plot
 from forerun.bench.race import Contender, batches, race
@@ -74,6 +75,7 @@ def main():
     parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "FOLDER"), help="with openvino-genai; its model")
     parser.add_argument("--openvino-modes", nargs="+", choices=openvino_peer.MODES, default=list(openvino_peer.MODES))
     parser.add_argument("--plot", type=Path, help="a PNG of Forerun's side")
+    results.add_option(parser)
     options = parser.parse_args()
     flags = {mode: flags.split() for mode, flags in MODES.items() if not mode.startswith("draft")}
     configs = {name: EngineConfig(drafter=name) for name in ["none", *options.drafters.split(",")]}
@@ -119,14 +121,29 @@ def main():
 
     rows = rows_of({name: contender.tallies for name, contender in contenders.items()})
     print(about, table_of(rows), sep="\n")
-    print(f"Forerun, prompts: {rows[-len(contenders)]['prompt_tokens_per_second']:.1f} tokens/s")
-    for peer, total in totals.items():
-        tokens = total["predicted_n"] - total["answers"]
-        prompts = "" if "ngram" in peer else f"; prompts {1000 * total['prompt_n'] / total['prompt_ms']:.1f}"
-        print(
-            f"{peer}: {1000 * tokens / total['predicted_ms']:.2f} tokens/s over {tokens}{prompts}; "
-            f"{total['equal']}/{total['answers']} answers as in its first mode"
+    figures = [
+        (
+            f"Forerun, {row['drafter'].replace('none', 'plain')}",
+            *(row[key] for key in ("tokens_per_second", "prompt_tokens_per_second", "equal", "prompts")),
         )
+        for row in reversed(rows[-len(contenders) :])
+    ]
+    for peer, total in totals.items():
+        speed = 1000 * (total["predicted_n"] - total["answers"]) / total["predicted_ms"]
+        prompts = None if "ngram" in peer else 1000 * total["prompt_n"] / total["prompt_ms"]
+        figures.append((peer, speed, prompts, total["equal"], total["answers"]))
+    results.report(
+        options.save,
+        [
+            {
+                "": name,
+                "Tokens/s": f"{speed:.1f}",
+                "Prompts, tokens/s": round(prompts) if prompts else "",
+                "Answers equal to its own plain decoding": "" if name.endswith("plain") else f"{equal} of {count}",
+            }
+            for name, speed, prompts, equal, count in figures
+        ],
+    )
     if options.plot:
         report = {"model": model.name, "quant": about["quant"], "machine": about, "results": rows}
         options.plot.write_bytes(plot.draw(report | {"step_seconds": machine.step_seconds(model.backend)}, "png"))

@@ -17,6 +17,7 @@ from itertools import zip_longest
 from pathlib import Path
 from time import perf_counter, sleep
 
+CURRENT = Path(__file__).resolve().parents[1] / "src"
 SEEDED = {"temperature": 0.8, "seed": 1, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1}
 WARM_UP = "Name three rivers, and say where each one flows."
 FRESH_NODES = 8
@@ -28,7 +29,7 @@ def work(settings):
     import forerun
 
     print(json.dumps(forerun.__file__), flush=True)
-    load = partial(forerun.LLM, **settings, backend="native", learn=False, progress=False)
+    load = partial(forerun.LLM, **{"backend": "native", "learn": False, "progress": False} | settings)
     llm = load()
     for line in sys.stdin:
         method, prompt, options = json.loads(line)
@@ -54,14 +55,14 @@ def work(settings):
             output = stream.output
         end = perf_counter()
         answer = {"ids": output.token_ids, "steps": output.stats.steps, "decode": end - first, "whole": end - start}
-        print(json.dumps(answer), flush=True)
+        print(json.dumps(answer | {"prompt_tokens": output.stats.prompt_tokens}), flush=True)
 
 
 @contextlib.contextmanager
-def worker(folder, settings):
+def worker(folder, settings, home=None):
     """Yields a function that has the Forerun in `folder` answer a prompt."""
-    with tempfile.TemporaryDirectory() as home:
-        environment = os.environ | {"PYTHONPATH": str(folder), "FORERUN_HOME": home}
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"PYTHONPATH": str(folder), "FORERUN_HOME": home or empty}
         command = [sys.executable, __file__, "--worker", json.dumps(settings)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
 
@@ -188,7 +189,7 @@ def main():
         own.set_defaults(part=part)
         add = own.add_argument
         add("--release", type=Path, required=True, help="the folder that holds the release's package")
-        add("--current", type=Path, default=Path(__file__).resolve().parents[1] / "src", help="default: this tree's")
+        add("--current", type=Path, default=CURRENT, help="default: this tree's")
         add("--prompts", type=Path, required=True)
         add("--count", type=int, default=count, help="how many of the prompts (default: %(default)s)")
         add("--max-tokens", type=int, default=max_tokens)

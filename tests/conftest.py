@@ -36,6 +36,7 @@ SLOW = (
     *(f"released/test_{name}" for name in ("commands", "server")),
     "backends/test_weights_file",
     "bench/",
+    "runtime/test_disk_cache",
     "chat/test_real_templates",
     "checkpoint/test_hub",
     "portable/",

@@ -75,3 +75,18 @@ def test_heads_still_learn_from_a_record_of_format_1(tiny, home, cli, tmp_path):
             return sum(llm.generate(f"p{number}", 8).stats.steps for number in range(24))  # the recorded prompts
 
     assert steps_after(40) < 0.8 * steps_after(1)
+
+
+def test_a_prefix_of_format_1_is_still_read(tiny, home):
+    """A folder is named by its model's place, so the files are moved into the one that this model gets."""
+
+    def answer():
+        with LLM(tiny, disk_cache_gb=1) as llm:
+            return llm.generate(list(range(100)), 8)
+
+    expected = answer()
+    [folder] = (home / "prefixes").glob("*/")
+    shutil.rmtree(folder)
+    shutil.copytree(HERE / "prefixes-1", folder)
+    found = answer()
+    assert (found.stats.cached_tokens, found.token_ids) == (99, expected.token_ids)

@@ -14,6 +14,7 @@ from support.families import saved, tiny_model
 from support.knowing import copying_block, counting
 from support.models import edit_json, load, write_model
 from support.runners import answers, jobs_for, runner_for
+from support.servers import Endpoint, serving
 
 from forerun import LLM, InputError
 from forerun.runtime.disk_cache.folder import root
@@ -211,3 +212,13 @@ def test_one_command_shows_and_wipes_them_and_leaves_other_files(tiny, cli):
 def test_removing_a_model_removes_its_prefixes(tiny, cli):
     ask(tiny)
     assert (cli("rm", tiny)[0], stored()) == (0, [])
+
+
+def test_a_server_that_restarts_has_each_keys_prefixes(tiny, tmp_path):
+    def cached(*keys):
+        options = "-m", tiny, "--disk-cache-gb", 1, "--api-key", "ann", "--api-key", "bob", "--threads", 1
+        with serving(tmp_path / "server", *options) as server:
+            replies = [Endpoint(server.port, key).chat("Tell me more. " * 15, max_tokens=4) for key in keys]
+        return [reply.usage.prompt_tokens_details.cached_tokens // 100 for reply in replies]
+
+    assert (cached("ann"), cached("bob", "ann")) == ([0], [0, 2])

@@ -95,7 +95,8 @@ def tokenizer_of(kind, folder):
     if "/" in kind:
         return Tokenizer(ModelFiles(kind))
     made = byte_tokenizer(["ab"]) if kind == "bytes" else every_cut(decoder=DECODER, **{kind: FIRST_SPACES[kind]})
-    made.add_tokens(["<think>", "[TOOL]", "\n\n", "é é", "decoder"])
+    made.add_tokens(["<think>", "[TOOL]", "\n\n", "é é"], normalized=False)
+    made.add_tokens(["decoder"])
     made.save(write_model(folder) / "tokenizer.json")
     return Tokenizer(ModelFiles(folder))
 

@@ -17,6 +17,8 @@ _BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     """Empty for a token that makes no text."""
     decoders, tokens = stages(tokenizer.part("decoder")), [token or "" for token in tokenizer.tokens]
+    for number, token in (whole := added_tokens(tokenizer.core)).items():
+        tokens[number] = token.content  # as it was before any normalizer
     kinds = {decoder.get("type") for decoder in decoders}
     if "ByteFallback" in kinds:
         spaces = [one["pattern"].get("String") for one in decoders if one.get("content") == " " and "pattern" in one]
@@ -29,7 +31,6 @@ def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
         ]
     if "ByteLevel" not in kinds:
         raise InputError("schemas, tools and logprobs are not supported with this tokenizer: it does not spell bytes")
-    whole = added_tokens(tokenizer.core)
     found = [token.encode() if number in whole else b"" for number, token in enumerate(tokens)]
     for number, token in enumerate(tokens):
         with suppress(UnicodeEncodeError):
