@@ -87,20 +87,25 @@ inline void float_tile(const FloatProduct<T>& product, int first_row, int first_
   const T* right = product.right + first_column * product.column_stride;
   float* out = product.out + first_row * product.out_stride + first_column * kPanel;
   Vector sums[Rows][Columns];
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (int i = 0; i < Rows * Columns; ++i)
     sums[i / Columns][i % Columns] = load(out + i / Columns * product.out_stride + i % Columns * kPanel);
   for (int k = 0; k < product.depth; ++k, right += product.k_stride) {
+    Vector values[Columns];
 #pragma GCC unroll 4
     for (int column = 0; column < Columns; ++column) {
       prefetch(right + column * product.column_stride, product.ahead);
-      Vector values = load(right + column * product.column_stride);
+      values[column] = load(right + column * product.column_stride);
+    }
 #pragma GCC unroll 16
-      for (int row = 0; row < Rows; ++row)
-        sums[row][column] = fma(splat(left[row * product.left_stride + k]), values, sums[row][column]);
+    for (int row = 0; row < Rows; ++row) {
+      Vector factor = splat(left[row * product.left_stride + k]);
+#pragma GCC unroll 4
+      for (int column = 0; column < Columns; ++column)
+        sums[row][column] = fma(factor, values[column], sums[row][column]);
     }
   }
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (int i = 0; i < Rows * Columns; ++i)
     store(out + i / Columns * product.out_stride + i % Columns * kPanel, sums[i / Columns][i % Columns]);
 }

@@ -14,7 +14,7 @@ from support.models import load, logits_of
 from forerun import LLM, InputError, ModelError
 from forerun.chat.request import ChatRequest
 from forerun.checkpoint.files import ModelFiles
-from forerun.config import DRAFTERS, HEAD_ARCHITECTURES
+from forerun.config import DRAFTERS, HEAD_ARCHITECTURES, PUBLISHED_DRAFTERS
 from forerun.heads.design import Design
 from forerun.models.checkpoint import Checkpoint
 
@@ -38,7 +38,7 @@ def test_every_drafter_gives_the_same_tokens(path, tmp_path, options):
     original = Checkpoint(saved(model, tmp_path / "original"))
     write_gguf(path, model, mixed)
     answers = []
-    drafters = [name for name in DRAFTERS if name != "eagle3"]
+    drafters = [name for name in DRAFTERS if name not in PUBLISHED_DRAFTERS]
     for drafter in drafters:
         heads = tmp_path / drafter if drafter in HEAD_ARCHITECTURES else None
         if heads:

@@ -56,16 +56,13 @@ def test_a_reused_prefix_gives_the_same_drafts(tmp_path):
     np.testing.assert_allclose(probabilities, model.probabilities(text, [])[tokens], atol=1e-3)
 
 
-def test_it_ranks_common_tokens_and_the_neighbours_of_those_seen_lately(tmp_path, monkeypatch):
-    monkeypatch.setattr("forerun.heads.mtp.COMMON_TOKENS", 16)
-    monkeypatch.setattr("forerun.backends.native.head._RECENT_PANELS", 2)
+def test_it_ranks_common_tokens_and_those_seen_lately(tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.heads.published.mtp.COMMON_TOKENS", 16)
+    monkeypatch.setattr("forerun.backends.native.head.RECENT_TOKENS", 2)
     model = WithMtp(DENSE)
     backend = native(model.saved(tmp_path / "model"))
     network, request, cache = network_of(backend), new_request([1]), backend.open()
-    for more, others in (
-        ([100, 260], [*range(96, 112), *range(256, 261)]),
-        ([2, 40, 70], [*range(32, 48), *range(64, 80)]),
-    ):
+    for more, others in ([100, 260], [100, 260]), ([2, 40, 70], [40, 70]):
         request.tokens += more
         follow(backend, network, request, cache)
         [tokens], _ = network.rank([Query(request, [-1], request.tokens[-1:])])

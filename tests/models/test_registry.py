@@ -18,6 +18,13 @@ NAMES |= {re.sub(r"\d.*", "", name) for name in NAMES}  # as in startswith("qwen
 NAME = re.compile(rf"(forerun\.models\.)?({'|'.join(NAMES)})(For\w+|Config|\.[\w.]*)?", re.IGNORECASE)
 # GGUF names kinds of tokenizer after the models that brought them.
 FORMAT_VALUES = {"text/gguf_vocabulary.py": ["gemma4", "llama"], "text/pre_tokenizers.py": ["qwen2", "qwen35"]}
+# A published drafter's own layers are those of one family, whichever model it drafts for.
+FORMAT_VALUES |= {
+    "heads/published/assistant.py": ["forerun.models.gemma4"],
+    "heads/published/block.py": ["Gemma4", "forerun.models.gemma4", "forerun.models.qwen3", "qwen3"],
+    "heads/published/eagle.py": ["forerun.models.llama"],
+    "heads/published/kinds.py": ["gemma4"],
+}
 
 
 def families_named_in(source):

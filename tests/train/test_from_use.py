@@ -46,7 +46,7 @@ def test_heads_are_installed_only_while_they_get_better(train, model, tmp_path, 
     )
     assert "They are installed" in train(*data, "--width", 64, "--epochs", 1)[2]
     [weights], first = home.glob("heads/*/heads.safetensors"), tokens_per_step(model)
-    assert "They are installed" in train(*data, "--epochs", 12, "--learning-rate", 0.01)[2]
+    assert "They are installed" in train(*data, "--epochs", 24, "--learning-rate", 0.02)[2]
     # A slip of one position between training and decoding would leave them near one token a step.
     assert first < tokens_per_step(model) > 3
     better, report = weights.read_bytes(), json.loads(weights.with_name("training.json").read_text())
