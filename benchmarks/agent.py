@@ -1,5 +1,9 @@
-"""A coding agent's sessions over HTTP: Forerun, with and without drafting, beside llama-server. See docs/benchmarks.md.
+"""A coding agent's sessions over HTTP: Forerun, with and without drafting, beside llama-server.
 
+    LLAMA_ARG_FLASH_ATTN=off python benchmarks/agent.py Q4_K_M.gguf --llama-server llama-server --modes ngram-mod
+
+A session starts with 1,400 tokens of instructions and tools. It reads three small files, rewrites each with one name
+changed, and runs their tests. Both servers use Qwen2.5's chat template, since SmolLM2's has no tools.
 Each server builds on its own answers, so that it can reuse its cache. They take turns, request by request.
 """
 

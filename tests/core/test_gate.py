@@ -127,6 +127,20 @@ def test_a_network_that_does_not_pay_costs_next_to_nothing_and_is_still_tried(si
     assert len(network.rounds) > 2
 
 
+def test_a_networks_time_is_not_held_against_the_other_drafting(simulate, monkeypatch):
+    """Or a slow one would stop all drafting for a while. Here the rest takes no time."""
+    charged, record = [], Gate.record
+
+    def noted(gate, account, promise, size, tokens, seconds):
+        charged.extend([seconds] * (size == 1))
+        record(gate, account, promise, size, tokens, seconds)
+
+    monkeypatch.setattr(Gate, "record", noted)
+    machine = Machine(MACHINES["cheap rows"])
+    simulate(machine, network := Network(machine, 0, 1), tokens=150)
+    assert (bool(network.rounds), max(charged)) == (True, pytest.approx(0, abs=1e-6))
+
+
 @pytest.mark.parametrize("batch", [4, 16])
 def test_a_batch_that_has_taken_the_cheap_rows_loses_nothing(simulate, batch):
     assert gain(simulate, "dear rows", 0.7, 0.1, batch=batch, prompt=100, tokens=6000)[0] > 0.98

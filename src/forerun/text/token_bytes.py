@@ -17,8 +17,8 @@ _BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     """Empty for a token that makes no text."""
     decoders, tokens = stages(tokenizer.part("decoder")), [token or "" for token in tokenizer.tokens]
-    for number, token in (whole := added_tokens(tokenizer.core)).items():
-        tokens[number] = token.content  # as it was before any normalizer
+    for number, added in (whole := added_tokens(tokenizer.core)).items():
+        tokens[number] = added.content  # as it was before any normalizer
     kinds = {decoder.get("type") for decoder in decoders}
     if "ByteFallback" in kinds:
         spaces = [one["pattern"].get("String") for one in decoders if one.get("content") == " " and "pattern" in one]
