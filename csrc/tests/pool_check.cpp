@@ -81,10 +81,11 @@ void lifetimes(int threads, bool spin) {
 }
 
 void model(int threads, bool spin) {
-  static const Floats expected = Fixture(scalar::kernels, Format::q8).run_model(1);
-  if (threads == 3 && spin) EXPECT(Fixture(scalar::kernels, Format::q8).run_model(threads) == expected);
-  auto after_long_context = [](int threads) { return Fixture(scalar::kernels, Format::q8).run_long_context(threads); };
-  EXPECT(after_long_context(threads) == after_long_context(1));
+  auto fixture = [] { return Fixture(scalar::kernels, Format::q8); };
+  static const Floats expected = fixture().run_model(1, CacheType::f16);
+  if (threads == 3 && spin) EXPECT(fixture().run_model(threads, CacheType::f16) == expected);
+  CacheType type = spin ? CacheType::f16 : CacheType::q8;
+  EXPECT(fixture().run_long_context(threads, type) == fixture().run_long_context(1, type));
 }
 
 void in_child(const std::function<void()>& body) {

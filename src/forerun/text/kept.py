@@ -13,6 +13,7 @@ from forerun.ownership import TOKENIZER
 from forerun.text.core import Core, Json, build_core
 
 LARGE = 65_536  # tokens
+_MOST_CHARACTERS = 1024  # of a merge. The time to judge one grows with the square
 _MAGIC = b"forerun tokenizer 1\n"
 _HEADER_BYTES = len(_MAGIC) + 16
 
@@ -26,21 +27,22 @@ def compact(spec: Json) -> str:
     model = spec["model"]
     affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if len(model.get("merges", ())) > LARGE and not (affixed or model.get("dropout")):
-        merges: list[Any] = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
-        # A byte or the unknown token is not made from its characters, and an alias takes a special token's merges away.
-        whole = [
-            model.get("unk_token"),
-            *(token["content"] for token in spec.get("added_tokens", ()) if token["special"]),
-        ]
-        starts = {"<", "[", *(token[0] for token in whole if token)}
-        lives = _native.live_merges(merges)
-        merges = [
-            pair for pair, live in zip(merges, lives, strict=True) if live or not starts.isdisjoint("".join(pair))
-        ]
-        spaced = " " in "".join(map("".join, merges))
-        model = model | {"merges": merges if spaced else list(map(" ".join, merges))}
+        specials = [token["content"] for token in spec.get("added_tokens", ()) if token["special"]]
+        model = model | {"merges": _live(model["merges"], [model.get("unk_token"), *specials])}
     others = {name: part for name, part in spec.items() if name != "model"}
     return json.dumps(others | {"model": model}, separators=(",", ":"), check_circular=False)
+
+
+def _live(merges: list[Any], specials: list[str | None]) -> list[Any]:
+    pairs: list[Any] = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
+    texts = list(map("".join, pairs))
+    if max(map(len, texts)) > _MOST_CHARACTERS:
+        return merges
+    # A byte or the unknown token is not made from its characters, and an alias takes a special token's merges away.
+    starts = {"<", "[", *(token[0] for token in specials if token)}
+    judged = zip(pairs, texts, _native.live_merges(pairs), strict=True)
+    pairs = [pair for pair, text, live in judged if live or not starts.isdisjoint(text)]
+    return pairs if " " in "".join(texts) else list(map(" ".join, pairs))  # the library reads strings faster
 
 
 def _header(source: bytes, content: bytes) -> bytes:

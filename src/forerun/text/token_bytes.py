@@ -1,7 +1,6 @@
 """The bytes that each token adds to a text."""
 
 import re
-from contextlib import suppress
 
 from forerun.errors import InputError
 from forerun.text.core import added_tokens, stages
@@ -11,7 +10,7 @@ _SHOWN = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = sorted(set(range(256)).difference(_SHOWN))
 # A byte-level vocabulary spells the hidden bytes with later characters. Those bytes' own then spell nothing.
 _TO_BYTES = dict(enumerate(_HIDDEN, 256)) | dict.fromkeys(_HIDDEN, 0xFFFD)
-_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+_BYTE = re.compile(b"<0x[0-9A-Fa-f]{2}>").fullmatch
 
 
 def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
@@ -23,16 +22,16 @@ def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     if "ByteFallback" in kinds:
         spaces = [one["pattern"].get("String") for one in decoders if one.get("content") == " " and "pattern" in one]
         space = next(filter(None, reversed(spaces)), " ")
-        return [
-            bytes.fromhex(byte[1])
-            if token.startswith("<0x") and (byte := _BYTE.fullmatch(token))
-            else token.replace(space, " ").encode()
-            for token in tokens
-        ]
+        # All at once, between bytes that UTF-8 never holds.
+        found = "\udcff".join(tokens).replace(space, " ").encode(errors="surrogateescape").split(b"\xff")
+        return [bytes.fromhex(token[3:5].decode()) if len(token) == 6 and _BYTE(token) else token for token in found]
     if "ByteLevel" not in kinds:
         raise InputError("schemas, tools and logprobs are not supported with this tokenizer: it does not spell bytes")
-    found = [token.encode() if number in whole else b"" for number, token in enumerate(tokens)]
-    for number, token in enumerate(tokens):
-        with suppress(UnicodeEncodeError):
-            found[number] = token.translate(_TO_BYTES).encode("latin-1")
-    return found
+    return [_unspelled(token, number in whole) for number, token in enumerate(tokens)]
+
+
+def _unspelled(token: str, is_added: bool) -> bytes:
+    try:
+        return token.translate(_TO_BYTES).encode("latin-1")
+    except UnicodeEncodeError:
+        return token.encode() if is_added else b""
