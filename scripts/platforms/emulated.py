@@ -43,6 +43,7 @@ def compiles(folder: Path) -> None:
         *strict,
         "-DPy_LIMITED_API=0x030C0000",
         "-DFORERUN_ISA=scalar",
+        '-DFORERUN_KERNELS_DIGEST=""',
         "-Icsrc",
     )
     includes = "-isystem", headers, "-isystem", nanobind.include_dir()
