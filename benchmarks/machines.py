@@ -24,7 +24,9 @@ from forerun.runtime.model import Model
 # SmolLM2-1.7B at Q4_K_M, after the 256 tokens of the measured curves.
 WEIGHTS_GB, CACHE_GB_A_TOKEN, CONTEXT = 1.06, 196_608e-9, 256
 ATTENTION = 1 / 6000  # what each cached token adds to a row's arithmetic
-OVERLAP = 4  # reading and arithmetic add as a norm of this order: 1 would be their sum, and infinity the larger
+# Reading and arithmetic add as a norm of this order: 1 would be their sum, and infinity the larger. It is the best fit to
+# the curves in results/measured.json, and owes nothing to the speed-ups there.
+OVERLAP = 2.75
 LOOPS, LOOP_MS = 200, 0.001  # in a pass; what one loses for each doubling of the threads
 SCALING = 0.95  # of a core's speed, that is left after each doubling past two
 
@@ -46,11 +48,11 @@ class Machine(NamedTuple):
         return cls(2, 2 * curve["32"] / 32, 1000 * (WEIGHTS_GB + CACHE_GB_A_TOKEN * CONTEXT) / curve["1"])
 
 
-# The bandwidth is what such memory sustains, about two thirds of its peak.
+# A server's core is the Ice Lake's, and the others run at higher clocks. Memory sustains about two thirds of its peak.
 ESTIMATES = {
     "Laptop: 8 cores, AVX2": Machine(8, 18, 55),
     "Desktop: 16 cores, AVX-512 VNNI": Machine(16, 9, 60),
-    "Server: 32 cores, AVX-512 VNNI": Machine(32, 9, 200),
+    "Server: 32 cores, AVX-512 VNNI": Machine(32, 11.5, 200),
 }
 
 
@@ -90,7 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="SmolLM2-1.7B-Instruct at Q4_K_M")
     parser.add_argument("prompts", type=Path)
-    parser.add_argument("--per-task", type=int, default=3, help="for the estimates")
+    parser.add_argument("--per-task", type=int, default=2, help="for the estimates")
     results.add_option(parser)
     options = parser.parse_args()
     model, prompts = Model(LoadConfig(model=options.model)), read_prompts(options.prompts)
