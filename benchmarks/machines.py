@@ -24,7 +24,7 @@ from forerun.runtime.model import Model
 # SmolLM2-1.7B at Q4_K_M, after the 256 tokens of the measured curves.
 WEIGHTS_GB, CACHE_GB_A_TOKEN, CONTEXT = 1.06, 196_608e-9, 256
 ATTENTION = 1 / 6000  # what each cached token adds to a row's arithmetic
-# Reading and arithmetic add as a norm of this order: 1 would be their sum, and infinity the larger. It is the best fit to
+# Reading and arithmetic add as a norm of this order: 1 would be their sum, and infinity the larger. It fits best
 # the curves in results/measured.json, and owes nothing to the speed-ups there.
 OVERLAP = 2.75
 LOOPS, LOOP_MS = 200, 0.001  # in a pass; what one loses for each doubling of the threads
