@@ -14,9 +14,8 @@ _Finding = TypeVar("_Finding")
 
 
 def stored_findings(label: str) -> list[Path]:
-    return storage.written(
-        storage.home() / "models", FINDINGS, f"{label}[.-]*"
-    )  # a drafter's label starts with its model's
+    """Also its drafter's, whose label starts with the model's."""
+    return storage.written(storage.home() / "models", FINDINGS, f"{label}[.-]*")
 
 
 def remembered(label: str, tensors: Tensors, name: str, find: Callable[[], _Finding]) -> _Finding:

@@ -42,15 +42,14 @@ class Prefix:
     prompt: NDArray[np.int32] | None = None  # that it was made for, if that is not just its tokens
 
     @property
-    def prompt_length(self) -> int:
-        return len(self.tokens if self.prompt is None else self.prompt)
+    def made_for(self) -> NDArray[np.int32]:
+        return self.tokens if self.prompt is None else self.prompt
 
 
 def reusable(prefix: Prefix, tokens: NDArray[np.int32], whole_pages: bool) -> int:
     """How many of a prompt's tokens it would save, if it could be cut anywhere. PrefixCache explains the rest."""
     length = shared_length(prefix.tokens, tokens) - 1
-    prompt = prefix.tokens if prefix.prompt is None else prefix.prompt
-    if whole_pages and shared_length(prompt, tokens) < len(prompt):
+    if whole_pages and shared_length(prefix.made_for, tokens) < len(prefix.made_for):
         return max(length, 0) // PAGE_TOKENS * PAGE_TOKENS
     return length
 

@@ -175,9 +175,8 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> Parts:
     """The model's parts, in the order that a pass reads them."""
     config, tensors = checkpoint.config, checkpoint.tensors
     for name, tensor in tensors.by_name.items() if quant != "none" else ():
-        if tensor.dtype in QUANTISED and not (
-            tensor.dtype == "MXFP4" and EXPERTS in name
-        ):  # released so, beside floats
+        as_released = tensor.dtype == "MXFP4" and EXPERTS in name  # beside floats
+        if tensor.dtype in QUANTISED and not as_released:
             raise InputError(
                 f"the weights are already quantised ({tensor.dtype}) and are not rounded again; give no quant"
             )

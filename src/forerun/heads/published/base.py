@@ -21,6 +21,7 @@ from forerun.models.config import ModelConfig
 
 Weights = HeadWeights | BlockWeights | AssistantWeights
 _NAMES = {"model.layers.": "block.", "model.norm.": "out_norm.", "model.embed_tokens.": "embedding.", "fc.": "fuse."}
+SPECULATORS_LAYER = "transformer_layer_config"  # a key that only the layout of `speculators` has
 _PADDING = 0.1  # the share by which two sizes of one vocabulary may differ
 
 

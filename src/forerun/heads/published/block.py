@@ -10,7 +10,7 @@ from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_LAYERS, Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.core.protocols import ModelIdentity
 from forerun.heads.block import CONVOLUTIONS, MAX_SLOTS, BlockSpec, BlockWeights
-from forerun.heads.published.base import PublishedDrafter
+from forerun.heads.published.base import SPECULATORS_LAYER, PublishedDrafter
 from forerun.models import gemma4, qwen3, views
 from forerun.models.config import MAX_TAPS, ModelConfig
 from forerun.models.family import Family
@@ -50,14 +50,13 @@ _GGUF_KEYS = (
     *("attention.scale", "attention.sliding_window", "attention.sliding_window_pattern"),
 )
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu_pytorch_tanh", "gelu_pytorch_tanh": "gelu_pytorch_tanh"}
-_LAYER = "transformer_layer_config"  # only `speculators` has it
 _SLIDING = "sliding_attention"
 
 
 class BlockFiles(PublishedDrafter):
     def __init__(self, files: ModelFiles, settings: Metadata) -> None:
         nested = {key: value for key, value in settings.within("dflash_config").values.items() if value is not None}
-        flat = {**settings.values, **settings.within(_LAYER).values, **nested}
+        flat = {**settings.values, **settings.within(SPECULATORS_LAYER).values, **nested}
         super().__init__(files, Metadata(flat, settings.where))
         self._config = self._gguf_layers() if files.gguf else self._json_layers()
         self._tensors = self.named(self._config).renamed(_NAMES)
@@ -167,7 +166,7 @@ class BlockFiles(PublishedDrafter):
     def _is_anchor_first(self) -> bool:
         """For a file that does not say. DSpark's authors train their DFlash so too, under DSpark's name."""
         settings = self.settings
-        if settings.get(_LAYER) or settings.get("aux_hidden_state_layer_ids"):
+        if settings.get(SPECULATORS_LAYER) or settings.get("aux_hidden_state_layer_ids"):
             return False
         return self.architecture == "dspark" or "DSpark" in str(settings.get("architectures"))
 
@@ -181,7 +180,7 @@ class BlockFiles(PublishedDrafter):
         for key in "attention.causal", "is_causal", "causal":
             if (stated := settings.get(key)) is not None:
                 return bool(stated), bool(stated)
-        if settings.get(_LAYER):
+        if settings.get(SPECULATORS_LAYER):
             return False, not settings.get("sliding_window_non_causal")
         return False, self.files.is_gguf or _SLIDING in settings.get("layer_types", ())
 

@@ -9,7 +9,7 @@ from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.metadata import Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.core.protocols import ModelIdentity
-from forerun.heads.published.base import PublishedDrafter
+from forerun.heads.published.base import SPECULATORS_LAYER, PublishedDrafter
 from forerun.heads.spec import HeadWeights, Intake, Spec
 from forerun.heads.vocabulary import COMMON_TOKENS
 from forerun.models import llama, views
@@ -27,7 +27,6 @@ _GGUF_FAMILY = replace(
     gguf_keys=("target_layers", "target_hidden_size", "norm_before_residual", "norm_before_fc"),
     gguf_names={"attn_norm_2": "hidden_norm", "enc.output_norm": "input_norm"},
 )
-_LAYER = "transformer_layer_config"  # only `speculators` has it
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -39,7 +38,7 @@ class EagleHeads(PublishedDrafter):
         if files.gguf:
             self._config = layers_from_gguf(_GGUF_FAMILY, settings, self.stored, self.gguf_vocab_size)
         else:
-            layer = settings.within(_LAYER) if settings.get(_LAYER) else settings
+            layer = settings.within(SPECULATORS_LAYER) if settings.get(SPECULATORS_LAYER) else settings
             self._config = parse_config({"num_hidden_layers": 1, **layer.values, "tie_word_embeddings": False})
         if self._config.layers != 1:
             raise self.refusal("must have exactly one layer")
@@ -89,7 +88,7 @@ class EagleHeads(PublishedDrafter):
             return [2, layers // 2, layers - 3]
         ids = settings.items(key, int)
         # The usual first state is the input of layer 2, so a list that starts with 1 names outputs.
-        outputs = key == "target_layer_ids" or (ids[0] == 1 and not settings.get(_LAYER))
+        outputs = key == "target_layer_ids" or (ids[0] == 1 and not settings.get(SPECULATORS_LAYER))
         return [layer + outputs for layer in ids]
 
 

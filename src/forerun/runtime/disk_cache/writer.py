@@ -35,7 +35,7 @@ class _Job:
 
 def _manifest_bytes(manifest: Manifest) -> int:
     """At most. It lists each token up to three times, and each piece twice."""
-    return 1000 + 27 * len(manifest.prefix.tokens) + 9 * manifest.prefix.prompt_length + 100 * len(manifest.sizes)
+    return 1000 + 27 * len(manifest.prefix.tokens) + 9 * len(manifest.prefix.made_for) + 100 * len(manifest.sizes)
 
 
 class PrefixWriter:
