@@ -32,6 +32,12 @@ std::vector<Bytes> states_of(const KvCache& cache) {
   return {view_of(cache.recurrent.memory(), cache.recurrent.bytes())};
 }
 
+KvCache* blank_like(const KvCache& like, int length, int dropped) {
+  auto* cache = new KvCache(like.shape(), length, dropped);
+  cache->is_long = like.is_long;
+  return cache;
+}
+
 }  // namespace
 
 void bind_cache(nb::module_& module) {
@@ -43,6 +49,7 @@ void bind_cache(nb::module_& module) {
       .value("q8", CacheType::q8);
   nb::class_<KvCache>(module, "KvCache")
       .def_prop_ro("length", &KvCache::length)
+      .def_rw("is_long", &KvCache::is_long)
       .def_prop_ro("bytes", &KvCache::bytes)
       .def_prop_ro("state_bytes", [](const KvCache& cache) { return cache.recurrent.bytes(); })
       .def_prop_ro("earliest", &KvCache::earliest)
@@ -50,10 +57,7 @@ void bind_cache(nb::module_& module) {
       .def("token_bytes", &KvCache::token_bytes, "sliding"_a)
       .def("pages", pages_of, "sliding"_a)
       .def("states", states_of)
-      .def(
-          "blank",
-          [](const KvCache& like, int length, int dropped) { return new KvCache(like.shape(), length, dropped); },
-          "length"_a, "dropped"_a, nb::call_guard<nb::gil_scoped_release>());
+      .def("blank", blank_like, "length"_a, "dropped"_a, nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace forerun

@@ -142,6 +142,27 @@ void stream(Cpu& cpu, Array<const uint8_t, 1> data) {
 Cpu::Cpu(const std::string& isa, int threads, bool spin)
     : kernels(kernels_named(isa)), pool(threads, spin), dense(kernels, pool) {}
 
+PackedAdapter::PackedAdapter(Array<const uint8_t, 4> down, Array<const uint8_t, 3> up, Array<const int, 1> firsts)
+    : down(down), up(up), firsts(firsts) {
+  size_t line = down.shape(3);
+  require((line == kPanel * sizeof(float) || line == kPanel * sizeof(BFloat)) && up.shape(2) == line &&
+              up.shape(0) == firsts.size() && std::max(down.size(), up.size()) / line * kPanel <= INT_MAX,
+          "an adapter's factors do not agree");
+  view = {down.data(),        up.data(),          line == kPanel * sizeof(float) ? Format::f32 : Format::bf16,
+          firsts.data(),      int(down.shape(0)), int(down.shape(1)) * kPanel,
+          int(down.shape(2)), int(up.shape(0)),   int(up.shape(1))};
+  for (int first : std::span(firsts.data(), firsts.size()))
+    require(first >= 0 && first <= view.ranks - view.depth, "an adapter's second factor reads past its first");
+}
+
+PackedMatrix PackedMatrix::adapted(Array<const uint8_t, 4> down, Array<const uint8_t, 3> up,
+                                   Array<const int, 1> firsts) const {
+  PackedMatrix copy = *this;
+  copy.adapter = std::make_shared<PackedAdapter>(down, up, firsts);
+  copy.view.adapter = &copy.adapter->view;
+  return copy;
+}
+
 PackedMatrix::PackedMatrix(Array<const uint8_t, 1> data, Format format, int outputs, int inputs)
     : memory(data), view(matrix_in(data.data(), data.size(), format, outputs, inputs)) {}
 
@@ -190,7 +211,9 @@ void bind_cpu(nb::module_& module) {
       .def("fork", [](Cpu& cpu, const KvCache& cache,
                       int length) { return cpu.exclusively([&] { return new KvCache(cache, length); }); })
       .def("stream", stream);
-  nb::class_<PackedMatrix>(module, "PackedMatrix").def(nb::init<Array<const uint8_t, 1>, Format, int, int>());
+  nb::class_<PackedMatrix>(module, "PackedMatrix")
+      .def(nb::init<Array<const uint8_t, 1>, Format, int, int>())
+      .def("adapted", &PackedMatrix::adapted, "down"_a, "up"_a, "firsts"_a);
 }
 
 }  // namespace forerun

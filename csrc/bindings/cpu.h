@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
 #include <mutex>
 #include <string>
 
@@ -31,10 +32,23 @@ struct Cpu {
   std::mutex lock;
 };
 
+struct PackedAdapter {
+  // The factors are as in Adapter, with each last row as bytes.
+  PackedAdapter(Array<const uint8_t, 4> down, Array<const uint8_t, 3> up, Array<const int, 1> firsts);
+
+  Array<const uint8_t, 4> down;
+  Array<const uint8_t, 3> up;
+  Array<const int, 1> firsts;
+  Adapter view;
+};
+
 struct PackedMatrix {
   PackedMatrix(Array<const uint8_t, 1> data, Format format, int outputs, int inputs);
 
+  PackedMatrix adapted(Array<const uint8_t, 4> down, Array<const uint8_t, 3> up, Array<const int, 1> firsts) const;
+
   Array<const uint8_t, 1> memory;
+  std::shared_ptr<PackedAdapter> adapter;
   Matrix view;
 };
 

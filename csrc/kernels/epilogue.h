@@ -1,6 +1,7 @@
 // What is done with a panel's products: scaling, gating, and adding to the residual.
 #pragma once
 
+#include "kernels/adapter.h"
 #include "kernels/kernels.h"
 #include "kernels/tile.h"
 
@@ -56,6 +57,7 @@ void fill_panels(const Product& product, int panel, int end) {
   for (int panels; panel < end; panel += panels) {
     panels = gated ? 1 : least(2, end - panel);
     int source = (product.first_panel + panel) * (gated ? 2 : 1);
+    if (product.reduced) prefetch_adapter(*product.weights.adapter, source, panels + gated);
     for (int first = 0; first < product.rows.count; first += kRowsPerSweep) {
       int count = least(kRowsPerSweep, product.rows.count - first);
       // Another core read these lines last. Claiming them now saves a wait at the end.
@@ -64,6 +66,8 @@ void fill_panels(const Product& product, int panel, int end) {
           __builtin_prefetch(product.out + (first + row) * product.stride + (panel + p) * kPanel, 1);
       for (int row = 0; row < count; ++row) sums[row] = sums[kRowsPerSweep + row] = splat(0);
       (gated || panels == 2 ? PairSums : PanelSums)(product, source, first, count, sums);
+      for (int p = 0; product.reduced && p < panels + gated; ++p)
+        add_adapter(product, source + p, first, count, sums + p * kRowsPerSweep);
       for (int p = 0; p < panels; ++p)
         finish_panel(product, panel + p, first, count, sums + (p + gated) * kRowsPerSweep, gated ? sums : nullptr);
     }

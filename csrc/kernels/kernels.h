@@ -38,6 +38,20 @@ struct Product {
   int first_panel = 0;  // of the whole matrix's outputs, the one that goes to the start of `out`
   const float *bias = nullptr, *gate_bias = nullptr;  // [output], in whole panels; the second for Epilogue::gate
   float cap = 0;
+  const float* reduced = nullptr;  // [row][ranks]: the rows after the first factor of the weights' adapter, if any
+};
+
+// out[row] += left[row] times some panels of one of an adapter's factors.
+struct FactorProduct {
+  const float* left;
+  size_t left_stride;
+  int rows, depth;
+  const uint8_t* factor;
+  Format format;
+  size_t first, panel_stride;  // in values
+  int panels;
+  float* out;
+  size_t out_stride;
 };
 
 // A tree's nodes lie in the slots after the `past` cached tokens, parents first.
@@ -73,13 +87,27 @@ struct Attention {
   int piece, pieces;
 };
 
+// A depthwise convolution over one row for each tap.
+struct Convolution {
+  const float* const* inputs;
+  int column;  // from which on they are read
+  const float* weights;
+  int taps;
+  size_t tap_stride;
+  const float* bias;  // it may be null
+  bool silu;
+  int size;  // whole panels
+  float* out;
+};
+
 // One token's update of 16 columns of a head's recurrent state.
-struct DeltaStep {
+struct StateStep {
   const float* from;  // [key_dim][kPanel]
   float* to;          // likewise, and it may be the same
   int key_dim;
   const float *key, *value;
   float decay, beta;
+  bool delta_rule;     // only what the state does not yet recall for this key is added
   const float* query;  // null if no output is wanted
   float* out;
 };
@@ -114,14 +142,13 @@ struct Kernels {
                  int row);
   // Fills the output's panels, of 16 columns each, from `first` up to `end`. Two at once can be faster.
   void (*multiply)(const Product& product, int first, int end);
+  void (*multiply_factor)(const FactorProduct& product);
   // Rotates the head's first 2 * pairs values. `cos_sin` holds a cosine for each pair, then as many sines.
   void (*rope)(float* head, const float* cos_sin, int pairs);
   void (*store_kv)(const HeadCache& cache, int slot, const float* key, const float* value);
   void (*attend)(Attention attention);
-  // SiLU of a depthwise convolution over one row for each tap, from their `column` on. `size` is whole panels.
-  void (*convolve)(const float* const* inputs, int column, const float* weights, int taps, size_t tap_stride, int size,
-                   float* out);
-  void (*delta_step)(DeltaStep step);
+  void (*convolve)(Convolution convolution);
+  void (*state_step)(StateStep step);
   void (*gate)(float* values, const float* gates, int size, Gate kind);  // the gates need no padding
   // The k likeliest tokens of unpadded logits, best first, with their probabilities.
   void (*top_k)(const float* logits, int size, int k, int32_t* tokens, float* probabilities);

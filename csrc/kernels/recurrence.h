@@ -1,17 +1,17 @@
-// The kernels of a Gated DeltaNet layer, and the gates that other layers have too.
+// The kernels of recurrent layers, and the gates that other layers have too.
 #pragma once
 
 #include "kernels/epilogue.h"
 
 namespace forerun::FORERUN_ISA {
 
-inline void convolve(const float* const* inputs, int column, const float* weights, int taps, size_t tap_stride,
-                     int size, float* out) {
+inline void convolve(Convolution convolution) {
+  auto [inputs, column, weights, taps, tap_stride, bias, silu, size, out] = convolution;
   for (int i = 0; i < size; i += kPanel) {
-    Vector sum = splat(0);
+    Vector sum = bias ? load(bias + i) : splat(0);
     for (int tap = 0; tap < taps; ++tap)
       sum = fma(load(inputs[tap] + column + i), load(weights + tap * tap_stride + i), sum);
-    store(out + i, activate(Activation::silu, sum));
+    store(out + i, silu ? activate(Activation::silu, sum) : sum);
   }
 }
 
@@ -25,21 +25,25 @@ template <class Row>
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-inline void delta_step(DeltaStep step) {
-  Vector decay = splat(step.decay);
-  Vector recalled = weighted_rows(step.key, step.key_dim, [&](int i) {
+template <bool DeltaRule>
+void state_step_by(const StateStep step) {
+  Vector decay = splat(step.decay), added = load(step.value);
+  auto first_read = [&](int i) {
     prefetch(step.from + i * kPanel, step.key_dim * kCacheLine);  // the next panel
     return load(step.from + i * kPanel);
-  });
-  Vector delta = (load(step.value) - recalled * decay) * splat(step.beta);
+  };
+  if constexpr (DeltaRule) added = added - weighted_rows(step.key, step.key_dim, first_read) * decay;
+  added = added * splat(step.beta);
   auto update = [&](int i) {
-    Vector row = fma(splat(step.key[i]), delta, load(step.from + i * kPanel) * decay);
+    Vector row = fma(splat(step.key[i]), added, (DeltaRule ? load(step.from + i * kPanel) : first_read(i)) * decay);
     store(step.to + i * kPanel, row);
     return row;
   };
   if (step.query) return store(step.out, weighted_rows(step.query, step.key_dim, update));
   for (int i = 0; i < step.key_dim; ++i) update(i);
 }
+
+inline void state_step(StateStep step) { (step.delta_rule ? state_step_by<true> : state_step_by<false>)(step); }
 
 inline void gate(float* values, const float* gates, int size, Gate kind) {
   for (int i = 0; i < size; i += kPanel) {

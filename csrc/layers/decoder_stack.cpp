@@ -19,10 +19,10 @@ DecoderStack::DecoderStack(StackWeights weights, CacheType cache_type, const Ker
   for (Layer& layer : weights_.layers) {
     layer.attention_norm = padded_gains(layer.attention_norm), layer.mlp_norm = padded_gains(layer.mlp_norm);
     if (layer.router) layer.router->pad(layer.down.inputs);
-    if (layer.delta || layer.projects != Projects::queries) last_to_store_ = cache_layers_.size();
-    if (layer.delta) {
+    if (layer.recurrent || layer.projects != Projects::queries) last_to_store_ = cache_layers_.size();
+    if (layer.recurrent) {
       cache_layers_.push_back(cache_shape_.recurrent.layers);
-      cache_shape_.recurrent = layer.delta->shape.state(cache_layers_.back() + 1);
+      cache_shape_.recurrent = layer.recurrent->shape.state(cache_layers_.back() + 1);
       continue;
     }
     const AttentionShape& shape = weights_.shapes[layer.sliding];
@@ -114,10 +114,10 @@ void DecoderStack::add_context(const std::vector<TreeInput>& chains, std::span<c
 void DecoderStack::commit(KvCache& cache, const std::vector<int>& path) {
   require(cache.shape() == cache_shape_, "a cache belongs to another model");
   cache.check_path(path);
-  std::vector<const DeltaNet*> nets;
+  std::vector<const RecurrentMixer*> mixers;
   for (const Layer& layer : weights_.layers)
-    if (layer.delta) nets.push_back(&*layer.delta);
-  if (!nets.empty() && !path.empty()) recurrence_.commit(nets, cache.recurrent, path);
+    if (layer.recurrent) mixers.push_back(&*layer.recurrent);
+  if (!mixers.empty() && !path.empty()) recurrence_.commit(mixers, cache.recurrent, path);
   cache.commit(path, pool_);
 }
 
@@ -154,8 +154,8 @@ Rows& DecoderStack::mix(int index) {
     linear(in, rows(), norms ? layer.attention_norm.data() : nullptr, piece, Epilogue::store, {column, qkv_.stride()});
     column += piece.outputs;
   }
-  if (layer.delta) {
-    recurrence_.run(*layer.delta, cache_layers_[index], qkv_);
+  if (layer.recurrent) {
+    recurrence_.run(*layer.recurrent, cache_layers_[index], qkv_);
     return recurrence_.mixed;
   }
   attention_[layer.sliding]->run(pass_, layer, cache_layers_[index], qkv_);

@@ -17,6 +17,24 @@ void softmax_of_chosen(std::span<const float> logits, std::span<const int32_t> c
   for (int32_t expert : chosen) *weights++ = std::exp(logits[expert] - peak) / total;
 }
 
+void choose_by_softmax(const Kernels& kernels, const Router& router, std::span<float> logits, std::span<int32_t> chosen,
+                       float* weights) {
+  for (size_t expert = 0; expert < router.bias.size(); ++expert) logits[expert] += router.bias[expert];
+  kernels.top_k(logits.data(), logits.size(), chosen.size(), chosen.data(), weights);
+  softmax_of_chosen(logits, chosen, router.normalised, weights);
+}
+
+void choose_by_sigmoid(const Kernels& kernels, const Router& router, std::span<float> logits, float* scores,
+                       std::span<int32_t> chosen, float* weights) {
+  std::fill_n(scores, logits.size(), 1);
+  kernels.gate(scores, logits.data(), logits.size(), Gate::sigmoid);
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = scores[i] + (router.bias.empty() ? 0 : router.bias[i]);
+  kernels.top_k(logits.data(), logits.size(), chosen.size(), chosen.data(), weights);
+  float total = 1e-6f;
+  for (int32_t expert : chosen) total += scores[expert];
+  for (int32_t expert : chosen) *weights++ = scores[expert] / (router.normalised ? total : 1);
+}
+
 }  // namespace
 
 void Router::pad(int width) {
@@ -45,13 +63,14 @@ void Experts::add(Linear& linear, const Router& router, const float* norm, std::
   const float* gate_bias = router.gate_bias.empty() ? nullptr : router.gate_bias.data();
   if (gate_up.size() == 2) {
     encode_rows(linear, norm, gate_up[0], rows, count);
-    multiply(linear, gate_up[0], Epilogue::store, gated_, gate_bias);
+    multiply(linear, gate_up[0], reduce(linear, gate_up[0], rows, norm), Epilogue::store, gated_, gate_bias);
   }
   encode_rows(linear, norm, gate_up.back(), rows, count);
-  multiply(linear, gate_up.back(), gate_up.size() == 2 ? Epilogue::gate_by_out : Epilogue::gate, gated_,
+  multiply(linear, gate_up.back(), reduce(linear, gate_up.back(), rows, norm),
+           gate_up.size() == 2 ? Epilogue::gate_by_out : Epilogue::gate, gated_,
            gate_bias ? router.up_bias.data() : nullptr, gate_bias);
   encode_gated(linear, down, scale);
-  multiply(linear, down, Epilogue::store, outputs_);
+  multiply(linear, down, reduce(linear, down, gated_, nullptr), Epilogue::store, outputs_);
   linear.pool.run(count, [&](int row, int) { add_row(linear, router, row, scale, sums[row]); });
 }
 
@@ -72,13 +91,16 @@ void Experts::add_row(Linear& linear, const Router& router, int row, float scale
 }
 
 void Experts::route(Linear& linear, const Router& router, RowSpan rows, int count) {
-  logits_.reserve(count, n_experts_), experts_.resize(count * used_), weights_.resize(count * used_);
+  logits_.reserve(count, n_experts_), scores_.reserve(count, n_experts_);
+  experts_.resize(count * used_), weights_.resize(count * used_);
   linear(rows, count, router.norm.data(), router.matrix, Epilogue::store, logits_);
   linear.pool.run(count, [&](int row, int) {
     std::span chosen = std::span(experts_).subspan(row * used_, used_);
-    for (size_t expert = 0; expert < router.bias.size(); ++expert) logits_[row][expert] += router.bias[expert];
-    linear.kernels.top_k(logits_[row], n_experts_, used_, chosen.data(), &weights_[row * used_]);
-    softmax_of_chosen({logits_[row], size_t(n_experts_)}, chosen, router.normalised, &weights_[row * used_]);
+    std::span logits(logits_[row], n_experts_);
+    if (router.sigmoid)
+      choose_by_sigmoid(linear.kernels, router, logits, scores_[row], chosen, &weights_[row * used_]);
+    else
+      choose_by_softmax(linear.kernels, router, logits, chosen, &weights_[row * used_]);
     for (int rank = 0; rank < used_ && !router.scales.empty(); ++rank)
       weights_[row * used_ + rank] *= router.scales[chosen[rank]];
   });
@@ -138,16 +160,38 @@ void Experts::encode_gated(Linear& linear, const Matrix& weights, float scale) {
   });
 }
 
-void Experts::multiply(Linear& linear, const Matrix& weights, Epilogue epilogue, Rows& out, const float* bias,
-                       const float* gate_bias) {
+// [slot][rank], if the experts have adapters. `in` has a row for each token before a norm, or else for each slot.
+const float* Experts::reduce(Linear& linear, const Matrix& weights, RowSpan in, const float* norm) {
+  if (!weights.adapter) return nullptr;
+  check_adapter(weights, weights.outputs, weights.inputs, n_experts_);
+  size_t ranks = weights.adapter->ranks;
+  reduced_.assign(choices_.size() * ranks, 0);
+  linear.pool.run(choices_.size(), [&](int index, int) {
+    auto [group, slot] = choices_[index];
+    linear.add_reduced(*weights.adapter, groups_[group].expert, {in[norm ? index / used_ : slot], 0}, 1, norm, 0,
+                       weights.inputs, &reduced_[slot * ranks]);
+  });
+  return reduced_.data();
+}
+
+void Experts::multiply(Linear& linear, const Matrix& weights, const float* reduced, Epilogue epilogue, Rows& out,
+                       const float* bias, const float* gate_bias) {
   int panels = weights.outputs / n_experts_ / kPanel / (epilogue == Epilogue::gate ? 2 : 1);
   int own = epilogue == Epilogue::gate ? 1 : linear.task_panels(groups_.size() * panels), tasks = ceil_div(panels, own);
   linear.pool.run(groups_.size() * tasks, [&](int task, int) {
     const Group& group = groups_[task / tasks];
     int first = task % tasks * own;
-    linear.kernels.multiply({weights, inputs_of(group, weights), epilogue, out[group.first_slot], out.stride(),
-                             linear.activation, group.expert * panels, bias, gate_bias},
-                            first, std::min(panels, first + own));
+    Product product{weights,
+                    inputs_of(group, weights),
+                    epilogue,
+                    out[group.first_slot],
+                    out.stride(),
+                    linear.activation,
+                    group.expert * panels,
+                    bias,
+                    gate_bias};
+    if (reduced) product.reduced = reduced + size_t(group.first_slot) * weights.adapter->ranks;
+    linear.kernels.multiply(product, first, std::min(panels, first + own));
   });
 }
 

@@ -26,6 +26,7 @@ struct Router {
   std::vector<float> gate_bias = {}, up_bias = {}, down_bias = {};  // [expert][output]
   std::vector<float> out_norm = {};                                 // of the routed experts' sum
   std::optional<SharedExpert> shared = {};
+  bool sigmoid = false;  // in place of a softmax. `bias` then comes after it, and counts only for the choice
 
   // Pads the gains and biases as the kernels need them, for experts of this width.
   void pad(int width);
@@ -55,8 +56,9 @@ class Experts {
   EncodedRows inputs_of(const Group& group, const Matrix& weights);
   void encode_rows(Linear& linear, const float* norm, const Matrix& weights, RowSpan rows, int count);
   void encode_gated(Linear& linear, const Matrix& weights, float scale);
-  void multiply(Linear& linear, const Matrix& weights, Epilogue epilogue, Rows& out, const float* bias = nullptr,
-                const float* gate_bias = nullptr);
+  const float* reduce(Linear& linear, const Matrix& weights, RowSpan in, const float* norm);
+  void multiply(Linear& linear, const Matrix& weights, const float* reduced, Epilogue epilogue, Rows& out,
+                const float* bias = nullptr, const float* gate_bias = nullptr);
 
   int n_experts_ = 0, used_ = 0;
   std::vector<int32_t> experts_;  // [row][rank]
@@ -64,8 +66,8 @@ class Experts {
   std::vector<Choice> choices_;   // likewise
   std::vector<Group> groups_;
   std::vector<Choice> next_;                            // [expert]
-  std::vector<float> scales_;                           // [slot]
-  Rows logits_;                                         // [row]
+  std::vector<float> scales_, reduced_;                 // [slot]
+  Rows logits_, scores_;                                // [row]
   Rows shared_logits_, shared_gated_, shared_outputs_;  // [row]
   Rows one_row_;                                        // [thread], encoded
   Rows encoded_, gated_, outputs_;                      // [slot]

@@ -39,6 +39,9 @@ struct RowSpan {
 // A norm's gains, padded like a row.
 std::vector<float> padded_gains(std::span<const float> gains);
 
+// Throws unless the matrix's adapter, if any, has these sizes.
+void check_adapter(const Matrix& matrix, int outputs, int inputs, int experts = 1);
+
 // RMSNorm of `size` values, in place. A norm that the model lacks has no gains, and changes nothing.
 inline void rms_norm(const Kernels& kernels, float* values, int size, std::span<const float> gains, float epsilon) {
   if (gains.empty()) return;
@@ -56,11 +59,18 @@ class Linear {
                   float scale = 1);
   // Stores logits, under a soft cap unless that is 0.
   void capped(RowSpan in, int count, const float* gain, const Matrix& weights, float cap, RowSpan out);
-  // Stores the products of these panels only, one after another.
+  // Stores the products of these panels only, one after another, and without any adapter.
   void chosen(RowSpan in, int count, const float* gain, const Matrix& weights, std::span<const int> panels,
               RowSpan out);
   // The first half of a gated MLP. `gate_up` is one matrix with their panels interleaved, or the two apart.
   void gated(RowSpan in, int count, const float* gain, std::span<const Matrix> gate_up, RowSpan out);
+
+  // Adds to `out` the product of an adapter's first factor, from input `first` up to `end`, with rows after their
+  // gains.
+  void add_reduced(const Adapter& adapter, int expert, RowSpan in, int count, const float* gain, int first, int end,
+                   float* out) const;
+  // A token's row of a table. An adapter of the table has an input for each token.
+  void embed(const Matrix& table, int token, float* out) const;
 
   // How many of so many panels one task takes: two are faster, as long as every thread gets several tasks.
   int task_panels(int panels) const;
@@ -72,10 +82,11 @@ class Linear {
 
  private:
   EncodedRows encode(RowSpan in, int count, const float* gain, const Matrix& weights, float scale);
-  void multiply(const Product& product, int panels);
+  const float* reduce(RowSpan in, int count, const float* gain, const Matrix& weights);
+  void multiply(Product product, RowSpan in, const float* gain, int panels);
 
   Rows encoded_;
-  std::vector<float> scales_;
+  std::vector<float> scales_, reduced_;
 };
 
 }  // namespace forerun

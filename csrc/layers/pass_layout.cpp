@@ -29,7 +29,7 @@ void PassLayout::lay_out(const std::vector<TreeInput>& inputs, int max_context, 
 void PassLayout::narrow(const std::vector<TreeInput>& inputs) { assign_rows(inputs, true); }
 
 void PassLayout::assign_rows(const std::vector<TreeInput>& inputs, bool outputs_only) {
-  trees.clear(), positions.clear(), output_rows.clear();
+  trees.clear(), caches.clear(), positions.clear(), output_rows.clear();
   for (int root = 0; const TreeInput& tree : inputs) {
     int past = tree.cache->length(), nodes = tree.tokens.size(), first_output = nodes - tree.n_logits;
     int first = outputs_only ? first_output : tree.computed;
@@ -38,7 +38,7 @@ void PassLayout::assign_rows(const std::vector<TreeInput>& inputs, bool outputs_
           {tree.cache, {past, tree.parents.data(), &depths_[root], &prefix_lengths_[root]}, first, nodes, rows()});
     for (int node = first; node < nodes; ++node) {
       if (node >= first_output) output_rows.push_back(rows());
-      positions.push_back(past + depths_[root + node]);
+      caches.push_back(tree.cache), positions.push_back(past + depths_[root + node]);
     }
     root += nodes;
   }

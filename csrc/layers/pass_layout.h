@@ -37,9 +37,10 @@ class PassLayout {
   int rows() const { return static_cast<int>(positions.size()); }
 
   std::vector<Tree> trees;
-  std::vector<int> positions;    // [row]
-  std::vector<int> output_rows;  // [output]
-  int slots = 0;                 // of the longest cache, with its tree
+  std::vector<const KvCache*> caches;  // [row]
+  std::vector<int> positions;          // [row]
+  std::vector<int> output_rows;        // [output]
+  int slots = 0;                       // of the longest cache, with its tree
 
  private:
   void assign_rows(const std::vector<TreeInput>& inputs, bool outputs_only);

@@ -8,9 +8,11 @@ namespace {
 
 constexpr int kLongContext = 1024;  // from here on, reading the cache once repays two more loops
 
-void fill_cos_sin(const Rotary& rotary, float position, float* cos_sin) {
-  for (size_t i = 0, pairs = rotary.inv_freq.size(); i < pairs; ++i) {
-    double angle = position * rotary.inv_freq[i];
+void fill_cos_sin(const Rotary& rotary, bool is_long, float position, float* cos_sin) {
+  const std::vector<float>& inv_freq =
+      is_long && !rotary.long_inv_freq.empty() ? rotary.long_inv_freq : rotary.inv_freq;
+  for (size_t i = 0, pairs = inv_freq.size(); i < pairs; ++i) {
+    double angle = position * inv_freq[i];
     cos_sin[i] = std::cos(angle) * rotary.scale;
     cos_sin[pairs + i] = std::sin(angle) * rotary.scale;
   }
@@ -41,7 +43,9 @@ void SelfAttention::plan(const PassLayout& pass) {
   cos_sin_.reserve(pass.rows(), shape_.head_dim);
   scratch_.reserve(pool_.size(), attention_scratch(shape_.head_dim));
   scores_.reserve(pool_.size(), attention_scores(pass.slots));
-  pool_.run(pass.rows(), [&](int row, int) { fill_cos_sin(shape_.rotary, pass.positions[row], cos_sin_[row]); });
+  pool_.run(pass.rows(), [&](int row, int) {
+    fill_cos_sin(shape_.rotary, pass.caches[row]->is_long, pass.positions[row], cos_sin_[row]);
+  });
 }
 
 void SelfAttention::run(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection) {
@@ -87,7 +91,8 @@ void SelfAttention::bias_and_norm(const Layer& layer, float* heads, int head, co
 
 void SelfAttention::rope_and_store_kv(const PassLayout& pass, const Layer& layer, int cache_layer, Rows& projection,
                                       bool queries) {
-  int size = shape_.head_dim, group = heads_ / shape_.kv_heads, pairs = shape_.rotary.inv_freq.size();
+  const Rotary& rotary = shape_.rotary;
+  int size = shape_.head_dim, group = heads_ / shape_.kv_heads, pairs = layer.rotates * rotary.inv_freq.size();
   pool_.run(rope_tasks_.size(), [&](int task, int) {
     auto [tree_index, head, first_node, end_node] = rope_tasks_[task];
     const PassLayout::Tree& tree = pass.trees[tree_index];
@@ -97,6 +102,10 @@ void SelfAttention::rope_and_store_kv(const PassLayout& pass, const Layer& layer
       for (int query = head * group; queries && query < (head + 1) * group; ++query) {
         bias_and_norm(layer, heads, query, layer.query_norm);
         kernels_.rope(heads + query * size, cos_sin, pairs);
+      }
+      if (int periods = pass.positions[tree.row_of(node)] / rotary.period; queries && periods && rotary.query_growth) {
+        float factor = 1 + rotary.query_growth * std::log1p(double(periods));
+        for (float& value : std::span(heads + head * group * size, group * size)) value *= factor;
       }
       if (layer.projects == Projects::queries) continue;
       if (layer.projects == Projects::keys) std::copy_n(heads + key * size, size, heads + value * size);

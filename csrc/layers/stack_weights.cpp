@@ -10,13 +10,13 @@ namespace {
 bool absent_or(const std::vector<float>& values, int64_t size) { return values.empty() || std::ssize(values) == size; }
 
 bool mixer_fits(const Layer& layer, const StackWeights& weights) {
-  if (layer.delta && !layer.delta->fits()) return false;
+  if (layer.recurrent && !layer.recurrent->fits()) return false;
   const AttentionShape& shape = weights.shapes[layer.sliding];
   int hidden = weights.hidden;
   int64_t wanted = weights.projected_width(layer, layer.projects), projected = 0;
   bool joins = layer.attention_norm.empty() && &layer == weights.layers.data();
   for (const Matrix& piece : layer.qkv) projected += piece.inputs == (1 + joins) * hidden ? piece.outputs : wanted + 1;
-  int64_t mixed = layer.delta ? layer.delta->shape.values() : int64_t{weights.heads} * shape.head_dim;
+  int64_t mixed = layer.recurrent ? layer.recurrent->shape.values() : int64_t{weights.heads} * shape.head_dim;
   return (joins || std::ssize(layer.attention_norm) == hidden) && projected == wanted &&
          (!layer.sliding || shape.window > 0) &&
          absent_or(layer.qkv_bias, weights.projected_width(layer, Projects::values) - weights.gate_width(shape)) &&
@@ -79,13 +79,13 @@ bool borrowed_fits(const Layer& layer, const StackWeights& weights) {
   if (!weights.borrowed) return true;
   const AttentionShape& own = weights.shapes[layer.sliding];
   const PageShape& pages = weights.borrowed->pages[layer.sliding];
-  return layer.projects == Projects::queries && !layer.delta && pages.layers > 0 && pages.heads == own.kv_heads &&
+  return layer.projects == Projects::queries && !layer.recurrent && pages.layers > 0 && pages.heads == own.kv_heads &&
          pages.head_dim == own.head_dim && pages.window == own.window;
 }
 
 // The scratch rows are padded for one width, so parts of one kind must agree.
 bool agree(const Layer& one, const Layer& other) {
-  if (one.delta && other.delta && one.delta->shape != other.delta->shape) return false;
+  if (one.recurrent && other.recurrent && one.recurrent->shape != other.recurrent->shape) return false;
   if (!one.router || !other.router) return true;
   auto shared_width = [](const Layer& layer) { return layer.router->shared ? layer.router->shared->down.inputs : 0; };
   return one.down.inputs == other.down.inputs && shared_width(one) == shared_width(other);
@@ -94,7 +94,7 @@ bool agree(const Layer& one, const Layer& other) {
 }  // namespace
 
 int64_t StackWeights::projected_width(const Layer& layer, Projects projects) const {
-  if (layer.delta) return layer.delta->shape.values() + layer.delta->shape.input_width();
+  if (layer.recurrent) return layer.recurrent->shape.projected_width();
   const AttentionShape& shape = shapes[layer.sliding];
   return gate_width(shape) + (heads + static_cast<int64_t>(projects) * shape.kv_heads) * shape.head_dim;
 }
@@ -107,6 +107,8 @@ void StackWeights::check() const {
             "the attention heads do not divide among the key heads");
     require(shape.head_dim > 0 && 2 * std::ssize(shape.rotary.inv_freq) <= shape.head_dim,
             "the rotary embedding is wider than a head");
+    require(absent_or(shape.rotary.long_inv_freq, shape.rotary.inv_freq.size()) && shape.rotary.period > 0,
+            "the rotary embedding's parts do not agree");
   }
   for (const Layer& layer : layers)
     require(mixer_fits(layer, *this) && feed_forward_fits(layer, hidden) && embedding_fits(layer, *this) &&

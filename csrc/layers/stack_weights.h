@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "layers/delta_net.h"
 #include "layers/experts.h"
+#include "layers/recurrence.h"
 #include "layers/slot_convolution.h"
 
 namespace forerun {
@@ -37,17 +37,21 @@ struct Layer {
   Matrix down;
   std::vector<float> down_norm;
   Projects projects = Projects::values;
+  bool rotates = true;  // or else it knows no positions
   std::vector<float> sinks = {}, out_bias = {};
-  float scale = 1;                     // of the residual stream, in the end
-  std::optional<Router> router = {};   // with one, gate_up and down hold the experts
-  std::optional<DeltaNet> delta = {};  // in place of attention; qkv is then its projection
+  float scale = 1;                               // of the residual stream, in the end
+  std::optional<Router> router = {};             // with one, gate_up and down hold the experts
+  std::optional<RecurrentMixer> recurrent = {};  // in place of attention; qkv is then its projection
   std::optional<EmbeddingIntake> intake = {};
   std::optional<SlotConvolution> mixer_convolution = {}, mlp_convolution = {};
 };
 
 struct Rotary {
-  std::vector<float> inv_freq;  // one for each pair of dimensions that RoPE rotates
-  float scale = 1;              // of the cosines and sines
+  std::vector<float> inv_freq;            // one for each pair of dimensions that RoPE rotates
+  float scale = 1;                        // of the cosines and sines
+  std::vector<float> long_inv_freq = {};  // LongRoPE's, for a cache that `is_long`
+  float query_growth = 0;  // queries are scaled by 1 + this * log(1 + the whole periods before their position)
+  int period = 1;
 };
 
 struct AttentionShape {

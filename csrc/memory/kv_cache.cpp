@@ -38,7 +38,7 @@ KvCache::KvCache(const KvCache& source, int length) : KvCache(source.shape_, sou
   require(length == source.length_ || !recurrent.bytes(), "a cache with a recurrent state can only be forked whole");
   require(length >= source.earliest(), "a cache no longer holds the window of so few tokens");
   for (bool sliding : {false, true}) pages_[sliding].share(source.pages_[sliding], length);
-  length_ = length;
+  length_ = length, is_long = source.is_long;
   reserve(0);
 }
 

@@ -54,6 +54,7 @@ class KvCache {
   void commit(const std::vector<int>& path, ThreadPool& pool);
 
   RecurrentState recurrent;
+  bool is_long = false;  // its text is past LongRoPE's original context, so all its positions turn at the other pace
 
  private:
   KvCache(const CacheShape& shape, RecurrentState state);

@@ -19,6 +19,7 @@ Transformer::Transformer(DecoderStack body, const Matrix& embedding, float embed
   require(embedding.inputs == hidden && head.inputs == hidden && head.outputs <= embedding.outputs &&
               std::ssize(final_norm) == hidden,
           "the output head does not fit the embedding");
+  check_adapter(embedding, hidden, embedding.outputs);
 }
 
 void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> logits,
@@ -30,7 +31,7 @@ void Transformer::forward(const std::vector<TreeInput>& trees, std::span<float> 
   std::vector<int> tokens = new_tokens(trees);
   Linear& linear = body_.linear;
   linear.pool.run(body_.rows(), [&](int row, int) {
-    linear.kernels.unpack_row(embedding_, tokens[row], body_.hidden[row]);
+    linear.embed(embedding_, tokens[row], body_.hidden[row]);
     for (float& value : std::span(body_.hidden[row], body_.width())) value *= embedding_scale_;
   });
   size_t width = body_.width();

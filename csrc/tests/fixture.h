@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 #include <numeric>
 #include <random>
@@ -116,9 +117,9 @@ class Fixture {
                      false};
     sparse.router->shared = {matrix(1, hidden), values(hidden, 1), weights.layers[0].gate_up, weights.layers[0].down};
     sparse.router->gate_bias = values(kExperts * inner, 4), sparse.router->up_bias = values(kExperts * inner, 4);
-    DeltaShape shape{1, 2, 16, 32, 4, false};
-    sparse.delta = {shape, values(shape.taps * shape.channels(), 0.5f), {-0.1f, -2}, values(2, 1), values(32, 1)};
-    sparse.qkv = {matrix(shape.values() + shape.input_width(), hidden)};
+    RecurrentShape shape{RecurrentKind::delta_net, 1, 2, 16, 32, 4, false};
+    sparse.recurrent = {shape, values(shape.taps * shape.channels(), 0.5f), {-0.1f, -2}, values(2, 1), values(32, 1)};
+    sparse.qkv = {matrix(shape.projected_width(), hidden)};
     sparse.out = matrix(hidden, shape.values());
     Layer sharing = weights.layers[0];
     sharing.qkv = {matrix(kQueries, hidden)}, sharing.projects = Projects::queries, sharing.sinks = values(kHeads, 2);
@@ -130,11 +131,55 @@ class Fixture {
     return weights;
   }
 
+  // Two adapters side by side, of which the panels take turns.
+  const Adapter* adapter(int outputs, int inputs, int experts, Format format) {
+    constexpr int kRanks = 2 * kPanel, kDepth = 5;
+    auto factor = [&](size_t count) {
+      Floats floats = values(count, 0.1f);
+      size_t size = format == Format::f32 ? sizeof(float) : sizeof(BFloat);
+      uint8_t* bytes = memory_.emplace_back(count * size).data();
+      for (size_t i = 0; i < count; ++i)
+        std::memcpy(bytes + i * size, reinterpret_cast<uint8_t*>(&floats[i] + 1) - size, size);
+      return bytes;
+    };
+    int panels = ceil_div(outputs, kPanel);
+    std::vector<int>& firsts = firsts_.emplace_back(panels);
+    for (int panel = 0; panel < panels; ++panel) firsts[panel] = panel % 2 * (kRanks - kDepth);
+    return &adapters_.emplace_back(Adapter{factor(experts * kRanks * inputs), factor(panels * kDepth * kPanel), format,
+                                           firsts.data(), experts, kRanks, inputs, panels, kDepth});
+  }
+
+  // The same layers with the other kinds of recurrence, routing and positions, and with adapters.
+  void vary(StackWeights& weights, RecurrentKind kind) {
+    Layer& sparse = weights.layers[2];
+    bool is_mamba = kind == RecurrentKind::mamba;
+    RecurrentShape shape = is_mamba ? RecurrentShape{kind, 2, 6, 32, 16, 4} : RecurrentShape{kind, 0, 1, 0, 48, 3};
+    int heads = is_mamba * shape.value_heads;
+    sparse.recurrent = {shape,
+                        values(shape.taps * shape.channels(), 0.5f),
+                        Floats(heads, -0.3f),
+                        values(heads, 1),
+                        values(is_mamba * shape.values(), 1),
+                        values(shape.channels(), 1),
+                        values(heads, 1)};
+    sparse.qkv = {matrix(shape.projected_width(), weights.hidden)}, sparse.out = matrix(weights.hidden, shape.values());
+    sparse.router->sigmoid = true, sparse.router->bias = values(sparse.router->matrix.outputs, 0.1f);
+    weights.layers[1].rotates = false;
+    weights.shapes[0].rotary.query_growth = 0.1f, weights.shapes[0].rotary.period = 50;
+    for (Layer& layer : weights.layers)
+      for (Matrix* one : {&layer.qkv[0], &layer.gate_up.back(), &layer.down}) {
+        int experts = layer.router && one != &layer.qkv[0] ? layer.router->matrix.outputs : 1;
+        one->adapter = adapter(one->outputs, one->inputs, experts, is_mamba ? Format::f32 : Format::bf16);
+      }
+  }
+
   // Logits and rankings of a prompt that crosses a page, then of trees of every size up to two tiles.
-  Floats run_model(int threads, CacheType cache_type) {
+  Floats run_model(int threads, CacheType cache_type, RecurrentKind kind = RecurrentKind::delta_net) {
     int hidden = round_up(72, unit_);
     StackWeights weights = stack(hidden, true);
     Matrix embedding = matrix(kVocabSize, hidden), head = matrix(kVocabSize, hidden);
+    if (kind != RecurrentKind::delta_net)
+      vary(weights, kind), embedding.adapter = adapter(hidden, kVocabSize, 1, Format::bf16);
     ThreadPool pool(threads);
     Transformer model({weights, cache_type, kernels_, pool}, embedding, 3, values(hidden, 1), head,
                       is_integer(format_) ? 5 : 0);
@@ -262,6 +307,8 @@ class Fixture {
   int unit_;  // of a row's width
   std::mt19937 random_{7};
   std::deque<std::vector<uint8_t>> memory_;
+  std::deque<std::vector<int>> firsts_;
+  std::deque<Adapter> adapters_;
 };
 
 }  // namespace forerun

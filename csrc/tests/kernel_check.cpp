@@ -21,6 +21,8 @@ Floats results(const Kernels& kernels, Format format, int threads) {
     add(fixture.run_model(threads, is_integer(format) ? CacheType::f16 : CacheType::f32));
   if (format != Format::q8) return all;
   add(fixture.run_model(threads, CacheType::q8));
+  for (RecurrentKind kind : {RecurrentKind::mamba, RecurrentKind::convolution})
+    add(fixture.run_model(threads, CacheType::f16, kind));
   for (CacheType type : {CacheType::f16, CacheType::q8})
     add(fixture.run_long_context(threads, type)), add(fixture.run_drafters(threads, type));
   return all;

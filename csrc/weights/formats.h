@@ -154,11 +154,22 @@ struct SpanInput {
   float scale;
 };
 
+// A LoRA: a row goes through `down` and then `up`, and that is added to its product with a matrix. Several may lie side
+// by side, each for some of the outputs.
+struct Adapter {
+  const uint8_t* down;  // [expert][panel of ranks][input][kPanel]
+  const uint8_t* up;    // [panel of outputs][depth][kPanel]
+  Format format;        // f32 or bf16
+  const int* firsts;    // [panel of outputs]: the first of the ranks that it reads
+  int experts, ranks, inputs, panels, depth;
+};
+
 struct Matrix {
   uint8_t* data;
   Format format;
   int outputs;
   int inputs;
+  const Adapter* adapter = nullptr;
 };
 
 static constexpr size_t encoded_unit_bytes(Format format) {

@@ -12,7 +12,6 @@ _Feeds = Sequence[tuple[KvCache, list[int], list[int], int, int]]
 PANEL: int
 REWIND: int
 KERNELS_DIGEST: str
-_AttentionShape = tuple[int, int, int, Sequence[float], float]
 RANKS: int
 
 class Format(enum.Enum):
@@ -72,6 +71,7 @@ class Cpu:
 
 class PackedMatrix:
     def __init__(self, data: _Bytes, format: Format, outputs: int, inputs: int, /) -> None: ...
+    def adapted(self, down: _Bytes, up: _Bytes, firsts: NDArray[np.int32]) -> PackedMatrix: ...
 
 class CacheType(enum.Enum):
     f32 = 0
@@ -79,6 +79,7 @@ class CacheType(enum.Enum):
     q8 = 2
 
 class KvCache:
+    is_long: bool
     @property
     def dropped(self) -> int: ...
     def pages(self, sliding: bool) -> list[_Bytes]: ...
@@ -94,6 +95,24 @@ class KvCache:
     def earliest(self) -> int: ...
     def token_bytes(self, sliding: bool) -> int: ...
 
+class RecurrentKind(enum.Enum):
+    delta_net = 0
+    mamba = 1
+    convolution = 2
+
+class AttentionShape:
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        window: int,
+        frequencies: Sequence[float],
+        gain: float,
+        long_frequencies: Sequence[float],
+        query_growth: float,
+        period: int,
+    ) -> None: ...
+
 class Layers:
     def __init__(
         self,
@@ -106,8 +125,8 @@ class Layers:
         gated_attention: bool,
         activation: Activation,
         value_norm: bool,
-        full: _AttentionShape,
-        sliding: _AttentionShape,
+        full: AttentionShape,
+        sliding: AttentionShape,
         cache_type: CacheType,
     ) -> None: ...
     def add(
@@ -119,6 +138,7 @@ class Layers:
         key_norm: _Floats,
         projects: Projects,
         sliding: bool,
+        rotates: bool,
         sinks: _Floats,
         out_bias: _Floats,
         out: PackedMatrix,
@@ -137,6 +157,7 @@ class Layers:
         matrix: PackedMatrix,
         used: int,
         normalised: bool,
+        sigmoid: bool,
         bias: _Floats,
         scales: _Floats,
         gate_bias: _Floats,
@@ -152,8 +173,9 @@ class Layers:
         down: PackedMatrix,
         out_norm: _Floats,
     ) -> None: ...
-    def add_delta_net(
+    def add_recurrence(
         self,
+        kind: RecurrentKind,
         key_heads: int,
         value_heads: int,
         key_dim: int,
@@ -164,6 +186,8 @@ class Layers:
         rates: _Floats,
         step_bias: _Floats,
         norm: _Floats,
+        convolution_bias: _Floats,
+        skips: _Floats,
     ) -> None: ...
     def add_convolutions(
         self, taps: int, mixer: tuple[PackedMatrix, _Floats], mlp: tuple[PackedMatrix, _Floats]
