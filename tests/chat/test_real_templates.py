@@ -16,6 +16,8 @@ NOT_FOR_CHAT = "tts", "ASR", "translategemma"
 FORMS = {
     "Hermes": ("Qwen-Qw", "NousResearch", "granite-4", "MiMo", "Bielik", "Reka"),
     "QwenXml": ("Qwen3-Coder", "Qwen3.5", "Nemotron-3", "StepFun", "LFM3"),
+    "MiniCpmXml": ("MiniCPM5",),
+    "Pythonic": ("LFM2",),
     "Llama3": ("meta-llama",),
     "MistralList": ("Mistral-Nemo",),
     "MistralWithIds": ("Mistral-Small",),

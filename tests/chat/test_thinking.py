@@ -15,6 +15,9 @@ THOUGHT = "First é, then <tool_call> or [TOOL_CALLS].\n\nSo."
 AROUND = {
     "qwen3": ("<think>\n", "\n</think>\n\n"),
     "qwen3.5": ("", "\n</think>\n\n"),
+    "smollm3": ("<think>\n", "\n</think>\n"),
+    "minicpm5": ("", "\n</think>\n\n"),
+    "lfm2-moe": ("<think>", "</think>"),
     "r1": ("", "\n</think>\n\n"),
     "ministral": ("[THINK]", "[/THINK]"),
     "gpt-oss": ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
@@ -85,18 +88,16 @@ def test_a_budget_closes_the_thought_between_characters_and_inside_a_step(chat, 
     "off", [{"think": False}, {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}], ids=str
 )
 def test_thinking_can_be_switched_off(chat, off):
-    script = chat.script("Hi") if chat.family in ("ministral", "gpt-oss") else "Hi"  # whose templates have no switch
-    assert parts(chat.answer(script, **off)) == ("", "Hi")
-    assert chat.family in ("ministral", "gpt-oss") or chat.prompt(user("a"), **off).rstrip().endswith(
-        AROUND[chat.family][1].strip()
-    )
+    has_no_switch = chat.family in ("ministral", "gpt-oss", "lfm2-moe")
+    assert parts(chat.answer(chat.script("Hi") if has_no_switch else "Hi", **off)) == ("", "Hi")
+    assert has_no_switch or chat.prompt(user("a"), **off).rstrip().endswith(AROUND[chat.family][1].strip())
 
 
 def test_an_earlier_thought_goes_back_as_the_template_wants_it(chat):
     call = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
     called = {"role": "assistant", "content": "Wait.", "reasoning_content": "MY PLAN", "tool_calls": [call]}
     messages = [*user("a"), called, {"role": "tool", "tool_call_id": "c", "content": "b"}]
-    assert ("MY PLAN" in chat.prompt(messages, tools=[tool()])) == (chat.family != "r1")
+    assert ("MY PLAN" in chat.prompt(messages, tools=[tool()])) == (chat.family not in ("r1", "smollm3"))
     later = [*messages, {"role": "assistant", "content": "c"}, *user("d")]
     assert ("MY PLAN" in chat.prompt(later, tools=[tool()])) == (chat.family == "ministral")
 

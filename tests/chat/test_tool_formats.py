@@ -33,6 +33,18 @@ def as_xml(name, arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def as_python(name, arguments):
+    listed = (f"{key}={one if isinstance(one, bool) else as_json(one)}" for key, one in arguments.items())
+    return f"<|tool_call_start|>[{name}({', '.join(listed)})]<|tool_call_end|>"
+
+
+def as_minicpm(name, arguments):
+    values = {key: one if isinstance(one, str) else as_json(one) for key, one in arguments.items()}
+    values |= {key: f"<![CDATA[{one}]]>" for key, one in arguments.items() if isinstance(one, str) and "<" in one}
+    parameters = "".join(f'<param name="{key}">{one}</param>' for key, one in values.items())
+    return f'<function name="{name}">{parameters}</function>'
+
+
 def as_hermes(name, arguments):
     return f"<tool_call>\n{as_json({'name': name, 'arguments': arguments})}\n</tool_call>"
 
@@ -40,7 +52,11 @@ def as_hermes(name, arguments):
 WRITERS = {
     "qwen2.5": as_hermes,
     "gemma2": as_hermes,
+    "smollm3": as_hermes,
+    "granite4": as_hermes,
     "qwen3-coder": as_xml,
+    "lfm2": as_python,
+    "minicpm5": as_minicpm,
     "llama3": lambda name, arguments: as_json({"name": name, "parameters": arguments}),
     "nemo": lambda name, arguments: f"[TOOL_CALLS][{as_json({'name': name, 'arguments': arguments})}]",
     "mistral-small": lambda name, arguments: f"[TOOL_CALLS]{name}[CALL_ID]a1B2c3D4e[ARGS]{as_json(arguments)}",
@@ -58,7 +74,8 @@ def chats(tmp_path_factory):
 
     def chat(family, vocabulary="published"):
         if (family, vocabulary) not in made:
-            made[family, vocabulary] = Chat(write_family(tmp_path_factory.mktemp("model"), family, vocabulary))
+            folder = write_family(tmp_path_factory.mktemp("model"), family, vocabulary)
+            made[family, vocabulary] = Chat(folder, {"think": False} if family == "minicpm5" else {})
         return made[family, vocabulary]
 
     return chat
@@ -114,8 +131,9 @@ def test_the_grammar_allows_only_sound_calls(chats, family, vocabulary):
 @pytest.mark.parametrize("family", sorted(WRITERS.keys() - {"llama3", "gpt-oss"}))
 def test_text_and_then_several_calls(chats, family, vocabulary):
     chat, calls = chats(family, vocabulary), [("draw", {"height": 1}), ("draw_all", {})]
-    separator = "\n" if "qwen" in family or family == "gemma2" else ""
-    script = "Let me.\n\n" + separator.join(WRITERS[family](*call) for call in calls).replace("][TOOL_CALLS][", ", ")
+    separator = "\n" if WRITERS[family] in (as_hermes, as_xml, as_minicpm) else ""
+    script = "Let me.\n\n" + separator.join(WRITERS[family](*call) for call in calls)
+    script = script.replace("][TOOL_CALLS][", ", ").replace("]<|tool_call_end|><|tool_call_start|>[", ", ")
     assert chat.calls(script, tools=TOOLS) == calls
     assert chat.events[-1].output.text == "Let me."
     assert not chat.allows(script, tools=TOOLS, parallel_tool_calls=False)
@@ -141,6 +159,7 @@ def test_a_call_that_is_cut_off_anywhere_is_not_passed_off_as_whole(chats, famil
         ("gpt-oss", ' to=functions.draw<|channel|>commentary<|message|>{"height": 1}'),
         ("gpt-oss", '<|channel|>commentary to=functions.draw<|constrain|>json<|message|>{"height": 1}'),
         ("nemo", '[TOOL_CALLS] [{"name": "draw", "arguments": {"height": 1}, "id": "a1B2c3D4e"}]'),
+        ("minicpm5", '<function name="draw"><param name="height">1</param></function><|im_end|>more'),
         ("gemma4", "<|tool_call>call:draw{height:1}<tool_call|><|tool_response>more"),
     ],
 )
@@ -177,6 +196,18 @@ def test_gpt_oss_may_think_and_speak_before_its_call(chats):
 def test_an_xml_value_takes_its_type_from_the_schema(chats, schema, written, value):
     calls = chats("qwen3-coder").calls(as_xml("f", {"a": written}), tools=[tool(properties={"a": schema})])
     assert calls == [("f", {"a": value})]
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [("'it\\'s \"a\"'", 'it\'s "a"'), ("None", None), ("{'k': [True, 'x']}", {"k": [True, "x"]}), ("false", False)],
+)
+def test_a_pythonic_value_is_spelled_as_in_python_or_in_json(chats, written, value):
+    inner = {"type": "array", "items": {"anyOf": [{"type": "boolean"}, {"type": "string"}]}}
+    kinds = [{"type": kind} for kind in ("string", "null", "boolean")]
+    schema = {"anyOf": [*kinds, {"type": "object", "properties": {"k": inner}}]}
+    script = f"<|tool_call_start|>[f(a={written})]<|tool_call_end|>"
+    assert chats("lfm2").calls(script, tools=[tool(properties={"a": schema})]) == [("f", {"a": value})]
 
 
 @each_family

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from support.llama_templates import templates
+from support.llama_templates import real_template
 from support.models import load
 from support.runners import runner_for
 from support.scripted import say, scripted, write_scripted
@@ -37,6 +37,13 @@ FAMILIES = {
     "gpt-oss": Family(
         "openai-gpt-oss-120b", "<|start|> <|end|> <|message|> <|channel|> <|constrain|> <|call|> <|return|>"
     ),
+    "smollm3": Family("HuggingFaceTB/SmolLM3-3B", _CHATML, f"{_QWEN} <think> </think>"),
+    "granite4": Family("ibm-granite-granite-4.0", "<|start_of_role|> <|end_of_role|> <|end_of_text|>", _QWEN),
+    "lfm2": Family("LFM2.5-Instruct", _CHATML, "<|tool_call_start|> <|tool_call_end|> <think> </think>"),
+    "lfm2-moe": Family("LFM2.5-8B-A1B", _CHATML, "<|tool_call_start|> <|tool_call_end|> <think> </think>"),
+    "minicpm5": Family(
+        "openbmb-MiniCPM5-1B", f"{_CHATML} <function </function> <param </param>", f"{_QWEN} <think> </think>"
+    ),
     "gemma2": Family("google-gemma-2-2b-it", "<start_of_turn> <end_of_turn>", "<b> </b>"),
     "gemma4": Family(
         "google-gemma-4-31B-it",
@@ -52,7 +59,7 @@ def write_family(folder, name, vocabulary="published"):
     template, controls, tags = FAMILIES[name]
     if vocabulary != "published":
         controls, tags = f"{controls} {tags.replace('<b>', '')}" * (vocabulary == "controls"), ""
-    return write_scripted(folder, templates()[template], controls=controls.split(), tags=tags.split())
+    return write_scripted(folder, real_template(template), controls=controls.split(), tags=tags.split())
 
 
 def tool(name="f", strict=False, **parameters):
@@ -65,7 +72,9 @@ def request_of(messages, **fields):
 
 
 class Chat:
-    def __init__(self, folder, **config):
+    def __init__(self, folder, fields=None, **config):
+        """Each request has the `fields`, unless it sets them itself."""
+        self.fields = fields or {}
         with scripted():
             self.model = load(folder)
         self.runner = runner_for(self.model, learn=False, **{"drafter": "lookup", "tree_nodes": 8} | config)
@@ -75,14 +84,16 @@ class Chat:
         return self.model.tokenizer.special.without_aliases(prompt.text)
 
     def allows(self, text, **fields):
-        [lark] = self.model.renderer.render(request_of([{"role": "user", "content": "a"}], **fields)).grammars
+        [lark] = self.model.renderer.render(
+            request_of([{"role": "user", "content": "a"}], **self.fields | fields)
+        ).grammars
         matcher = self.model.vocabulary.compile(lark)
         return matcher.consume_tokens(self.model.tokenizer.encode(text)) and matcher.is_accepting()
 
     def answer(self, script, after=(), **fields):
         """The end, after a check that the streamed pieces add up to it. The script can be copied from the prompt."""
         messages = [{"role": "user", "content": f"{script} {say(script)}"}, *after]
-        self.events = list(self.runner.events(JobMaker(self.model).jobs(request_of(messages, **fields))))
+        self.events = list(self.runner.events(JobMaker(self.model).jobs(request_of(messages, **self.fields | fields))))
         end = self.events[-1]
         assert isinstance(end, Finished)
         assert "".join(event.text for event in self.events) == end.output.text

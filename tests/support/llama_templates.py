@@ -10,6 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from forerun.checkpoint.files import ModelFiles
+from forerun.text.tokenizer import Tokenizer
+
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 
 
@@ -20,6 +23,11 @@ def templates():
         if not folder.exists():
             _fetch(folder)
     return {path.stem: path.read_text("utf-8") for path in sorted(folder.iterdir())}
+
+
+def real_template(name):
+    """One of those, or that of a model on the hub."""
+    return Tokenizer(ModelFiles(name)).chat_template if "/" in name else templates()[name]
 
 
 def _fetch(folder):

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from forerun.chat.guard import new_mark
-from forerun.chat.request import ChatRequest, Message, Tool
+from forerun.chat.request import ChatRequest, Message, Tool, WrittenCall
 from forerun.chat.template import ChatTemplate, plain_messages
 from forerun.chat.tool_formats import HERMES, format_of
 from forerun.chat.tool_formats.hermes import taught
@@ -42,7 +42,7 @@ class ConversationFitter:
 
     def __init__(self, template: ChatTemplate) -> None:
         source, tools = template.source or "", [{"type": "function", "function": _SAMPLE_TOOL}]
-        self._template, self._takes_parts, self._needs_thought = template, False, False
+        self._template, self._takes_parts, self._needs_thought, self._spells_calls = template, False, False, False
         self._thought_as_part = "[THINK]" in source and "reasoning_content" not in source
         self._no_tools: dict[str, Any] = {}
         self._no_tools = next((none for none in _NO_TOOLS if self._shows("user*", **none)), {})
@@ -57,6 +57,7 @@ class ConversationFitter:
         own = format_of(source)
         self.teaches = not (own and self._shows("user", tools=tools))
         self.format = HERMES if self.teaches or not own else own
+        self._spells_calls = not self.teaches and not self._shows_calls(tools)
 
     def fitted(self, chat: ChatRequest, *, teach: bool = False) -> ChatRequest:
         """With `teach`, the tools are spelled out even for a template that knows them."""
@@ -81,6 +82,8 @@ class ConversationFitter:
     def render(self, chat: ChatRequest) -> str:
         """One that has been fitted. Some templates need a list of parts for a content, or an empty thought."""
         messages, end = list(chat.messages), new_mark()
+        if self._spells_calls and chat.tools:  # only now, as their marks would be taken for a message's text before
+            messages = list(map(self._with_calls_in_text, messages))
         if chat.continues:
             messages[-1] = {**messages[-1], "content": messages[-1]["content"] + end}
         if self._needs_thought:
@@ -98,6 +101,24 @@ class ConversationFitter:
             text = self.render(ChatRequest(messages, variables=self._no_tools | variables))
             return text.count(_SAMPLE) >= max(roles.count("*"), 1)
         return False
+
+    def _shows_calls(self, tools: list[dict[str, Any]]) -> bool:
+        call = {"id": "a" * 9, "type": "function", "function": {"name": _SAMPLE, "arguments": {"a": _SAMPLE[::-1]}}}
+        messages: list[Message] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        with suppress(ForerunError):
+            return _SAMPLE[::-1] in self.render(ChatRequest(messages, variables={"tools": tools}))
+        return True
+
+    def _with_calls_in_text(self, message: Message) -> Message:
+        calls = [
+            WrittenCall(call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False))
+            for call in message.get("tool_calls") or ()
+        ]
+        text = self.format.written(calls) if calls else ""
+        return {**message, "content": self.format.separator.join(filter(None, [message["content"], text]))}
 
     def _definition(self, tool: Tool) -> Mapping[str, Any]:
         if self.format is HERMES:

@@ -61,6 +61,11 @@ class Rules:
     def begins_with_token(self, text: str) -> bool:
         return self._parts(text)[0] in self._markers
 
+    def leading_token(self, text: str) -> tuple[str, str]:
+        """The rule of the token that it begins with, if any, and the rest of it."""
+        token = self._parts(text)[0] if self.begins_with_token(text) else ""
+        return self.literal(token), text.removeprefix(token)
+
     def literal(self, text: str) -> str:
         parts = self._parts(text)
         return " ".join(f"<[{self._markers[part]}]>" if part in self._markers else quoted(part) for part in parts)
@@ -85,8 +90,9 @@ class Rules:
         lead = self.shortest(self._excluding(f"({ANY_TEXT} {quoted(first)})", not_starting))
         return self.rule(f"{self._tagged(text, *not_starting)} {lead} {self.literal(end[len(first) :])}")
 
-    def matching_through(self, pattern: str, end: str) -> str:
+    def matching_through(self, pattern: str, end: str, not_starting: Sequence[str] = ()) -> str:
         """As `text_through`, for text that matches a lexeme's pattern."""
+        pattern = self._excluding(pattern, not_starting)
         if self.begins_with_token(end):
             return f"{self.lexeme(pattern)} {self.literal(end)}"
         first = quoted(part := self._parts(end)[0])

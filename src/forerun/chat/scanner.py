@@ -110,10 +110,13 @@ class Scanner:
         last = pieces.pop() if pieces and pieces[-1].call == index else CallPiece(index, "", "")
         pieces.append(last._replace(arguments=last.arguments + text))
 
+    def string_piece(self, text: str) -> None:
+        self.arguments(json.dumps(text, ensure_ascii=False)[1:-1])
+
     def string_argument(self, end: str) -> Reading[None]:
         """Text with no escapes, as a JSON string."""
         self.arguments('"')
-        yield from self.until([end], lambda text: self.arguments(json.dumps(text, ensure_ascii=False)[1:-1]))
+        yield from self.until([end], self.string_piece)
         self.arguments('"')
 
     def json_arguments(self) -> Reading[None]:
@@ -138,7 +141,13 @@ class Scanner:
         self.calls.append(WrittenCall(self._call[0], "".join(self._call[1])))
         self._call = self._written = None
 
-    # How it looks for them. All but `peek` and `accept` end the reading if the answer ends first.
+    # How it looks for them. All but `ahead`, `peek` and `accept` end the reading if the answer ends first.
+
+    def ahead(self, count: int) -> Reading[str]:
+        """So many of the next characters, or as many as there are."""
+        while len(self._held) < count and not self._ended:
+            yield
+        return self._held[:count]
 
     def peek(self, *options: str, after_space: bool = False) -> Reading[str | None]:
         """The one that comes next, if any."""

@@ -189,7 +189,7 @@ class Values:
         lexeme = f"/{found}/" + f" & {length}" * (least > 0 or most < _LONGEST)
         return self.rules.lexeme(lexeme) if found and not _fault(f"start: TEXT\nTEXT: {lexeme}") else None
 
-    def raw_string(self, node: Schema, end: str) -> str:
+    def raw_string(self, node: Schema, end: str, not_starting: Sequence[str] = ()) -> str:
         """A string with no escapes, and the marker that ends it."""
         rules = self.rules
         if (listed := values_of(node)) is not None:
@@ -203,7 +203,9 @@ class Values:
                 patterns.append(pattern)
             else:
                 rules.unenforced.add("pattern")
-        return rules.matching_through(" & ".join(patterns), end) if patterns else rules.text_through(end)
+        if patterns:
+            return rules.matching_through(" & ".join(patterns), end, not_starting)
+        return rules.text_through(end, not_starting)
 
     def any_order(self, members: Sequence[Member], other: str | None, separator: str) -> str:
         """Each at most once, and every required one. `other` may come any number of times."""
@@ -272,6 +274,13 @@ class Values:
         for at, item in reversed(list(enumerate(leading))):
             rest = self.rules.rule(f"{separator * (at > 0)} {self.rule(item)} {rest}") + "?" * (at >= least)
         return f'"[" {rest} "]"'
+
+
+def object_members(values: Values, tool: Tool) -> tuple[dict[str, tuple[Any, bool]], Any]:
+    """For a form that spells a call's arguments one by one: `members_of` those, and `others_of`."""
+    schema = arguments_of(tool)
+    values.rules.unenforced |= keywords(schema) & (OF_TYPE["object"] | OF_ANY_TYPE) - _WRITTEN["object"]
+    return members_of(schema), values.others_of(schema)
 
 
 def _searching(pattern: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The forms in which models write tool calls, one in each file."""
+"""The forms in which models write tool calls."""
 
 from forerun.chat.tool_formats.base import ToolFormat
 from forerun.chat.tool_formats.gemma4 import Gemma4
@@ -6,10 +6,22 @@ from forerun.chat.tool_formats.harmony import Harmony
 from forerun.chat.tool_formats.hermes import Hermes
 from forerun.chat.tool_formats.llama3 import Llama3
 from forerun.chat.tool_formats.mistral import Mistral, MistralList, MistralWithIds
-from forerun.chat.tool_formats.qwen_xml import QwenXml
+from forerun.chat.tool_formats.pythonic import Pythonic
+from forerun.chat.tool_formats.xml import MiniCpmXml, QwenXml
 
 HERMES = Hermes()
-_FORMATS = Harmony(), Gemma4(), QwenXml(), MistralWithIds(), Mistral(), MistralList(), Llama3(), HERMES
+_FORMATS = (
+    Harmony(),
+    Gemma4(),
+    QwenXml(),
+    MiniCpmXml(),
+    Pythonic(),
+    MistralWithIds(),
+    Mistral(),
+    MistralList(),
+    Llama3(),
+    HERMES,
+)
 
 
 def format_of(template: str) -> ToolFormat | None:

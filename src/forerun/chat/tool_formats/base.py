@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from forerun.chat.request import Message, Tool, ToolUse
+from forerun.chat.request import Message, Tool, ToolUse, WrittenCall
 from forerun.chat.rules import Rules, one_of
 from forerun.chat.scanner import Reading, Scanner
 
@@ -26,6 +26,10 @@ class ToolFormat(ABC):
     def for_template(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The conversation as this form's templates need it."""
         return messages
+
+    def written(self, calls: Sequence[WrittenCall]) -> str:
+        """As the model would write them, for a template that shows only text. Empty if none of its own does."""
+        return ""
 
     @abstractmethod
     def call_rule(self, rules: Rules, tool: Tool) -> str:

@@ -1,4 +1,4 @@
-"""Hermes, Qwen2.5 and Qwen3. A model whose template has no known form is taught this one.
+"""Hermes, Qwen2.5, Qwen3, Granite 4 and SmolLM3. A model whose template has no known form is taught this one.
 
 <tool_call>
 {"name": "f", "arguments": {"a": 1}}
@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from forerun.chat.request import Message, Tool, ToolUse
+from forerun.chat.request import Message, Tool, ToolUse, WrittenCall
 from forerun.chat.rules import Rules, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat
@@ -20,11 +20,14 @@ _BEFORE_NAME, _AFTER_NAME, _CLOSING = '\n{"name": "', '", "arguments": ', "}\n</
 
 
 class Hermes(ToolFormat):
-    signs, opening, separator = ("<tool_call>", "tool_calls"), "<tool_call>", "\n"
+    signs, opening, separator = ("<tool_call>", "arguments"), "<tool_call>", "\n"
     marks = opening + _CLOSING
 
     def is_in(self, template: str) -> bool:
         return super().is_in(template) and not re.search("<function=|<arg_key>|<invoke|<tool_calls>", template)
+
+    def written(self, calls: Sequence[WrittenCall]) -> str:
+        return self.separator.join(_written(*call) for call in calls)
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         head = quoted(_BEFORE_NAME + tool.name + _AFTER_NAME)

@@ -1,0 +1,86 @@
+"""LFM2. Its calls are a list of Python's, whose values may be spelled as in Python or as in JSON.
+
+<|tool_call_start|>[f(a=1, b="text"), g(c=True)]<|tool_call_end|>
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from forerun.chat.request import Tool, ToolUse, WrittenCall
+from forerun.chat.rules import Rules, one_of, quoted
+from forerun.chat.scanner import Reading, Scanner
+from forerun.chat.schema import keywords
+from forerun.chat.tool_formats.base import ToolFormat
+from forerun.chat.tool_formats.literals import read_bracketed
+from forerun.chat.values import Member, Values, object_members
+
+_CLOSING = "]<|tool_call_end|>"
+_BARE_NAME = r"""[^\s"'{}\[\](),:=<][^\n"'{}\[\](),:=<]*"""
+_LEAVES = {
+    "string": [rf"/{quote}([^{quote}\\]|\\(?s:.))*{quote}/" for quote in "\"'"],
+    "boolean": list(map(quoted, ("True", "False", "true", "false"))),
+    "null": list(map(quoted, ("None", "null"))),
+}
+
+
+def _keyword(name: str) -> str:
+    return f"{name if re.fullmatch(_BARE_NAME, name) else json.dumps(name, ensure_ascii=False)}="
+
+
+class _Values(Values):
+    def name(self, name: str) -> str:
+        return one_of([super().name(name), *[quoted(f"'{name}': ")] * (not re.search(r"['\\]", name))])
+
+    def other_name(self, taken: Sequence[str]) -> str:
+        others = f" & ~{one_of(list(map(self.name, taken)))}" if taken else ""
+        return one_of([super().other_name(taken), self.rules.lexeme(rf"/'[^'\\]*': /{others}")])
+
+    def leaf(self, node: Any) -> str:
+        """One with further keywords is held to JSON's spelling."""
+        if isinstance(node, dict) and keywords(node) == {"type"} and str(node["type"]) in _LEAVES:
+            return one_of(_LEAVES[node["type"]])
+        return super().leaf(node)
+
+
+class Pythonic(ToolFormat):
+    signs, opening = ("List of tools: ",), "<|tool_call_start|>"
+    marks = opening + _CLOSING
+    delimiters = tuple(f"<|tool_{part}_{side}|>" for part in ("call", "list", "response") for side in ("start", "end"))
+
+    def written(self, calls: Sequence[WrittenCall]) -> str:
+        def spelled(value: Any) -> str:
+            return str(value) if value is None or isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+
+        listed = (
+            f"{name}({', '.join(_keyword(key) + spelled(value) for key, value in json.loads(arguments).items())})"
+            for name, arguments in calls
+        )
+        return f"{self.opening}[{', '.join(listed)}{_CLOSING}"
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        values = _Values(rules, tool.parameters or {}, strict=tool.strict)
+        declared, others = object_members(values, tool)
+        heads = {name: quoted(_keyword(name)) for name in declared}
+        members = [Member(f"{heads[name]} {values.rule(one)}", needed) for name, (one, needed) in declared.items()]
+        other = None
+        if others is not False:
+            taken = f" & ~{one_of(list(heads.values()))}" * bool(heads)
+            other = f"{rules.lexeme(f'/{_BARE_NAME}=/{taken}')} {values.rule(others)}"
+        return f'{quoted(f"{tool.name}(")} {values.any_order(members, other, quoted(", "))} ")"'
+
+    def calls_rule(self, rules: Rules, use: ToolUse) -> str:
+        call = self.any_call_rule(rules, use)
+        further = f'(", " {call})*' * use.parallel
+        return f'"[" {call} {further} {rules.literal(_CLOSING)}'
+
+    def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
+        yield from scanner.expect("[")
+        while head := (yield from scanner.expect(*(f"{tool.name}(" for tool in use.callable))):
+            scanner.name_call(head[:-1])
+            yield from read_bracketed(scanner, "{")
+            scanner.close_call()
+            if (yield from scanner.expect(", ", _CLOSING)) == _CLOSING:
+                return
+            scanner.open_call("")
