@@ -92,6 +92,7 @@ class LoadConfig(Config):
         default_model, str, "owner/name or owner/name:Q4_K_M on the hub, one of Ollama's names, a folder or a GGUF file"
     )
     revision: str | None = option(None, str, "of a model on the hub: a branch, a tag or a commit (default: main)")
+    lora: str | Path | None = option(None, str, "an adapter: PEFT's folder or name on the hub, or a GGUF file")
     backend: str = option("auto", str, "auto takes a GPU if there is one, else native", choices=BACKENDS)
     device: str | None = option(None, str, "cpu, or one of PyTorch's, such as cuda or cuda:1")
     quant: str | None = option(None, str, "of the native back end (default: q8; none for GGUF)", choices=QUANTS)

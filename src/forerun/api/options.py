@@ -26,6 +26,7 @@ class EngineOptions(TypedDict, total=False):
     record_gb: float
     progress: bool
     chat_template: str | Path | None
+    lora: str | Path | None
     parse_special: bool
     max_batch: int
     cache_gb: float | None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
-from forerun.config import LoadConfig
+from forerun.config import EngineConfig, LoadConfig
 from forerun.core.protocols import Backend
 from forerun.errors import InputError, ModelError, UnsupportedError
 from forerun.models.checkpoint import Checkpoint
@@ -31,25 +31,28 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _native_option(config: LoadConfig) -> str:
-    return next((name for name in ("cache_type", "disk_cache_gb") if getattr(config, name, None)), "")
-
-
-def needs_native(config: LoadConfig, is_gguf: bool) -> bool:
-    return config.backend == "native" or config.quant not in (None, "none") or bool(_native_option(config)) or is_gguf
+def native_wish(config: LoadConfig, is_gguf: bool, has_adapter: bool = False) -> str:
+    """What only the native core has, if any such thing is asked for."""
+    wishes = {
+        "a GGUF file": is_gguf,
+        "a LoRA": has_adapter or config.lora is not None,
+        "cache_type": config.cache_type,
+        "disk_cache_gb": isinstance(config, EngineConfig) and config.disk_cache_gb,
+        "the native back end": config.backend == "native",
+        f"the quant {config.quant}": config.quant not in (None, "none"),
+    }
+    return next((name for name, wished in wishes.items() if wished), "")
 
 
 def _needs_torch(config: LoadConfig) -> bool:
     return config.backend == "torch" or config.device not in (None, "cpu")
 
 
-def check_backend(config: LoadConfig, is_gguf: bool) -> None:
+def check_backend(config: LoadConfig, is_gguf: bool, has_adapter: bool = False) -> None:
     """Refuses what cannot work, before anything is downloaded."""
-    if needs_native(config, is_gguf) and _needs_torch(config):
-        wish = "the native back end" if config.backend == "native" else f"the quant {config.quant}"
-        wish = "a GGUF file" if is_gguf else _native_option(config) or wish
+    if (wish := native_wish(config, is_gguf, has_adapter)) and _needs_torch(config):
         other = "the torch back end" if config.backend == "torch" else f"the device {config.device}"
-        cause = "only the native core has GGUF files, quantised weights and these caches, and it runs only on the CPU"
+        cause = "only the native core, on the CPU, has GGUF files, adapters, quantised weights and these caches"
         raise InputError(f"{wish} does not go with {other}: {cause}")
     if _needs_torch(config) and not _has_torch():
         raise InputError("the torch back end needs PyTorch and transformers: install Forerun's extra 'torch'")
@@ -57,15 +60,11 @@ def check_backend(config: LoadConfig, is_gguf: bool) -> None:
 
 
 def load_backend(config: LoadConfig, checkpoint: Checkpoint) -> Backend[Any]:
-    check_backend(config, is_gguf := checkpoint.files.is_gguf)
+    check_backend(config, is_gguf := checkpoint.files.is_gguf, bool(checkpoint.lora))
+    needs_native = native_wish(config, is_gguf, bool(checkpoint.lora))
     if _needs_torch(config):
         return _load_torch(config, checkpoint, config.device)
-    if (
-        not needs_native(config, is_gguf)
-        and config.device is None
-        and _has_gpu()
-        and not checkpoint.settings.get("quantization_config")
-    ):
+    if not needs_native and config.device is None and _has_gpu() and not checkpoint.settings.get("quantization_config"):
         try:
             return _load_torch(config, checkpoint, "cuda")
         except MemoryError as error:
@@ -82,7 +81,7 @@ def load_backend(config: LoadConfig, checkpoint: Checkpoint) -> Backend[Any]:
             cache_type=config.cache_type,
         )
     except UnsupportedError as error:
-        if needs_native(config, is_gguf) or not _has_torch():
+        if needs_native or not _has_torch():
             raise ModelError(f"{error}; the torch back end (the extra 'torch', with no quant) may run it") from None
     return _load_torch(config, checkpoint, "cpu")
 

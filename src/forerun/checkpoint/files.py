@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from forerun.checkpoint.gguf_file import GgufFile
 
 CONFIG, WHOLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def known_as(model: str | Path) -> LocalName | HubName:

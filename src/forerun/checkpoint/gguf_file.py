@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from forerun.checkpoint.gguf_header import GgufHeader
 from forerun.checkpoint.metadata import Metadata
+from forerun.checkpoint.ollama_layout import in_llama_layout
 from forerun.checkpoint.source_file import SourceFile
 from forerun.checkpoint.tensors import Tensor, Tensors
 from forerun.errors import ModelError
@@ -41,6 +42,6 @@ class GgufFile:
                     "the parts lie side by side, named like model-00001-of-00003.gguf"
                 )
             if not number:
-                self.settings = settings
+                first = settings
             by_name |= header.tensors
-        self.tensors = Tensors(files, by_name)
+        self.settings, self.tensors = in_llama_layout(first, Tensors(files, by_name))

@@ -7,8 +7,7 @@ from typing import Any, NoReturn
 
 from forerun.errors import ModelError
 
-MAX_LAYERS, MAX_HEAD_DIM, MAX_CONTEXT = 1024, 1024, 2**24
-_MAX_SIZE = 2**20
+MAX_LAYERS, MAX_HEAD_DIM, MAX_CONTEXT, MAX_SIZE = 1024, 1024, 2**24, 2**20
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Metadata:
     def refuse(self, key: str, wanted: str) -> NoReturn:
         raise ModelError(f"{self.where}{key} must be {wanted}, not {reprlib.repr(self.get(key))}")
 
-    def size(self, key: str, default: int | None = None, most: int = _MAX_SIZE, least: int = 1) -> int:
+    def size(self, key: str, default: int | None = None, most: int = MAX_SIZE, least: int = 1) -> int:
         value = self.get(key, default)
         if type(value) is not int or not least <= value <= most:
             self.refuse(key, f"a whole number from {least} to {most}")

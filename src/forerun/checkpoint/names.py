@@ -65,7 +65,7 @@ def _label(name: str, place: str) -> str:
 
 
 def label_beside(label: str, name: str) -> str:
-    """Of a drafter that comes with the model of that label, and whose stored files go with the model's."""
+    """Of a drafter or an adapter whose stored files go with those of the model with that label."""
     return f"{label}-{_label('drafter', name)}"
 
 

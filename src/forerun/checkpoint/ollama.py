@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,13 +30,18 @@ class OllamaModel:
 
     @property
     def weights(self) -> Path:
-        if "adapter" in self._blobs:
-            raise ModelError(
-                f"Ollama's {self.name} has a LoRA adapter, which is not supported; merge it into the weights"
-            )
         if "model" not in self._blobs:
             raise ModelError(f"Ollama's {self.name} has no GGUF file on this machine")
-        if not os.path.isfile(path := self._blobs["model"]):
+        return self._present("model")
+
+    @property
+    def adapter(self) -> Path | None:
+        if sum(kind == "adapter" for kind, _ in self._layers) > 1:
+            raise ModelError(f"Ollama's {self.name} has several adapters, and only one can be applied")
+        return self._present("adapter") if "adapter" in self._blobs else None
+
+    def _present(self, kind: str) -> Path:
+        if not os.path.isfile(path := self._blobs[kind]):
             raise ModelError(f"Ollama's {self.name} has lost {path}, or it cannot be read; pull it again with Ollama")
         return path
 
@@ -46,6 +52,17 @@ class OllamaModel:
     @property
     def system(self) -> str:
         return self._text("system").strip()
+
+    @property
+    def template(self) -> str:
+        """In Go's language. Newer models have a `renderer` in its place."""
+        return self._text("template")
+
+    @property
+    def renderer(self) -> str:
+        with suppress(ModelError, ValueError, AttributeError, RecursionError):  # it only refines a guess
+            return str(json.loads(self._text("config")).get("renderer", ""))
+        return ""
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -64,15 +81,21 @@ class OllamaModel:
             raise ModelError(f"the messages of Ollama's {self.name} are damaged") from None
 
     @cached_property
-    def _blobs(self) -> dict[str, Path]:
+    def _layers(self) -> list[tuple[str, str]]:
+        """The kind and the digest of each."""
         try:
-            layers = json.loads(_start_of(self.manifest))["layers"] or []
-            digests = {layer["mediaType"].removeprefix(_LAYER): layer["digest"] for layer in layers}
-            if not all(re.fullmatch("sha256[:-][0-9a-fA-F]{64}", digest) for digest in digests.values()):
+            manifest = json.loads(_start_of(self.manifest))
+            layers = [(layer["mediaType"].removeprefix(_LAYER), layer["digest"]) for layer in manifest["layers"] or []]
+            layers += [("config", digest)] if (digest := (manifest.get("config") or {}).get("digest")) else []
+            if not all(re.fullmatch("sha256[:-][0-9a-fA-F]{64}", digest) for _, digest in layers):
                 raise ValueError
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise ModelError(f"{self.manifest} is not one of Ollama's manifests, or is damaged") from None
-        return {kind: self.manifest.parents[4] / "blobs" / digest.replace(":", "-") for kind, digest in digests.items()}
+        return layers
+
+    @cached_property
+    def _blobs(self) -> dict[str, Path]:
+        return {kind: self.manifest.parents[4] / "blobs" / digest.replace(":", "-") for kind, digest in self._layers}
 
     def _text(self, kind: str) -> str:
         return _start_of(self._blobs[kind]).decode(errors="replace") if kind in self._blobs else ""

@@ -64,6 +64,12 @@ class Tensor:
         return np.ascontiguousarray(rows, np.float32)
 
 
+def rounded_to_bfloat16(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Ties go to the even. ml_dtypes would do it, but is very slow to import."""
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
+
+
 def _joined(digests: Iterable[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
 
@@ -96,6 +102,11 @@ class Tensors:
                 by_name[new + name.removeprefix(old)] = tensor
         return Tensors(self.files, by_name, self.metadata)
 
+    def without(self, names: Iterable[str]) -> "Tensors":
+        left_out = set(names)
+        kept = {name: tensor for name, tensor in self.by_name.items() if name not in left_out}
+        return Tensors(self.files, kept, self.metadata)
+
     def dtype(self, name: str, shape: tuple[int, ...]) -> str:
         """The tensor's type, once it is known to exist in this shape and a type that is read."""
         tensor = self.by_name.get(name)
@@ -109,10 +120,10 @@ class Tensors:
             raise ModelError(f"the tensor {tensor.name} is stored as {tensor.dtype}; the types that are read: {kinds}")
         return tensor.dtype
 
-    def check_all_used(self, used: Collection[str], prefix: str = "") -> None:
-        """A tensor that is not read would be arithmetic left out."""
+    def check_all_used(self, used: Collection[str]) -> None:
+        """A tensor that is not read would be arithmetic left out. RoPE's frequencies follow from the config."""
         for name in sorted(self.by_name.keys() - used):
-            if name.startswith(prefix) and not name.endswith("rotary_emb.inv_freq"):
+            if ".rotary_emb." not in f".{name}":
                 raise ModelError(
                     f"the weights hold the tensor {self.by_name[name].name}, which their config does not account for"
                 )

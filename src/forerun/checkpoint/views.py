@@ -1,9 +1,10 @@
 """Tensors that are parts or rearrangements of stored ones. Nothing is read until their rows are."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from forerun.errors import ModelError
 def rows_from(tensor: Tensor, first: int, rows: int) -> Tensor:
     shape = rows, *tensor.shape[1:]
     return replace(tensor, shape=shape, read=lambda start, stop: tensor.read(first + start, first + stop))
+
+
+def split(tensor: Tensor, heights: Collection[int]) -> list[Tensor]:
+    return [rows_from(tensor, end - rows, rows) for rows, end in zip(heights, accumulate(heights), strict=True)]
 
 
 def mapped(tensor: Tensor, function: Callable[[NDArray[np.float32]], NDArray[Any]]) -> Tensor:
@@ -35,7 +40,8 @@ def by_columns(tensor: Tensor) -> Tensor:
 
 
 def of_values(name: str, values: NDArray[np.float32]) -> Tensor:
-    return Tensor(name, "F32", values.shape, lambda start, stop: values[start:stop])
+    rows = values.reshape(-1, values.shape[-1]) if values.ndim > 2 else values
+    return Tensor(name, "F32", values.shape, lambda start, stop: rows[start:stop])
 
 
 def decoded(tensor: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def _found(options: argparse.Namespace) -> TrainedHeads | PublishedDrafter | Non
         return None
     load = LoadConfig.among(vars(options))
     with suppress(ModelError):  # loading the model says what is wrong with it
-        checkpoint = Checkpoint(load.model, load.revision)
+        checkpoint = Checkpoint(load.model, load.revision, lora=load.lora)
         published = None if load.backend == "torch" else find_published(checkpoint.files, mtp=options.mtp)
         found = published or find_heads(checkpoint.identity, None)
         labels = re.split("[^a-z0-9]+", (options.drafters or "").lower())

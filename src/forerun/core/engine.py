@@ -1,5 +1,6 @@
 """The one decode loop: admit, draft, forward, verify, commit, observe."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -131,7 +132,8 @@ class Engine:
             rows = slice(row, row := row + feed.n_logits)
             nodes = slice(node, node := node + (len(feed.tokens) if needs and needs.every_node else feed.n_logits))
             with _blamed(slot):
-                path = verify(tree, logits[rows], slot.request) if tree else list(range(len(feed.tokens)))
+                longest = math.inf if slot.is_long else self.backend.short_context or math.inf
+                path = verify(tree, logits[rows], slot.request, longest) if tree else list(range(len(feed.tokens)))
                 self.backend.commit(slot.cache, path)
                 own = States(states.taps, states.values[nodes], slot.cache) if states and nodes.start < node else None
                 outcomes.append((work, path, rows, own))

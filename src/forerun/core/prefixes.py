@@ -20,6 +20,10 @@ def pages_for(tokens: int) -> int:
     return tokens // PAGE_TOKENS + 1
 
 
+def needs_long(backend: Backend[Any], request: Request) -> bool:
+    return 0 < backend.short_context < len(request.tokens)
+
+
 def other_pages(backend: Backend[Any], length: int) -> int:
     """What a cache's recurrent state and sliding windows count for, where memory is counted in pages."""
     return -(-backend.other_bytes(length) // (backend.token_bytes * PAGE_TOKENS))
@@ -40,6 +44,7 @@ class Prefix:
     snapshot: Any  # of the drafter's state
     earliest: int = 0  # the fewest of its tokens that can be reused
     prompt: NDArray[np.int32] | None = None  # that it was made for, if that is not just its tokens
+    is_long: bool = False  # its cache is from `open_long`, and serves only texts that need such a one
 
     @property
     def made_for(self) -> NDArray[np.int32]:
@@ -55,7 +60,7 @@ def reusable(prefix: Prefix, tokens: NDArray[np.int32], whole_pages: bool) -> in
 
 
 def replaces(new: Prefix, old: Prefix) -> bool:
-    if old.tenant != new.tenant or new.earliest > old.earliest:
+    if (old.tenant, old.is_long) != (new.tenant, new.is_long) or new.earliest > old.earliest:
         return False
     return shared_length(old.tokens, new.tokens) == len(old.tokens)
 
@@ -90,7 +95,9 @@ class PrefixCache:
             (reusable(old, tokens, self._whole_pages) for old in self._prefixes if old.tenant == tenant), default=0
         )
 
-    def find(self, tenant: Hashable, prompt: Sequence[int], others: Sequence[Prefix]) -> tuple[Prefix | None, int]:
+    def find(
+        self, tenant: Hashable, prompt: Sequence[int], others: Sequence[Prefix], is_long: bool = False
+    ) -> tuple[Prefix | None, int]:
         """The best of the kept prefixes and `others`, and how much of it to reuse.
 
         That is one token less than they share: heads pair each position with the next token, and a prompt's
@@ -98,7 +105,7 @@ class PrefixCache:
         """
         tokens = np.array(prompt, np.int32)
         own = [prefix for prefix in (*others, *reversed(self._prefixes)) if prefix.tenant == tenant]
-        matches = [(prefix, reusable(prefix, tokens, self._whole_pages)) for prefix in own]
+        matches = [(prefix, reusable(prefix, tokens, self._whole_pages)) for prefix in own if prefix.is_long == is_long]
         matches = [(prefix, length) for prefix, length in matches if length >= prefix.earliest]
         best, length = max(matches, key=lambda match: match[1], default=(None, 0))
         if length < LEAST_TOKENS:

@@ -126,6 +126,7 @@ class Backend(Protocol[CacheT]):
     name: str
     vocab_size: int
     max_context: int
+    short_context: int = 0  # with LongRoPE: a text of more tokens needs a cache from `open_long`, from its first on
     token_bytes: int  # of a cache, for as long as it keeps every token
     state_bytes: int = 0  # of a cache's recurrent state, whatever its length
     forgets: bool = False  # whether a cache may lose what a fork of its first tokens would need
@@ -159,6 +160,9 @@ class Backend(Protocol[CacheT]):
 
     def open(self) -> CacheT:
         """An empty cache. Its memory is freed with the last reference to it."""
+
+    def open_long(self) -> CacheT:
+        return self.open()
 
     def other_bytes(self, length: int) -> int:
         """Of a cache, beside its `token_bytes`: its recurrent state, and its sliding windows."""

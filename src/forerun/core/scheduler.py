@@ -12,7 +12,16 @@ import numpy as np
 
 from forerun.core.marks import marks_of
 from forerun.core.pacing import PrefillPacer
-from forerun.core.prefixes import LEAST_TOKENS, PAGE_TOKENS, Prefix, PrefixCache, PrefixStore, other_pages, pages_for
+from forerun.core.prefixes import (
+    LEAST_TOKENS,
+    PAGE_TOKENS,
+    Prefix,
+    PrefixCache,
+    PrefixStore,
+    needs_long,
+    other_pages,
+    pages_for,
+)
 from forerun.core.protocols import Backend, Drafter
 from forerun.core.request import Request
 
@@ -41,6 +50,7 @@ class Slot:
     request: Request
     cache: Any
     known: int  # tokens to prefill: the prompt or, for a request that was preempted, all but its last token
+    is_long: bool = False  # as in a Prefix
     prefilled: int = 0
     started: bool = False
     pages: list[int] = field(default_factory=list)  # caches that share a page have the same number for it
@@ -102,8 +112,10 @@ class Scheduler:
             self._account()
 
     def admit(self) -> None:
-        for slot in self.slots:
+        for slot in list(self.slots):
             self._grow(slot)
+            if needs_long(self._backend, slot.request) and not slot.is_long:  # its cache must be computed anew
+                self._preempt(slot, keep=True)
         if self._changed:
             self._admit()
         if self._store:
@@ -208,7 +220,10 @@ class Scheduler:
         queue.popleft()
         if queue:
             self._queues[tenant] = queue
-        self.slots.append(slot := Slot(request, self._backend.open(), known))
+        is_long = needs_long(self._backend, request)
+        self.slots.append(
+            slot := Slot(request, self._backend.open_long() if is_long else self._backend.open(), known, is_long)
+        )
         slot.awaits_store = bool(self._store) and not request.owes_scores
         self._resume(slot, prefix, length)
         return True
@@ -259,7 +274,7 @@ class Scheduler:
         snapshot = self._drafter and self._drafter.snapshot(request)
         pages = slot.pages[: pages_for(length)] + slot.other_pages[: other_pages(self._backend, length)]
         earliest = self._backend.earliest_fork(slot.cache, length)
-        return Prefix(request.tenant, tokens, slot.cache, pages, snapshot, earliest, prompt)
+        return Prefix(request.tenant, tokens, slot.cache, pages, snapshot, earliest, prompt, slot.is_long)
 
     def _find(self, request: Request, tokens: list[int]) -> tuple[Prefix | None, int]:
         """The cache, kept or in use, that shares the most with the request."""
@@ -269,7 +284,7 @@ class Scheduler:
             tokens = tokens[: len(request.prompt_logprobs) + 1]
         others = [slot for slot in self.slots if slot.prefilled and slot.request.tenant == request.tenant]
         running = [self._as_prefix(slot) for slot in others if slot.request is not request]
-        return self._prefixes.find(request.tenant, tokens, running)
+        return self._prefixes.find(request.tenant, tokens, running, needs_long(self._backend, request))
 
     def _shared_pages(self, prefix: Prefix | None, length: int) -> list[int]:
         return prefix.pages[: length // PAGE_TOKENS] if prefix and self._backend.shares_pages else []

@@ -78,7 +78,7 @@ class TrainedHeads:
         spec, tokens = trained_spec(self.design, model.config), self.tensors.integers(VOCABULARY)
         if not 0 < len(tokens) == len(np.unique(tokens)) or tokens.min() < 0 or tokens.max() >= model.config.vocab_size:
             raise ModelError(f"the vocabulary in {WEIGHTS} of {self.name} is damaged")
-        if not all(type(layer) is int and 0 <= layer < model.config.layers for layer in spec.taps):
+        if not all(type(layer) is int and 0 <= layer < len(model.config.layers) for layer in spec.taps):
             raise ModelError(f"{CONFIG} of {self.name} is damaged: the model lacks the layers {list(spec.taps)}")
         tensors = self.tensors.renamed({VOCABULARY: None} | (_FORMAT_2_NAMES if self.config["version"] == 2 else {}))
         return HeadWeights(spec, tensors, tokens.astype(np.int32), "q8" if spec.widens else "q4")

@@ -42,7 +42,7 @@ def _places(model: ModelIdentity, tenant: str | None) -> list[Path]:
 
 
 def _shipped(model: ModelIdentity) -> list[Path]:
-    alike = SHIPPED.glob(f"{model.config.layers}x{model.config.hidden}-*")
+    alike = SHIPPED.glob(f"{len(model.config.layers)}x{model.config.hidden}-*")
     return [folder for folder in alike if folder.name.partition("-")[2] == model.fingerprint()]
 
 

@@ -21,7 +21,11 @@ class Attention(NamedTuple):
 def _attention_shapes(spec: Spec, layer: int) -> Shapes:
     block, within = spec.block, f"block.{layer}."
     beside = spec.entry is Intake.BESIDE
-    queries, keys, inputs = block.heads * block.head_dim, block.kv_heads * block.head_dim, (1 + beside) * block.hidden
+    queries, keys, inputs = (
+        block.attention.heads * block.attention.head_dim,
+        block.attention.kv_heads * block.attention.head_dim,
+        (1 + beside) * block.hidden,
+    )
     matrices = {"q": (queries, inputs), "k": (keys, inputs), "v": (keys, inputs), "o": (block.hidden, queries)}
     shapes: Shapes = {} if beside else {f"{within}input_layernorm.weight": (block.hidden,)}
     return shapes | {f"{within}self_attn.{name}_proj.weight": shape for name, shape in matrices.items()}
@@ -34,14 +38,14 @@ class HeadModule(nn.Module):
         """`dropout` is that of the standardised inputs."""
         super().__init__()
         self.spec, self._dropout, self._shapes = spec, dropout, spec.shapes()
-        for layer in range(spec.block.layers):
+        for layer in range(len(spec.block.layers)):
             self._shapes |= _attention_shapes(spec, layer) | spec.mlp_shapes(layer)
         for name, shape in self._shapes.items():  # PyTorch keeps the dot for itself
             if name.endswith((".mean", ".scale")):
                 self.register_buffer(name.replace(".", "/"), torch.zeros(shape))
             else:
                 self.register_parameter(name.replace(".", "/"), nn.Parameter(torch.zeros(shape)))
-        self.register_buffer("frequencies", torch.tensor(spec.block.rotary.frequencies), persistent=False)
+        self.register_buffer("frequencies", torch.tensor(spec.block.attention.rotary.frequencies), persistent=False)
 
     def __getitem__(self, name: str) -> Tensor:
         weight: Tensor = getattr(self, name.replace(".", "/"))
@@ -120,7 +124,7 @@ class HeadModule(nn.Module):
 
     def _layers(self, hidden: Tensor, tokens: Tensor, attention: Attention | None, kept: Tensor | None) -> Tensor:
         """In the last layer, only the rows that are kept go on past their keys and values."""
-        spec, count = self.spec, self.spec.block.layers or self.spec.mlps
+        spec, count = self.spec, len(self.spec.block.layers) or self.spec.mlps
         if kept is not None and not spec.attends:
             hidden = hidden[kept]
         for layer in range(count):
@@ -142,12 +146,14 @@ class HeadModule(nn.Module):
 
     def _attend(self, layer: int, inputs: Tensor, attention: Attention) -> Tensor:
         block, angles = self.spec.block, (attention.positions[:, None] * self["frequencies"])[:, None]
-        cosines, sines = angles.cos() * block.rotary.gain, angles.sin() * block.rotary.gain
+        cosines, sines = angles.cos() * block.attention.rotary.gain, angles.sin() * block.attention.rotary.gain
 
         def rotated(heads: Tensor) -> Tensor:
             x, y = heads.chunk(2, 2)
             return torch.cat([x * cosines - y * sines, y * cosines + x * sines], 2).to(heads.dtype)
 
         names = (f"block.{layer}.self_attn.{name}_proj" for name in "qkv")
-        queries, keys, values = (self._linear(name, inputs).unflatten(1, (-1, block.head_dim)) for name in names)
+        queries, keys, values = (
+            self._linear(name, inputs).unflatten(1, (-1, block.attention.head_dim)) for name in names
+        )
         return attention.attend(layer, rotated(queries), rotated(keys), values).flatten(1)

@@ -66,7 +66,7 @@ class Spec:
 
     @property
     def attends(self) -> bool:
-        return self.block.layers > 0
+        return bool(self.block.layers)
 
     @property
     def state_width(self) -> int:
@@ -79,7 +79,7 @@ class Spec:
     @property
     def groups(self) -> int:
         """An Attention Decoder has the model's number of heads, or the nearest below that divides the width."""
-        return max(count for count in range(1, self.block.heads + 1) if self.block.hidden % count == 0)
+        return max(count for count in range(1, self.block.attention.heads + 1) if self.block.hidden % count == 0)
 
     def shapes(self) -> Shapes:
         """Of its weights, by their names. Those of the layers with attention are `block.N.` and a Llama's names."""
@@ -123,7 +123,7 @@ def trained_spec(design: Design, model: ModelConfig) -> Spec:
         return replace(
             medusa,
             block=replace(block, hidden=design.width, intermediate=3 * design.width, epsilon=1e-6),
-            taps=late_tap(model.layers) if design.taps is None else design.taps,
+            taps=late_tap(len(model.layers)) if design.taps is None else design.taps,
             fuses=True,
             scaled=("states", "tokens"),
             centred=True,

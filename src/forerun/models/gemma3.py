@@ -1,54 +1,38 @@
 """Gemma 3's text model, alone or within the model that also sees images."""
 
-from forerun.checkpoint.metadata import Metadata
-from forerun.models.family import Family
+from typing import Any
+
+from forerun.models.family import Family, Layout, Vocabulary
+from forerun.models.layers import Layer
 from forerun.models.naming import DOWN_NORM, OUT_NORM
+from forerun.models.settings import Settings
 
 _LAYERS_OF_27B = 62
-_STRETCHED_CONTEXT = 131072
-_TEMPLATE = """{{ bos_token }}{% set system = messages[0].content if messages[0].role == 'system' %}
-{%- for message in messages[1 if system is defined else 0:] %}<start_of_turn>
-{{- 'model' if message.role == 'assistant' else 'user' }}
-{{ system ~ '\\n\\n' if loop.first and system }}{{ message.content | trim }}<end_of_turn>
-{% endfor %}{{ '<start_of_turn>model\\n' if add_generation_prompt }}"""
+_GELU = "gelu_pytorch_tanh"
 
 
-def _text_config(config: Metadata) -> Metadata:
-    return config.within("text_config", config.values) if config.get("model_type") == "gemma3" else config
+def _layer(settings: Settings, index: int) -> Layer:
+    window = settings.window(index, (index + 1) % settings.json.size("sliding_window_pattern", 6) > 0)
+    own = settings.window_rotary(1e4, settings.head_dim)
+    # The 27B alone does not divide its scores by the root of head_dim, and its GGUF files do not say so.
+    unstated = settings.hidden / settings.heads if settings.layers == _LAYERS_OF_27B else settings.head_dim
+    scale = settings.factor("query_pre_attn_scalar", "", unstated) ** -0.5
+    rotary = own if window else settings.rope().rotary
+    attention = settings.attention(index, window=window, rotary=rotary, scale=scale, qk_norm=True)
+    return Layer(attention, settings.mlp(index), output_norms=True)
 
 
-def _gguf_settings(header: Metadata) -> Metadata:
-    """Ollama's files have keys of their own, hold the vision tower too, and leave out what its code knows."""
-    values = {key: value for key, value in header.values.items() if not key.startswith(("vision.", "mm."))}
-    known = {
-        "rope.freq_base": values.pop("rope.global.freq_base", 1e6),
-        "rope.freq_base_swa": values.pop("rope.local.freq_base", None),
-        "attention.layer_norm_rms_epsilon": 1e-6,
-    }
-    # Ollama's converter once wrote Gemma 2's cap for the 1B. It renamed this key when it stopped that.
-    if header.get("rope.global.freq_base"):
-        values.pop("final_logit_softcapping", None)
-    if header.get("context_length") == _STRETCHED_CONTEXT and "rope.freq_base" not in values:
-        known |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
-    return Metadata(known | values, header.where)
-
-
-def _gguf_score_divisor(header: Metadata) -> float | None:
-    """The 27B alone does not use head_dim, and its files do not say so."""
-    if header.size("block_count") != _LAYERS_OF_27B:
-        return None
-    return header.size("embedding_length") / header.size("attention.head_count")
+def _whole(settings: Settings) -> dict[str, Any]:
+    settings.require("hidden_activation", _GELU)
+    cap = settings.factor("final_logit_softcapping", "final_logit_softcapping", 0)
+    return {"activation": _GELU, "embedding_scale": settings.hidden**0.5, "logit_cap": cap}
 
 
 FAMILY = Family(
     model_types=("gemma3_text", "gemma3"),
     gguf_architecture="gemma3",
-    activation="gelu_pytorch_tanh",
-    qk_norm=True,
-    output_norms=True,
-    scaled_embedding=True,
-    window_theta=1e4,
-    text_config=_text_config,
+    layer=_layer,
+    whole=_whole,
     defaults={
         "vocab_size": 262208,
         "hidden_size": 2304,
@@ -63,22 +47,11 @@ FAMILY = Family(
         "sliding_window": 4096,
         "tie_word_embeddings": True,
     },
-    activation_key="hidden_activation",
-    has_window=lambda config, layer: (layer + 1) % config.size("sliding_window_pattern", 6) > 0,
-    score_divisor_key="query_pre_attn_scalar",
-    # In other families, post_attention_layernorm is the norm before the MLP.
-    safetensors_names={"post_attention_layernorm": OUT_NORM, "pre_feedforward_layernorm": "post_attention_layernorm"},
-    gain_offset=1,
-    gguf_keys=(
-        "attention.sliding_window",
-        "attention.sliding_window_pattern",
-        "rope.freq_base_swa",
-        "final_logit_softcapping",
+    safetensors=Layout(
+        # In other families, post_attention_layernorm is the norm before the MLP.
+        names={"post_attention_layernorm": OUT_NORM, "pre_feedforward_layernorm": "post_attention_layernorm"},
+        gain_offset=1,
     ),
-    gguf_settings=_gguf_settings,
-    gguf_unread=("v.", "mm."),
-    gguf_template=_TEMPLATE,
-    gguf_window_pattern=6,
-    gguf_score_divisor=_gguf_score_divisor,
-    gguf_names={"post_attention_norm": OUT_NORM, "post_ffw_norm": DOWN_NORM},
+    gguf=Layout(names={"post_attention_norm": OUT_NORM, "post_ffw_norm": DOWN_NORM}),
+    vocabulary=Vocabulary(templates=("gemma3",)),
 )

@@ -1,12 +1,13 @@
 """Gemma 4's text models. Layers without a window have wider heads, and the last layers may borrow their keys."""
 
-from collections.abc import Collection
 from typing import Any
 
 from forerun.checkpoint.metadata import MAX_HEAD_DIM, MAX_LAYERS, Metadata
 from forerun.errors import UnsupportedError
 from forerun.models import gemma3, naming
-from forerun.models.family import Family
+from forerun.models.family import Family, Layout, Vocabulary
+from forerun.models.layers import Attention, Layer, Mlp
+from forerun.models.settings import Settings
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _DEFAULTS = {
@@ -17,12 +18,13 @@ _DEFAULTS = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
-    "max_position_embeddings": 131072,
-    "sliding_window": 512,
     "tie_word_embeddings": True,
-    "hidden_size_per_layer_input": 256,
     "rope_parameters": {_FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}},
 }
+_OWN_DEFAULTS = {"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256}
+# The 12B, which takes pictures and sounds without towers. Its text model has neither experts nor layer embeddings.
+_UNIFIED = ("gemma4_unified_text", "gemma4_unified")
+_UNIFIED_DEFAULTS = {"max_position_embeddings": 262144, "sliding_window": 1024}
 
 
 def _full_heads(text: Metadata, kinds: list[str]) -> dict[str, Any]:
@@ -39,9 +41,11 @@ def _full_heads(text: Metadata, kinds: list[str]) -> dict[str, Any]:
     return full
 
 
-def _text_config(config: Metadata) -> Metadata:
-    text = config.within("text_config", config.values)
-    text = Metadata({**_DEFAULTS, **text.values}, config.where)
+def _normalised(config: Metadata) -> Metadata:
+    values = {**_OWN_DEFAULTS, **config.values}
+    if config.get("model_type") in _UNIFIED:
+        values = {**_UNIFIED_DEFAULTS, **config.values, "hidden_size_per_layer_input": 0, "enable_moe_block": False}
+    text = Metadata(values, config.where)
     layers = text.size("num_hidden_layers", most=MAX_LAYERS)
     kinds = [_SLIDING if (layer + 1) % 6 else _FULL for layer in range(layers)]
     kinds = [*(text.items("layer_types", str, layers) if text.get("layer_types") else kinds)[:-1], _FULL]
@@ -55,91 +59,64 @@ def _text_config(config: Metadata) -> Metadata:
     return Metadata({**text.values, **changes, **_full_heads(text, kinds)}, text.where)
 
 
-def _json_fields(settings: Metadata) -> dict[str, Any]:
-    layers, width = settings.size("num_hidden_layers"), settings.size("intermediate_size")
-    shared = settings.size("num_kv_shared_layers", 0, layers - 1, least=0)
-    shared_width = 2 * width if settings.get("use_double_wide_mlp") else width
-    return {
-        "attention_scale": 1,
-        "window_kv_heads": settings.size("sliding_num_key_value_heads"),
-        "shared_layers": shared,
-        "keys_as_values": bool(settings.get("attention_k_eq_v")),
-        "widths": (width,) * (layers - shared) + (shared_width,) * shared,
-        "layer_embedding": settings.size("hidden_size_per_layer_input", 0, MAX_HEAD_DIM, least=0),
-    }
+def _attention(settings: Settings, index: int, shares: bool) -> Attention:
+    window = settings.window(index, (index + 1) % 6 > 0)
+    traits: dict[str, Any] = {"window": window, "scale": 1, "qk_norm": True, "value_norm": True}
+    if window:
+        head_dim = settings.size("sliding_head_dim", "attention.key_length_swa", settings.head_dim, MAX_HEAD_DIM)
+        kv_heads = settings.size_at(index, "sliding_num_key_value_heads", "attention.head_count_kv")
+        traits |= {"head_dim": head_dim, "kv_heads": kv_heads, "rotary": settings.window_rotary(1e4, head_dim)}
+    has_values = any(f"blk.{index}.attn_{part}.weight" in settings.tensors for part in ("v", "qkv"))
+    keys_as_values = not window and settings.flag("attention_k_eq_v", "", settings.is_gguf and not has_values)
+    return settings.attention(index, projections="q" if shares else "qk" if keys_as_values else "qkv", **traits)
 
 
-def _gguf_settings(settings: Metadata) -> Metadata:
-    """What differs between the layers is given as the last one has it, which has no window."""
-    layers, changes = settings.size("block_count", most=MAX_LAYERS), dict[str, Any]()
-    for key in "feed_forward_length", "attention.head_count_kv":
-        values = (
-            settings.items(key, int, layers) if isinstance(settings.get(key), list) else [settings.get(key)] * layers
-        )
-        changes |= {key: values[-1], f"{key}.by_layer": values}
-    return Metadata({**settings.values, **changes}, settings.where)
+def _layer(settings: Settings, index: int) -> Layer:
+    sharing = settings.size("num_kv_shared_layers", "attention.shared_kv_layers", 0, settings.layers - 1, least=0)
+    shares = index >= settings.layers - sharing
+    mlp = Mlp(settings.mlp(index).width * (2 if shares and settings.json.get("use_double_wide_mlp") else 1))
+    sparse = settings.flag("enable_moe_block", "expert_count", False)
+    feed_forward = settings.experts(index, "moe_intermediate_size", shared=mlp, own_norms=True) if sparse else mlp
+    return Layer(_attention(settings, index, shares), feed_forward, output_norms=True, scaled=True)
 
 
-def _gguf_fields(settings: Metadata, tensors: Collection[str]) -> dict[str, Any]:
-    layers = settings.size("block_count")
-    slides = [bool(flag) for flag in settings.items("attention.sliding_window_pattern", int, layers)]
-    if all(slides) or not any(slides):
-        settings.refuse("attention.sliding_window_pattern", "a list with both kinds of layer")
-    by_kind = {"attention.head_count_kv": settings.get("attention.head_count_kv.by_layer")[slides.index(True)]}
-    return {
-        "attention_scale": 1,
-        "window_kv_heads": Metadata(by_kind, settings.where).size("attention.head_count_kv"),
-        "shared_layers": settings.size("attention.shared_kv_layers", 0, layers - 1, least=0),
-        "keys_as_values": not any(f"blk.{slides.index(False)}.attn_{part}.weight" in tensors for part in ("v", "qkv")),
-        "widths": tuple(settings.get("feed_forward_length.by_layer")),
-        "layer_embedding": settings.size("embedding_length_per_layer_input", 0, MAX_HEAD_DIM, least=0),
-    }
+def _whole(settings: Settings) -> dict[str, Any]:
+    if not settings.gguf.get("expert_count"):
+        settings.ignore("expert_")
+    width = settings.size("hidden_size_per_layer_input", "embedding_length_per_layer_input", 0, MAX_HEAD_DIM, least=0)
+    return gemma3.FAMILY.whole(settings) | {"layer_embedding": width}
 
 
 FAMILY = Family(
-    model_types=("gemma4_text", "gemma4"),
+    model_types=("gemma4_text", "gemma4", *_UNIFIED),
     gguf_architecture="gemma4",
-    activation="gelu_pytorch_tanh",
-    qk_norm=True,
-    value_norm=True,
-    output_norms=True,
-    layer_scales=True,
-    mlp_beside_experts=True,
-    scaled_embedding=True,
-    capped_logits=True,
-    window_theta=1e4,
-    text_config=_text_config,
-    json_fields=_json_fields,
-    activation_key="hidden_activation",
-    has_window=gemma3.FAMILY.has_window,
-    has_experts=lambda config, layer: bool(config.get("enable_moe_block")),
-    expert_width_key="moe_intermediate_size",
-    safetensors_names={
-        **gemma3.FAMILY.safetensors_names,
-        "router.proj": naming.ROUTER,
-        **{f"experts.{part}_proj": f"{naming.EXPERTS}.{part}_proj" for part in ("gate_up", "down")},
-    },
-    gguf_settings=_gguf_settings,
-    gguf_fields=_gguf_fields,
-    gguf_keys=(
-        *gemma3.FAMILY.gguf_keys,
-        *("feed_forward_length.by_layer", "embedding_length_per_layer_input", "rope.dimension_count_swa"),
-        *(f"attention.{key}" for key in ("head_count_kv.by_layer", "shared_kv_layers")),
-        *(f"attention.{part}_length_swa" for part in ("key", "value")),
+    layer=_layer,
+    whole=_whole,
+    defaults=_DEFAULTS,
+    normalised_config=_normalised,
+    vocabulary=Vocabulary(templates=("gemma4",)),
+    safetensors=Layout(
+        names={
+            **gemma3.FAMILY.safetensors.names,
+            "router.proj": naming.ROUTER,
+            **{f"experts.{part}_proj": f"{naming.EXPERTS}.{part}_proj" for part in ("gate_up", "down")},
+        }
     ),
-    gguf_names={
-        **gemma3.FAMILY.gguf_names,
-        "per_layer_token_embd": naming.LAYER_EMBEDDING,
-        "per_layer_model_proj": naming.LAYER_PROJECTION,
-        "per_layer_proj_norm": naming.LAYER_PROJECTION_NORM,
-        "inp_gate": "per_layer_input_gate",
-        "proj": "per_layer_projection",
-        "post_norm": "post_per_layer_input_norm",
-        "layer_output_scale": "layer_scalar",
-        "ffn_gate_inp.scale": "router.scale",
-        "ffn_down_exps.scale": "router.per_expert_scale",
-        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
-        "post_ffw_norm_1": "post_feedforward_layernorm_1",
-        "post_ffw_norm_2": "post_feedforward_layernorm_2",
-    },
+    gguf=Layout(
+        names={
+            **gemma3.FAMILY.gguf.names,
+            "per_layer_token_embd": naming.LAYER_EMBEDDING,
+            "per_layer_model_proj": naming.LAYER_PROJECTION,
+            "per_layer_proj_norm": naming.LAYER_PROJECTION_NORM,
+            "inp_gate": "per_layer_input_gate",
+            "proj": "per_layer_projection",
+            "post_norm": "post_per_layer_input_norm",
+            "layer_output_scale": "layer_scalar",
+            "ffn_gate_inp.scale": "router.scale",
+            "ffn_down_exps.scale": "router.per_expert_scale",
+            "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+            "post_ffw_norm_1": "post_feedforward_layernorm_1",
+            "post_ffw_norm_2": "post_feedforward_layernorm_2",
+        }
+    ),
 )

@@ -1,37 +1,37 @@
 """A model's shape, from the header of its GGUF file."""
 
+import re
 import reprlib
-from dataclasses import replace
-from itertools import compress
+from typing import Any
 
-from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_HEAD_DIM, MAX_LAYERS, Metadata
+from forerun.checkpoint.metadata import MAX_CONTEXT, Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
-from forerun.models.config import MAX_TAPS, DeltaNet, Experts, ModelConfig
+from forerun.models.config import ModelConfig
 from forerun.models.family import Family
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
 from forerun.models.rotary import Rotary, yarn_context, yarn_factors, yarn_gain
+from forerun.models.settings import Rope, Settings
 
-_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
-# Any other setting of the architecture changes the arithmetic, unless it is zero.
-_KNOWN = {
-    *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size", "attention.causal"),
-    *(f"attention.{key}" for key in ("head_count", "head_count_kv", "key_length", "value_length")),
-    *(f"rope.{key}" for key in ("dimension_count", "freq_base", "scale_linear")),
-    *(f"rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "original_context_length", "finetuned")),
-    *(f"rope.scaling.yarn_{key}" for key in ("attn_factor", "beta_fast", "beta_slow", "truncate")),
-    "attention.layer_norm_rms_epsilon",
-}
-_OF_EXPERTS = {"expert_count", "expert_used_count", "expert_feed_forward_length"}
-_RECURRENT = "attention.recurrent_layers"
-_OF_DELTA_NET = {
-    *(f"ssm.{key}" for key in ("conv_kernel", "state_size", "group_count", "time_step_rank", "inner_size")),
-    *(_RECURRENT, "full_attention_interval"),
-}
+_PATTERN, _RECURRENT = "attention.sliding_window_pattern", "attention.recurrent_layers"
+_ORIGINAL = "rope.scaling.original_context_length"
+# Keys that cannot change the arithmetic of a text. Any other must be read by the family, unless it is zero.
+_HARMLESS = re.compile(
+    r"(vision|audio|image|video|mm|split|classifier)[._].*|.*_token_(id|ids|index)|spatial_merge_size|n_deepstack_layers"
+    r"|vocab_size|(expert_)?feed_forward_length|expert_used_count|tensor_data_layout|pooling_type|attention\.layer_norm_epsilon"
+    r"|rope\.dimension_sections"  # for an image's rows and columns: in a text, all count the same position
+    r"|rope\.scaling\.(finetuned|original_context_length|yarn_(attn_factor|beta_fast|beta_slow|truncate))"
+)
+_HARMLESS_AS_ONE = ("expert_group_count", "expert_group_used_count", "rope.scaling.yarn_ext_factor")
+_PLACEHOLDER = re.compile(r"<\W*(image|audio|video)\w*\W*>")
 
 
 def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
     name = header.text("general.architecture")
+    if header.get("general.type") == "adapter":
+        raise ModelError(
+            f"{header.where}general.type says that it is an adapter, which runs only on its model; give it with --lora"
+        )
     if name in ("dflash", "eagle3", "gemma4-assistant"):
         raise ModelError(f"{header.where}it is a drafter, and runs only beside its model; give it with --heads")
     if name not in BY_GGUF_ARCHITECTURE:
@@ -45,131 +45,113 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
         raise ModelError("the weights lack the tensor token_embd.weight")
     settings = header.under(f"{name}.")
     vocab_size = Metadata({"vocab_size": embedding.shape[0]}, settings.where).size("vocab_size")
-    if len(header.items("tokenizer.ggml.tokens", str)) > vocab_size + bool(family.gguf_unread):  # an image's token
+    if not all(map(_PLACEHOLDER.fullmatch, header.items("tokenizer.ggml.tokens", str)[vocab_size:])):
         header.refuse("tokenizer.ggml.tokens", f"at most {vocab_size}, as the embedding has no more rows")
     return layers_from_gguf(family, settings, tensors, vocab_size)
 
 
-def layers_from_gguf(family: Family, settings: Metadata, tensors: Tensors, vocab_size: int) -> ModelConfig:
-    """`settings` are the keys of the file's architecture."""
-    settings = family.gguf_settings(settings)
-    if settings.get("rope.scaling.type", "none") not in ("none", "linear", "yarn", "longrope"):
-        settings.refuse("rope.scaling.type", "none, linear, yarn or longrope")
-    for key in "attention.causal", *family.gguf_switches:
-        if not settings.get(key, True):
-            settings.refuse(key, "true")
-    understood = _KNOWN.union(
-        family.gguf_keys, _OF_EXPERTS if family.has_experts else (), _OF_DELTA_NET if family.delta_net else ()
+def layers_from_gguf(
+    family: Family, stated: Metadata, tensors: Tensors, vocab_size: int, read_elsewhere: tuple[str, ...] = ()
+) -> ModelConfig:
+    """`stated` are the keys of the file's architecture."""
+    settings = _GgufSettings(
+        Metadata({**family.gguf_defaults, **stated.values}, stated.where), tensors, has_mtp=family.mtp
     )
-    for key in sorted(settings.values.keys() - understood):
-        if settings.get(key):
-            raise ModelError(f"{settings.where}{key} is not supported")
-
-    hidden, heads = settings.size("embedding_length"), settings.size("attention.head_count")
-    head_dim = settings.size("attention.key_length", hidden // heads, MAX_HEAD_DIM)
-    settings.size("attention.value_length", head_dim, most=head_dim, least=head_dim)
-    blocks = settings.size("block_count", most=MAX_LAYERS)
-    layers = blocks - settings.size("nextn_predict_layers", 0, blocks - 1, least=0)
-    width = "expert_shared_feed_forward_length" if family.shared_expert else "feed_forward_length"
-    rotary, max_context = _rotary(settings, tensors, family, head_dim)
-    window_rotary, window_head_dim = rotary, settings.size("attention.key_length_swa", head_dim, MAX_HEAD_DIM)
-    for key in "attention.value_length_swa", "rope.dimension_count_swa":
-        settings.size(key, window_head_dim, most=window_head_dim, least=window_head_dim)
-    if family.window_theta:
-        window_rotary = Rotary.of(settings.positive("rope.freq_base_swa", family.window_theta), window_head_dim)
-    sparse = family.has_experts and (settings.get("expert_count") or not family.mlp_beside_experts)
-    parsed = ModelConfig(
-        family=family,
+    settings.ignore(*read_elsewhere)
+    config = family.config(
+        settings,
         vocab_size=vocab_size,
-        max_context=max_context,
-        hidden=hidden,
-        intermediate=settings.size(width),
-        heads=heads,
-        kv_heads=settings.size("attention.head_count_kv", heads),
-        head_dim=head_dim,
-        epsilon=settings.positive("attention.layer_norm_rms_epsilon"),
+        epsilon=settings.gguf.positive("attention.layer_norm_rms_epsilon"),
         tied_head="output.weight" not in tensors.by_name,
-        attention_scale=_factor(settings, "attention.scale", (family.gguf_score_divisor(settings) or head_dim) ** -0.5),
-        windows=_windows(settings, family, layers),
-        rotary=rotary,
-        window_rotary=window_rotary,
-        embedding_scale=_factor(settings, "embedding_scale", hidden**0.5 if family.scaled_embedding else 1),
-        residual_scale=_factor(settings, "residual_scale", 1),
-        logit_scale=1 / _factor(settings, "logit_scale", 1),
-        logit_cap=_factor(settings, "final_logit_softcapping", 0),
-        window_head_dim=window_head_dim,
-        experts=_experts(settings, layers) if sparse else None,
-        delta=_delta_net(settings, layers, blocks) if family.delta_net else None,
-        mtp_layers=blocks - layers,
+        mtp_layers=stated.size("block_count") - settings.layers,
     )
-    return replace(parsed, **family.gguf_fields(settings, tensors.by_name))
+    settings.check_all_read()
+    return config
 
 
-def _factor(settings: Metadata, key: str, default: float) -> float:
-    """A zero stands for none."""
-    return settings.positive(key) if settings.get(key) else default
+class _NotingReads(dict[str, Any]):
+    def __init__(self, stated: Metadata) -> None:
+        super().__init__(stated.values)
+        self.unread = set(self)
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        self.unread.discard(key)
+        return super().get(key, default)
 
 
-def _experts(settings: Metadata, layers: int) -> Experts:
-    return Experts(
-        count=settings.size("expert_count"),
-        used=settings.size("expert_used_count"),
-        width=settings.size("expert_feed_forward_length", settings.get("feed_forward_length")),
-        normalised=True,
-        layers=tuple(range(layers)),
-    )
+class _GgufSettings(Settings):
+    is_gguf = True
+
+    def __init__(self, stated: Metadata, tensors: Tensors, *, has_mtp: bool) -> None:
+        self._values, self._tensors, self.tensors = _NotingReads(stated), tensors, tensors.by_name
+        super().__init__(header := Metadata(self._values, stated.where))
+        if has_mtp:
+            self.layers -= header.size("nextn_predict_layers", 0, self.layers - 1, least=0)
+        if not header.get("attention.causal", True):
+            header.refuse("attention.causal", "true")
+        header.size("attention.value_length", self.head_dim, most=self.head_dim, least=self.head_dim)
+        self.ignore(*(key for key in _HARMLESS_AS_ONE if stated.get(key) == 1))
+        self._ropes: dict[bool, Rope] = {}
+
+    def check_all_read(self) -> None:
+        for key in sorted(self._values.unread):
+            if self._values[key] and not _HARMLESS.fullmatch(key):
+                raise ModelError(f"{self.gguf.where}{key} is not supported")
+
+    def ignore(self, *starts: str) -> None:
+        self._values.unread -= {key for key in self._values if key.startswith(starts)}
+
+    def window(self, index: int, slides: bool) -> int:
+        header = self.gguf
+        if isinstance(header.get(_PATTERN), list):
+            slides = header.items(_PATTERN, int, self.layers)[index]
+        elif header.get(_PATTERN) is not None:
+            slides = not (period := header.size(_PATTERN, least=0)) or (index + 1) % period > 0
+        return header.size("attention.sliding_window", 0, MAX_CONTEXT, least=0) if slides else 0
+
+    def is_recurrent(self, index: int, usually: bool) -> bool:
+        if self.gguf.get(_RECURRENT) is not None:
+            return bool(self.gguf.items(_RECURRENT, int, self._blocks)[index])
+        if isinstance(self.gguf.get("attention.head_count_kv"), list):
+            return not self.size_at(index, "", "attention.head_count_kv", least=0)
+        return usually
+
+    def window_rotary(self, theta: float, head_dim: int) -> Rotary:
+        for key in "attention.value_length_swa", "rope.dimension_count_swa":
+            self.gguf.size(key, head_dim, most=head_dim, least=head_dim)
+        return Rotary.of(self.gguf.positive("rope.freq_base_swa", theta), head_dim)
+
+    def rope(self, *, partial: bool = False) -> Rope:
+        if partial not in self._ropes:  # its factors are read from the file, which may still be on the hub
+            self._ropes[partial] = Rope(*_rotary(self.gguf, self._tensors, self.head_dim, partial), self.gguf)
+        return self._ropes[partial]
 
 
-def _delta_net(settings: Metadata, layers: int, blocks: int) -> DeltaNet:
-    if settings.get(_RECURRENT) is None:
-        recurrent = [(layer + 1) % settings.size("full_attention_interval", 4) > 0 for layer in range(layers)]
-    else:
-        recurrent = settings.items(_RECURRENT, int, blocks)
-    value_heads = settings.size("ssm.time_step_rank", most=MAX_HEAD_DIM)
-    return DeltaNet(
-        key_heads=settings.size("ssm.group_count", most=MAX_HEAD_DIM),
-        value_heads=value_heads,
-        key_dim=settings.size("ssm.state_size", most=MAX_HEAD_DIM),
-        value_dim=settings.size("ssm.inner_size", most=value_heads * MAX_HEAD_DIM, least=value_heads) // value_heads,
-        taps=settings.size("ssm.conv_kernel", most=MAX_TAPS),
-        tiled=True,
-        layers=tuple(compress(range(layers), recurrent)),
-    )
-
-
-def _windows(settings: Metadata, family: Family, layers: int) -> tuple[int, ...]:
-    window = settings.size(_WINDOW, 0, MAX_CONTEXT, least=0)
-    if isinstance(settings.get(_PATTERN), list):
-        return tuple(window if slides else 0 for slides in settings.items(_PATTERN, int, layers))
-    period = settings.size(_PATTERN, family.gguf_window_pattern, least=0)
-    return tuple(0 if period and (layer + 1) % period == 0 else window for layer in range(layers))
-
-
-def _rotary(settings: Metadata, tensors: Tensors, family: Family, head_dim: int) -> tuple[Rotary, int]:
+def _rotary(header: Metadata, tensors: Tensors, head_dim: int, partial: bool) -> tuple[Rotary, int]:
     """Also the longest context in which it holds."""
-    width = settings.size("rope.dimension_count", head_dim, head_dim, least=2 if family.partial_rotary else head_dim)
+    if (kind := header.get("rope.scaling.type")) not in (None, "none", "linear", "yarn", "longrope"):
+        header.refuse("rope.scaling.type", "none, linear, yarn or longrope")
+    width = header.size("rope.dimension_count", head_dim, head_dim, least=2 if partial else head_dim)
     if width % 2:
-        settings.refuse("rope.dimension_count", "even")
-    factor = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
-    scaled = settings.get(factor) and settings.get("rope.scaling.type") != "none"
-    theta, stretch = settings.positive("rope.freq_base", 10000), settings.positive(factor) if scaled else 1
-    gain, max_context = (
-        settings.positive("rope.scaling.attn_factor", 1),
-        settings.size("context_length", most=MAX_CONTEXT),
-    )
+        header.refuse("rope.dimension_count", "even")
+    factors = [key for key in ("rope.scaling.factor", "rope.scale_linear") if header.get(key)]
+    stretch = header.positive(factors[0]) if factors and kind != "none" else 1
+    theta, gain = header.positive("rope.freq_base", 10000), header.positive("rope.scaling.attn_factor", 1)
+    max_context = header.size("context_length", most=MAX_CONTEXT)
     rotary = Rotary.of(theta, width).slowed(stretch, gain)
-    if settings.get("rope.scaling.type") == "yarn":
-        yarn = settings.under("rope.scaling.yarn_")
-        original = settings.size("rope.scaling.original_context_length", max_context, MAX_CONTEXT)
-        factors = yarn_factors(yarn, theta, width, stretch, original)
+    if kind == "yarn":
+        yarn, original = header.under("rope.scaling.yarn_"), header.size(_ORIGINAL, max_context, MAX_CONTEXT)
         # The converter writes here either a config's attention_factor, which is the gain, or its attn_factor, which
         # multiplies the usual gain. Only the second is known to be 1 or less.
         stated = yarn.positive("attn_factor", 1)
-        rotary = Rotary.of(theta, width).slowed(factors, gain * stated * (yarn_gain(stretch) if stated <= 1 else 1))
+        gain *= stated * (yarn_gain(stretch) if stated <= 1 else 1)
+        if header.get("rope.scaling.yarn_log_multiplier"):  # a config's mscale_all_dim
+            gain /= yarn_gain(stretch, yarn.positive("log_multiplier"))
+        rotary = Rotary.of(theta, width).slowed(yarn_factors(yarn, theta, width, stretch, original), gain)
         max_context = yarn_context(max_context, original, stretch)
     if "rope_freqs.weight" in tensors.by_name:  # the rope_type llama3, as factors
         return rotary.slowed(tensors.vector("rope_freqs.weight", width // 2)), max_context
-    if "rope_factors_short.weight" in tensors.by_name:  # LongRoPE, within its original context
-        original = settings.size("rope.scaling.original_context_length", most=MAX_CONTEXT)
-        return rotary.slowed(tensors.vector("rope_factors_short.weight", width // 2)), min(max_context, original)
+    if "rope_factors_short.weight" in tensors.by_name:
+        short, long = (tensors.vector(f"rope_factors_{pace}.weight", width // 2) for pace in ("short", "long"))
+        return rotary.in_two_paces(short, long, header.size(_ORIGINAL, most=MAX_CONTEXT)), max_context
     return rotary, max_context

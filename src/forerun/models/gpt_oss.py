@@ -1,22 +1,30 @@
 """OpenAI's gpt-oss: experts with biases, attention sinks, and a short window in every other layer."""
 
-from forerun.checkpoint.metadata import Metadata
-from forerun.checkpoint.tensors import Tensor
-from forerun.models import views
-from forerun.models.family import Family
+from typing import Any
+
+from forerun.checkpoint import views
+from forerun.models.config import ModelConfig
+from forerun.models.family import ByName, Family, Layout, Vocabulary
+from forerun.models.layers import Layer
 from forerun.models.naming import EXPERTS, ROUTER
+from forerun.models.settings import Settings
 
 
-def _text_config(config: Metadata) -> Metadata:
-    if config.within("quantization_config").get("quant_method") != "mxfp4":
-        return config
-    return Metadata({**config.values, "quantization_config": None}, config.where)
+def _layer(settings: Settings, index: int) -> Layer:
+    window = settings.window(index, index % 2 == 0)
+    attention = settings.attention(index, window=window, qkv_bias=True, out_bias=True, sinks=True)
+    return Layer(attention, settings.experts(index, biases=True))
 
 
-def _rearranged(by_name: dict[str, Tensor]) -> dict[str, Tensor]:
+def _whole(settings: Settings) -> dict[str, Any]:
+    for option, implemented in {"attention_bias": True, "swiglu_limit": 7, "swiglu_alpha": 1.702}.items():
+        settings.require(option, implemented)
+    return {"activation": "clamped_swiglu"}
+
+
+def _rearranged(by_name: ByName, config: ModelConfig) -> ByName:
     """Its safetensors hold the experts as MXFP4 or transposed, with the gate's and the up's outputs in turn."""
-    for name in [name for name in by_name if name.endswith(f"{EXPERTS}.down_proj_bias.weight")]:
-        within = name.removesuffix("down_proj_bias.weight")
+    for within in (f"model.layers.{index}.{EXPERTS}." for index in range(len(config.layers))):
         for stored, parts in ("gate_up", ("gate", "up")), ("down", ("down",)):
             whole, blocks, scales, bias = (
                 by_name.pop(f"{within}{stored}_proj{ending}.weight", None)
@@ -34,12 +42,8 @@ def _rearranged(by_name: dict[str, Tensor]) -> dict[str, Tensor]:
 FAMILY = Family(
     model_types=("gpt_oss",),
     gguf_architecture="gpt-oss",
-    gguf_pre_tokenizers={"<|return|>": "gpt-4o"},
-    activation="clamped_swiglu",
-    qkv_bias=True,
-    all_biases=True,
-    sinks=True,
-    text_config=_text_config,
+    layer=_layer,
+    whole=_whole,
     defaults={
         "num_key_value_heads": 8,
         "head_dim": 64,
@@ -56,15 +60,8 @@ FAMILY = Family(
             "original_max_position_embeddings": 4096,
         },
     },
-    fixed_options={"attention_bias": True, "swiglu_limit": 7, "swiglu_alpha": 1.702},
-    activation_key=None,
-    has_window=lambda config, layer: layer % 2 == 0,
-    has_experts=lambda config, layer: True,
-    safetensors_names={"mlp.router": ROUTER},
-    safetensors_rearranged=_rearranged,
-    # The first files do not say that its YaRN has no whole bounds.
-    gguf_settings=lambda header: Metadata({"rope.scaling.yarn_truncate": False, **header.values}, header.where),
-    gguf_keys=("attention.sliding_window", "attention.sliding_window_pattern"),
-    gguf_window_pattern=2,
-    gguf_names={"post_attention_norm": "post_attention_layernorm", "attn_sinks": "self_attn.sinks"},
+    safetensors=Layout(names={"mlp.router": ROUTER}, rearranged=_rearranged, transposed_experts=True),
+    gguf_defaults={"rope.scaling.yarn_truncate": False},  # the first files do not say so
+    gguf=Layout(names={"post_attention_norm": "post_attention_layernorm", "attn_sinks": "self_attn.sinks"}),
+    vocabulary=Vocabulary(pre_tokenizers={"<|return|>": "gpt-4o"}, templates=("gpt_oss",)),
 )

@@ -1,20 +1,22 @@
 """Gives tensors from either kind of file the names and row order that most safetensors have. Families add theirs."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 
+from forerun.checkpoint import views
 from forerun.checkpoint.tensors import FLOATS, Tensor, Tensors
 from forerun.errors import ModelError
-from forerun.models import views
-from forerun.models.config import DELTA, ModelConfig
+from forerun.models.config import ModelConfig
+from forerun.models.family import ByName, Layout
+from forerun.models.layers import RECURRENT, Attention, DeltaNet, Experts, Layer, Recurrence
 
-# The norms of a family with `output_norms`.
+# The norms of a layer with `output_norms`.
 OUT_NORM, DOWN_NORM = "self_attn.out_layernorm", "post_feedforward_layernorm"
 ROUTER, EXPERTS = "mlp.gate", "mlp.experts"  # an expert's number follows the second
-SHARED_EXPERT, SHARED_LOGIT = "mlp.shared_expert", "mlp.shared_expert_gate"
+SHARED_LOGIT, CHOICE_BIAS = "mlp.shared_expert_gate", "mlp.expert_bias"  # a shared expert itself is a plain "mlp"
 LAYER_EMBEDDING, LAYER_PROJECTION = "model.embed_tokens_per_layer", "model.per_layer_model_projection"
 LAYER_PROJECTION_NORM = "model.per_layer_projection_norm"
 MTP = "nextn"  # in the names of what an MTP layer has beside a decoder layer's tensors
@@ -37,54 +39,66 @@ _FROM_GGUF = {
     "ffn_gate_inp": ROUTER,
     **{f"ffn_{part}_exps": f"{EXPERTS}.{part}_proj" for part in ("gate", "up", "gate_up", "down")},
     "ffn_gate_inp_shexp": SHARED_LOGIT,
-    **{f"ffn_{part}_shexp": f"{SHARED_EXPERT}.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_shexp": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
 }
-_DELTA_FROM_GGUF = {
-    "attn_qkv": f"{DELTA}.in_proj_qkv",
-    "attn_gate": f"{DELTA}.in_proj_z",
-    "attn_qkv_gate": f"{DELTA}.in_proj_qkv_z",
-    "ssm_beta": f"{DELTA}.in_proj_b",
-    "ssm_alpha": f"{DELTA}.in_proj_a",
-    "ssm_beta_alpha": f"{DELTA}.in_proj_b_a",
-    "ssm_conv1d": f"{DELTA}.conv1d",
-    "ssm_a": f"{DELTA}.rates",
-    "ssm_dt": f"{DELTA}.dt",
-    "ssm_norm": f"{DELTA}.norm",
-    "ssm_out": f"{DELTA}.out_proj",
+_RECURRENT_FROM_GGUF = {
+    "attn_qkv": f"{RECURRENT}.in_proj_qkv",
+    "attn_gate": f"{RECURRENT}.in_proj_z",
+    "attn_qkv_gate": f"{RECURRENT}.in_proj_qkv_z",
+    "ssm_beta": f"{RECURRENT}.in_proj_b",
+    "ssm_alpha": f"{RECURRENT}.in_proj_a",
+    "ssm_beta_alpha": f"{RECURRENT}.in_proj_b_a",
+    "ssm_in": f"{RECURRENT}.in_proj",
+    "ssm_d": f"{RECURRENT}.D",
+    "ssm_conv1d": f"{RECURRENT}.conv1d",
+    "ssm_a": f"{RECURRENT}.rates",
+    "ssm_dt": f"{RECURRENT}.dt",
+    "ssm_norm": f"{RECURRENT}.norm",
+    "ssm_out": f"{RECURRENT}.out_proj",
 }
 _GGUF_ROTARY = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")  # read with the config
+# Tensors that cannot change the arithmetic of a text. Any other must be read.
+_BESIDE_IN_GGUF = re.compile(r"(v|a|mm|mtp)\.|model\.(vision|audio)_tower\.")
+_BESIDE_IN_SAFETENSORS = re.compile(
+    r"(?!model\.|lm_head\.)"  # another module than the text model and its head
+    r"|model\.(mtp\.|mm_|\w*(vision|visual|image|video|audio|multi_modal))"
+)
 _TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")  # within one that also sees images
 _NAME = re.compile(r"\A(?:(?:blk|model\.layers)\.(\d+)\.)?(.*?)(?:\.(weight|bias))?\Z", re.DOTALL)
 
 
 def from_safetensors(tensors: Tensors, config: ModelConfig) -> Tensors:
-    by_name, offset = {}, config.family.gain_offset
-    for stored_name, tensor in tensors.by_name.items():
-        layer, part, ending = _parsed(_TEXT_MODEL.sub("", stored_name))
-        if part == f"{DELTA}.A_log":
-            part, tensor = f"{DELTA}.rates", views.mapped(tensor, lambda logarithms: -np.exp(logarithms))
-        elif part == f"{DELTA}.dt_bias":
-            part, ending = f"{DELTA}.dt", "bias"
-        elif offset and part.endswith("norm") and not part.startswith(DELTA):
-            tensor = views.mapped(tensor, lambda gains: gains + offset)
-        by_name[_name(layer, config.family.safetensors_names.get(part, part), ending)] = tensor
-    return Tensors(tensors.files, _rearranged(config.family.safetensors_rearranged(by_name), config))
+    layout, named = config.family.safetensors, []
+    for name, tensor in tensors.by_name.items():
+        layer, part, ending = _parsed(_TEXT_MODEL.sub("", name))
+        part = _renamed(part, layout)
+        if part == f"{RECURRENT}.A_log":
+            part, tensor = f"{RECURRENT}.rates", views.mapped(tensor, lambda logarithms: -np.exp(logarithms))
+        elif part == f"{RECURRENT}.dt_bias":
+            part, ending = f"{RECURRENT}.dt", "bias"
+        elif layout.gain_offset and part.endswith("norm") and not part.startswith(RECURRENT):
+            tensor = views.mapped(tensor, lambda gains: gains + layout.gain_offset)
+        named.append((_name(layer, part, ending), tensor))
+    return Tensors(tensors.files, _rearranged(named, config, layout))
+
+
+def of_text_model(safetensors: Tensors) -> Tensors:
+    """Without what lies beside it, such as a vision tower."""
+    beside = (name for name in safetensors.by_name if _BESIDE_IN_SAFETENSORS.match(_TEXT_MODEL.sub("", name)))
+    return safetensors.without(beside)
 
 
 def from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
-    names, by_name = {**_FROM_GGUF, **config.family.gguf_names}, {}
-    recurrent = set(map(str, config.delta.layers if config.delta else ()))
-    drafting = set(map(str, range(config.layers, config.layers + config.mtp_layers)))
+    layout, named = config.family.gguf, []
+    drafting = {str(len(config.layers) + index) for index in range(config.mtp_layers)}
     for name, tensor in tensors.by_name.items():
         layer, part, ending = _parsed(name)
-        if name not in _GGUF_ROTARY and layer not in drafting and not name.startswith(config.family.gguf_unread):
-            part = _DELTA_FROM_GGUF.get(part, part) if layer in recurrent else part
-            by_name[_name(layer, names.get(part, part), ending)] = tensor
-    by_name = _rearranged(by_name, config)
-    for name, tensor in by_name.items():
-        if config.family.gguf_interleaved_rotary and name.endswith(("q_proj.weight", "k_proj.weight")):
-            by_name[name] = views.deinterleaved(tensor, config.head_dim)
-    return Tensors(tensors.files, by_name)
+        if name in _GGUF_ROTARY or layer in drafting or _BESIDE_IN_GGUF.match(name):
+            continue
+        is_recurrent = (spec := layer_of(name, config)) and isinstance(spec.mixer, Recurrence)
+        usual = _RECURRENT_FROM_GGUF.get(part) if is_recurrent else None
+        named.append((_name(layer, layout.names.get(part) or usual or _FROM_GGUF.get(part, part), ending), tensor))
+    return Tensors(tensors.files, _rearranged(named, config, layout))
 
 
 def mtp_from_safetensors(tensors: Tensors, config: ModelConfig) -> Tensors:
@@ -98,7 +112,7 @@ def mtp_from_safetensors(tensors: Tensors, config: ModelConfig) -> Tensors:
 
 
 def mtp_from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
-    layer = f"blk.{config.layers}."
+    layer = f"blk.{len(config.layers)}."
     own = {name.replace(layer, "blk.0."): tensor for name, tensor in tensors.by_name.items() if name.startswith(layer)}
     return from_gguf(Tensors(tensors.files, own), config.mtp())
 
@@ -113,69 +127,92 @@ def _name(layer: str, part: str, ending: str) -> str:
     return f"{f'model.layers.{layer}.' if layer else ''}{part}.{ending}"
 
 
-def _rearranged(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    by_name = _unfused(_unstacked(by_name, config), config)
-    for name, tensor in list(by_name.items()):
-        if name.endswith(f"{DELTA}.conv1d.weight"):
-            by_name[name] = views.by_columns(tensor)
-        elif EXPERTS in name and name.endswith(".bias") and tensor.dtype in FLOATS:
-            by_name[name] = views.flat(tensor)
-        elif _is_unread_key(name, config):
-            del by_name[name]
-        elif name.endswith(f"{SHARED_LOGIT}.weight") and len(tensor.shape) == 1 and tensor.dtype in FLOATS:
-            by_name[name] = views.as_row(tensor)
-        elif config.family.gated_attention and name.endswith("self_attn.q_proj.weight"):
-            Tensors([], by_name).dtype(name, (2 * config.heads * config.head_dim, config.hidden))
-            for first, part in enumerate(("q_proj", "gate_proj")):  # each head's queries, and then its gates
-                by_name[name.replace("q_proj", part)] = views.alternate_heads(tensor, config.head_dim, first)
-    return by_name
+def _renamed(part: str, layout: Layout) -> str:
+    expert = re.search(r"(?<=\.)\d+(?=\.)", part)
+    name = layout.names.get(part.replace(f".{expert[0]}.", ".*.") if expert else part, part)
+    return name.replace("*", expert[0]) if expert else name
 
 
-def _layer_of(name: str, config: ModelConfig) -> int | None:
+def layer_of(name: str, config: ModelConfig) -> Layer | None:
     layer = _parsed(name)[0]
-    return int(layer) if 0 < len(layer) < 5 and int(layer) < config.layers else None
+    return config.layers[int(layer)] if 0 < len(layer) < 5 and int(layer) < len(config.layers) else None
 
 
-def _is_unread_key(name: str, config: ModelConfig) -> bool:
-    """Some files keep the weights of the keys and values in layers that borrow theirs."""
-    layer = _layer_of(name, config) if ".self_attn.k_" in name or ".self_attn.v_" in name else None
-    return layer is not None and config.projections(layer) == "q"
-
-
-def _unstacked(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    """Gives each expert matrices of its own."""
-    if not (experts := config.experts):
-        return by_name
-    for layer, part in product(experts.layers, ("gate", "up", "gate_up", "down")):
-        within, ending = f"model.layers.{layer}.{EXPERTS}", f"{part}_proj.weight"
-        if not (stack := by_name.pop(f"{within}.{ending}", None)):
+def _rearranged(named: Iterable[tuple[str, Tensor]], config: ModelConfig, layout: Layout) -> ByName:
+    """Only rows move, so an adapter's second factors can go through this too."""
+    by_name, result = ByName(), ByName()
+    for name, tensor in named:
+        _add(by_name, name, tensor)
+    for whole_name, whole in layout.rearranged(by_name, config).items():
+        if not (layer := layer_of(whole_name, config)):
+            result[whole_name] = whole
             continue
-        if len(stack.shape) != 3 or stack.shape[0] != experts.count:
-            raise ModelError(
-                f"the tensor {stack.name} has the shape {stack.shape}, but the config implies {experts.count} matrices"
-            )
-        matrix, rows = replace(stack, shape=stack.shape[1:]), stack.shape[1]
-        by_name |= {f"{within}.{at}.{ending}": views.rows_from(matrix, at * rows, rows) for at in range(experts.count)}
-    return by_name
+        for fused_name, fused in _unstacked(whole_name, whole, layer).items():
+            for piece in _unfused(fused_name, fused, layer).items():
+                for name, tensor in _as_read(*piece, layer, layout).items():
+                    _add(result, name, tensor)
+    return result
 
 
-def _unfused(by_name: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    """Splits fused tensors. One of the wrong height stays whole, so its pieces are reported as missing."""
-    projections: dict[str, dict[str, int]] = {}
-    if config.delta:
+def _add(by_name: ByName, name: str, tensor: Tensor) -> None:
+    if by_name.setdefault(name, tensor) is not tensor:
+        raise ModelError(f"the tensors {by_name[name].name} and {tensor.name} stand for the same weights")
+
+
+def _unstacked(name: str, stack: Tensor, layer: Layer) -> ByName:
+    """Gives each expert matrices of its own."""
+    within, _, ending = name.partition(f"{EXPERTS}.")
+    if not isinstance(experts := layer.feed_forward, Experts) or not re.fullmatch(r"[a-z_]+_proj\.weight", ending):
+        return {name: stack}
+    if len(stack.shape) != 3 or stack.shape[0] != experts.count:
+        raise ModelError(
+            f"the tensor {stack.name} has the shape {stack.shape}, but the config implies {experts.count} matrices"
+        )
+    matrix, rows = replace(stack, shape=stack.shape[1:]), stack.shape[1]
+    return {f"{within}{EXPERTS}.{at}.{ending}": views.rows_from(matrix, at * rows, rows) for at in range(experts.count)}
+
+
+def _unfused(name: str, tensor: Tensor, layer: Layer) -> ByName:
+    """One of the wrong height stays whole, so its pieces are reported as missing."""
+    mixer, mlp, fusions = layer.mixer, layer.feed_forward, {}
+    if isinstance(mixer, Attention):
+        fusions["self_attn.qkv_proj"] = rows = mixer.rows
+        rows["self_attn.q_proj"] += rows.pop("self_attn.gate_proj", 0)
+    if isinstance(mixer, DeltaNet):
         for parts in ("qkv", "z"), ("b", "a"):
-            names = [f"{DELTA}.in_proj_{part}" for part in parts]
-            projections[f"{DELTA}.in_proj_{'_'.join(parts)}"] = {name: config.delta.rows[name] for name in names}
-    for name, tensor in list(by_name.items()):
-        if "self_attn.qkv_proj" in name and (layer := _layer_of(name, config)) is not None:
-            projections["self_attn.qkv_proj"] = rows_of = config.qkv_rows(layer)
-            rows_of["self_attn.q_proj"] += rows_of.pop("self_attn.gate_proj", 0)
-        width = config.experts.width if config.experts and EXPERTS in name else config.intermediate
-        for fused, pieces in *projections.items(), ("gate_up_proj", dict.fromkeys(("gate_proj", "up_proj"), width)):
-            if fused in name and name in by_name and tensor.shape[:1] == (sum(pieces.values()),):
-                del by_name[name]
-                first = 0
-                for piece, rows in pieces.items():
-                    by_name[name.replace(fused, piece)] = views.rows_from(tensor, first, rows)
-                    first += rows
-    return by_name
+            names = [f"{RECURRENT}.in_proj_{part}" for part in parts]
+            fusions[f"{RECURRENT}.in_proj_{'_'.join(parts)}"] = {one: mixer.rows[one] for one in names}
+    if isinstance(mlp, Experts) and mlp.shared and EXPERTS not in name:
+        mlp = mlp.shared
+    fusions["gate_up_proj"] = dict.fromkeys(("gate_proj", "up_proj"), mlp.width)
+    for fused, heights in fusions.items():
+        if f"{fused}." in name and tensor.shape[:1] == (sum(heights.values()),):
+            pieces = views.split(tensor, heights.values())
+            return {name.replace(fused, piece): view for piece, view in zip(heights, pieces, strict=True)}
+    return {name: tensor}
+
+
+def _as_read(name: str, tensor: Tensor, layer: Layer, layout: Layout) -> ByName:
+    """In the form in which the core reads it."""
+    _, part, ending = _parsed(name)
+    mixer, is_float = layer.mixer, tensor.dtype in FLOATS
+    if part == f"{RECURRENT}.conv1d" and ending == "weight":
+        return {name: views.by_columns(tensor)}
+    is_vector = part.removeprefix(f"{RECURRENT}.") in ("rates", "D", "norm") or (EXPERTS in part and ending == "bias")
+    if is_vector and is_float:
+        return {name: views.flat(tensor)}
+    if part == SHARED_LOGIT and len(tensor.shape) == 1 and is_float:
+        return {name: views.as_row(tensor)}
+    if part == CHOICE_BIAS:  # a bias in GGUF, and a bare buffer in safetensors
+        return {name.removesuffix(ending) + "bias": tensor}
+    if not isinstance(mixer, Attention):
+        return {name: tensor}
+    if mixer.projections == "q" and part.startswith(("self_attn.k_", "self_attn.v_")):
+        return {}  # some files keep the weights of the keys and values in layers that borrow theirs
+    if mixer.gated and (part, ending) == ("self_attn.q_proj", "weight"):  # each head's queries, and then its gates
+        Tensors([], {name: tensor}).dtype(name, (2 * mixer.heads * mixer.head_dim, *tensor.shape[1:][-1:]))
+        names = name, name.replace("q_proj", "gate_proj")
+        return {one: views.alternate_heads(tensor, mixer.head_dim, first) for first, one in enumerate(names)}
+    if layout.interleaved_rotary and name.endswith(("q_proj.weight", "k_proj.weight")):
+        return {name: views.deinterleaved(tensor, mixer.head_dim)}
+    return {name: tensor}

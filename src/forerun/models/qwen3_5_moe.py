@@ -3,12 +3,25 @@
 from dataclasses import replace
 
 from forerun.models import qwen3_5
+from forerun.models.layers import Layer, Mlp
+from forerun.models.settings import Settings
+
+
+def shared_expert(settings: Settings) -> Mlp:
+    return settings.mlp(0, "shared_expert_intermediate_size", "expert_shared_feed_forward_length")
+
+
+def _layer(settings: Settings, index: int) -> Layer:
+    experts = settings.experts(index, "moe_intermediate_size", shared=shared_expert(settings), gated_shared=True)
+    return Layer(qwen3_5.mixer(settings, index, tiled=settings.is_gguf), experts)
+
 
 FAMILY = replace(
     qwen3_5.FAMILY,
     model_types=("qwen3_5_moe_text", "qwen3_5_moe"),
     gguf_architecture="qwen35moe",
-    shared_expert=True,
+    layer=_layer,
+    whole=lambda settings: {"intermediate": shared_expert(settings).width},
     defaults={
         **qwen3_5.FAMILY.defaults,
         "num_key_value_heads": 2,
@@ -17,7 +30,8 @@ FAMILY = replace(
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     },
-    has_experts=lambda config, layer: True,
-    expert_width_key="moe_intermediate_size",
-    gguf_keys=(*qwen3_5.FAMILY.gguf_keys, "expert_shared_feed_forward_length"),
+    safetensors=replace(
+        qwen3_5.FAMILY.safetensors,
+        names={f"mlp.shared_expert.{part}_proj": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    ),
 )

@@ -6,10 +6,13 @@ from forerun.models.family import Family
 
 MODULES = (
     "llama",
+    "smollm3",
     "mistral",
+    "mistral3",
     "qwen2",
     "qwen3",
     "qwen3_moe",
+    "qwen3_next",
     "qwen3_5",
     "qwen3_5_moe",
     "gemma3",
@@ -18,6 +21,9 @@ MODULES = (
     "phi3",
     "granite",
     "granite_moe",
+    "granite_hybrid",
+    "lfm2",
+    "lfm2_moe",
 )
 
 _FAMILIES: list[Family] = [import_module(f"forerun.models.{name}").FAMILY for name in MODULES]

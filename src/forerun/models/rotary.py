@@ -1,7 +1,7 @@
 """The frequencies of the rotary embedding, and the ways of stretching them over a longer context."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,12 @@ from forerun.errors import ModelError
 class Rotary:
     frequencies: tuple[float, ...]  # one for each pair of a head's values that RoPE rotates
     gain: float = 1
+    # LongRoPE: in a text of more tokens than `short_context`, every position turns at the long frequencies.
+    long_frequencies: tuple[float, ...] = ()
+    short_context: int = 0
+    # A query is scaled by 1 + `query_growth` * log(1 + the whole periods before its position).
+    query_growth: float = 0
+    period: int = 1
 
     @classmethod
     def of(cls, theta: float, width: int) -> "Rotary":
@@ -25,6 +31,9 @@ class Rotary:
         if not np.all((frequencies > 0) & (frequencies < 1e30)):
             raise ModelError("the factors of the rotary embedding must be positive numbers")
         return Rotary(tuple(frequencies.tolist()), self.gain * gain)
+
+    def in_two_paces(self, short: ArrayLike, long: ArrayLike, short_context: int) -> "Rotary":
+        return replace(self.slowed(short), long_frequencies=self.slowed(long).frequencies, short_context=short_context)
 
 
 def yarn_gain(factor: float, strength: float = 1) -> float:

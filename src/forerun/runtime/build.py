@@ -43,6 +43,23 @@ def default_cache_gb() -> float:
     return min(4.0, memory_bytes() / 4e9)
 
 
+def spare_gb(backend: Backend[Any]) -> float:
+    """What one cache may take without crowding out the weights, or the machine's other programs."""
+    spare = 0.75 * memory_bytes() - backend.weights.bytes_read(1) if isinstance(backend, NativeBackend) else 0
+    return max(default_cache_gb(), spare / 1e9)
+
+
+def _max_context(backend: Backend[Any], cache_tokens: int) -> int:
+    held = bisect_right(
+        range(1, cache_tokens + 1),
+        cache_tokens,
+        key=lambda length: length + PAGE_TOKENS * other_pages(backend, length),
+    )
+    if held < 2 * PAGE_TOKENS:
+        raise InputError(f"--cache-gb holds only {held} tokens of this model; it needs {2 * PAGE_TOKENS}")
+    return min(backend.max_context, held - PAGE_TOKENS)
+
+
 class Builder:
     """It checks its config when it is made, which can be before a model is downloaded."""
 
@@ -77,13 +94,14 @@ class Builder:
         threaded: bool = False,
         prefix_gb: float = 0,
         whole_pages: bool = False,
+        alone_gb: float | None = None,
         new_drafter: Callable[[bool], Drafter] | None = None,
     ) -> Runner:
         """A `threaded` runner steps by itself, for any number of callers. Any other is stepped by its one caller.
 
-        `prefix_gb` of the cache may hold prefixes; `whole_pages` is as in PrefixCache. `new_drafter` replaces the
-        config's drafter with one that is there to learn, and so is never skipped.
-        It is told whether there is room for a table.
+        `prefix_gb` of the cache may hold prefixes; `whole_pages` is as in PrefixCache. The default cache bounds
+        only a batch, so `alone_gb` may bound a request that runs alone. `new_drafter` replaces the config's drafter
+        with one that is there to learn, and so is never skipped. It is told whether there is room for a table.
         """
         config = self.config
         if new_drafter and not backend.verifies:
@@ -101,7 +119,8 @@ class Builder:
         rounds = tenants and tenants.usual_network
         token_bytes = backend.token_bytes + (rounds.network.token_bytes if rounds else 0)
         cache_tokens = int(1e9 * (config.cache_gb or default_cache_gb())) // token_bytes
-        max_context = self._max_context(backend, cache_tokens)
+        longest_gb = config.cache_gb or alone_gb
+        max_context = _max_context(backend, int(1e9 * longest_gb) // token_bytes) if longest_gb else backend.max_context
         budget, cost_store = self._budget(backend, table, drafts=bool(drafter))
         limits = Limits(
             max_batch=config.max_batch,
@@ -120,18 +139,6 @@ class Builder:
         slots = engine.scheduler.slots
         kind = ThreadedRunner if threaded else Runner
         return kind(engine, tenants, max_context, None if config.learn is False else cost_store, recorder, disk)
-
-    def _max_context(self, backend: Backend[Any], cache_tokens: int) -> int:
-        if not self.config.cache_gb:  # the default bounds a batch, and leaves a request that runs alone all of it
-            return backend.max_context
-        held = bisect_right(
-            range(1, cache_tokens + 1),
-            cache_tokens,
-            key=lambda length: length + PAGE_TOKENS * other_pages(backend, length),
-        )
-        if held < 2 * PAGE_TOKENS:
-            raise InputError(f"--cache-gb holds only {held} tokens of this model; it needs {2 * PAGE_TOKENS}")
-        return min(backend.max_context, held - PAGE_TOKENS)
 
     def _budget(self, backend: Backend[Any], table: TableName, *, drafts: bool) -> tuple[Budget, CostStore | None]:
         if nodes := self.config.tree_nodes if drafts else 1:

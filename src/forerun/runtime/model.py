@@ -21,6 +21,7 @@ from forerun.core.sampling import Constraint, Sampler, Suppressed
 from forerun.drafting.tables.store import TableName
 from forerun.errors import InputError, ModelError
 from forerun.models.checkpoint import Checkpoint
+from forerun.models.templates import built_in_template
 from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -54,23 +55,24 @@ class Model:
         """
         check_backend(config, names_gguf(config.model, config.revision))
         own_template = None if config.chat_template is None else read_template(Path(config.chat_template))
-        self.checkpoint = checkpoint = Checkpoint(config.model, config.revision, refresh=refresh)
+        self.checkpoint = checkpoint = Checkpoint(config.model, config.revision, refresh=refresh, lora=config.lora)
         left_out = _defaults(checkpoint, sampling, defaults)
-        self.name, self.public_name = checkpoint.files.name, checkpoint.files.public_name
-        self.tokenizer = tokenizer = Tokenizer(checkpoint.files)
+        self.name, self.public_name = checkpoint.named.name, checkpoint.named.public_name
+        self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer_files)
         self.table_name = TableName(checkpoint.files.label, tokenizer.digest, tokenizer.core)
         self.backend = load_backend(config, checkpoint)
-        self.template = template = ChatTemplate(own_template or tokenizer.chat_template, tokenizer.named_tokens)
+        source = own_template or tokenizer.chat_template or built_in_template(checkpoint, tokenizer.special.ids)
+        self.template = template = ChatTemplate(source, tokenizer.named_tokens)
         self.end_ids = checkpoint.end_ids | tokenizer.end_ids | end_tokens(template, tokenizer.special)
         self.renderer = Renderer(template, tokenizer.special, self.end_ids, config.parse_special, left_out)
         self._suppressed = Suppressed(
             self._known(checkpoint.suppressed), self._known(checkpoint.suppressed | checkpoint.suppressed_at_first)
         )
-        checkpoint.files.remember()
+        checkpoint.remember()
         if checkpoint.files.ollama and not template.source:
             warnings.warn(
-                f"the file of {checkpoint.files.ollama.name} holds no chat template, and Ollama's own is written for "
-                "Go; give the model's Jinja template with --chat-template FILE",
+                f"the file of {checkpoint.files.ollama.name} holds no chat template, and no built-in one fits it; "
+                "give the model's Jinja template with --chat-template FILE",
                 stacklevel=3,
             )
         if config.progress:

@@ -45,7 +45,7 @@ class FeatureRecorder:
     top_k = RANKS
 
     def __init__(self, model: ModelIdentity, most_bytes: float) -> None:
-        self._model, self._most_bytes, self.needs = model, most_bytes, StateNeeds(late_tap(model.config.layers))
+        self._model, self._most_bytes, self.needs = model, most_bytes, StateNeeds(late_tap(len(model.config.layers)))
         self._fingerprint = model.fingerprint()
         self._texts = WeakKeyDictionary[Request, _Text]()
         self.start()

@@ -11,7 +11,6 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 
@@ -22,7 +21,7 @@ from forerun.chat.events import Aborted, Event, Finished, Progress, Token
 from forerun.chat.request import ChatRequest
 from forerun.config import ServerConfig
 from forerun.errors import ContextError, ForerunError, InputError, ModelLostError
-from forerun.runtime.build import Builder, default_cache_gb
+from forerun.runtime.build import Builder, spare_gb
 from forerun.runtime.confinement import STACK_BYTES
 from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
@@ -47,7 +46,7 @@ class Service:
         sys.setswitchinterval(_SWITCH_SECONDS)
         threading.stack_size(4 * STACK_BYTES)  # so that a grammar which a worker survived is safe here
         _native.return_large_blocks()
-        self._config = config = replace(config, cache_gb=config.cache_gb or default_cache_gb())
+        self._config = config
         builder = Builder(config)
         defaults = {"temperature": 1.0} | ({} if config.think else {"think": False})
         self._model = model = Model(config, config.sampling, defaults)
@@ -55,7 +54,12 @@ class Service:
             _ = model.vocabulary  # building it later would stall every stream
         _ = model.tokenizer.aliased  # likewise
         self._runner = runner = builder.build(
-            model.backend, model.table_name, threaded=True, prefix_gb=math.inf, whole_pages=True
+            model.backend,
+            model.table_name,
+            threaded=True,
+            prefix_gb=math.inf,
+            whole_pages=True,
+            alone_gb=spare_gb(model.backend),
         )
         scheduler = runner.engine.scheduler
         logging.getLogger("forerun").info(
@@ -160,7 +164,8 @@ class Service:
             yield
         except ContextError as error:
             name, tokens, room = error.args
-            cause = "the model's context" if room == self._model.backend.max_context else "the server's --cache-gb"
+            bound = "the server's --cache-gb" if self._config.cache_gb else "the server's memory"
+            cause = "the model's context" if room == self._model.backend.max_context else bound
             message = f"the {name} has {tokens} tokens, and {cause} holds {room} with the answer"
             raise ApiError(400, message, code="context_length_exceeded") from None
         except ForerunError as error:  # a template that fails has most likely met messages that it was not written for

@@ -25,6 +25,8 @@ else:
 
 def build_core(tokenizer_json: str) -> Core:
     """A tokenizer saved during training can carry truncation and padding, which would change prompts silently."""
+    if not _COMPILES and re.match(r'\s*{\s*"version"\s*:\s*"2', tokenizer_json):
+        raise ValueError("its format 2.0 needs tokenizers 1.0; install that, or take a GGUF file of the model")
     made: Any = tokenizers.Tokenizer.from_str(tokenizer_json)
     if _COMPILES:
         made.truncation = made.padding = None
@@ -50,14 +52,14 @@ def stages(part: Json | None) -> list[Json]:
 
 
 def without_first_space(part: Json | None) -> Json | None:
-    """A normalizer or a pre-tokenizer."""
+    """A normalizer or a pre-tokenizer, in either format of the file."""
     kind = part and part.get("type")
     if not part or kind == "Prepend":
         return None
     if kind == "Sequence":
         lists = {name: inner for name, inner in part.items() if isinstance(inner, list)}
         return part | {name: list(filter(None, map(without_first_space, inner))) for name, inner in lists.items()}
-    return part | {"prepend_scheme": "never"} if kind == "Metaspace" else part
+    return part | {"prepend" if "prepend" in part else "prepend_scheme": "never"} if kind == "Metaspace" else part
 
 
 def encode(core: Any, text: str, add_special_tokens: bool) -> list[int]:

@@ -45,12 +45,13 @@ class GgufVocabulary:
         # In gpt-oss's format, <|end|> parts the thought from the answer.
         texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in self._ids else _END_TEXTS
         ends = [named["eos"], named["eot"], named["eom"], *map(self._ids.get, texts)]
+        ends += settings.items("eos_token_ids", int) if settings.get("eos_token_ids") else []  # as Ollama lists them
         self.end_ids = {token for token in ends if token is not None}
 
         model = settings.text("model")
         if model not in (_BYTE_LEVEL, _SENTENCE_PIECE, _WITH_MERGES):
             settings.refuse("model", "gpt2 (byte-level BPE), llama (SentencePiece) or gemma4")
-        self.family = family = BY_GGUF_ARCHITECTURE.get(header.text("general.architecture", ""), PLAIN)
+        self._family = family = BY_GGUF_ARCHITECTURE.get(header.text("general.architecture", ""), PLAIN)
         spec, bos = self._byte_level() if model == _BYTE_LEVEL else (self._sentence_piece(model), True)
         spec["added_tokens"] = self._whole_tokens(family if model == _SENTENCE_PIECE else PLAIN)
         bos = settings.get("add_bos_token", bos) or model == _WITH_MERGES  # the first such files wrongly say no
@@ -101,7 +102,7 @@ class GgufVocabulary:
         named = self._settings.text("pre", "")
         if named not in ("", "default"):
             return named
-        for token, name in self.family.gguf_pre_tokenizers.items():
+        for token, name in self._family.vocabulary.pre_tokenizers.items():
             if token in self._ids:
                 return name
         if not named:
@@ -114,10 +115,10 @@ class GgufVocabulary:
         if not pre:
             self._settings.refuse("pre", f"one of {', '.join(PRE_TOKENIZERS)}")
         return {
-            "normalizer": {"type": "NFC"} if pre.composed else None,
+            "normalizer": {"type": "NFC"} if pre.composed or self._settings.get("normalizer.nfc") else None,
             "pre_tokenizer": pre.described(),
             "decoder": BYTE_LEVEL,
-            "model": {"type": "BPE", "ignore_merges": pre.whole_words},
+            "model": {"type": "BPE", "ignore_merges": pre.whole_words or self._family.vocabulary.whole_words},
         }, pre.bos
 
     def _scored_merges(self) -> list[tuple[str, str]]:
@@ -149,7 +150,7 @@ class GgufVocabulary:
         if sum(map(len, whole.values())) > MAX_ADDED_CHARACTERS:
             raise ModelError(f"{self._settings.where}tokens has over {MAX_ADDED_CHARACTERS} characters of special ones")
         return [
-            added_token(at, token, special=at in special, rstrip=family.gguf_strips_space_after(token))
+            added_token(at, token, special=at in special, rstrip=family.vocabulary.strips_space_after(token))
             for at, token in whole.items()
             if token
         ]

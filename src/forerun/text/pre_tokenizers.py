@@ -41,10 +41,13 @@ PRE_TOKENIZERS = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "gpt-2": PreTokenizer(),
     **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer(_cuts(_WORDS, 3), whole_words=True, bos=True)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3", "lfm2"), PreTokenizer(_cuts(_WORDS, 3), whole_words=True, bos=True)
+    ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer(_cuts(_WORDS, 3))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_cuts(_WORDS, 1), composed=True)),
     "qwen35": PreTokenizer(_cuts(f"{_SHORT_FORMS}|{_LEAD}[{_MARKED}]+", 1, letters=_MARKED), composed=True),
+    "minicpm5": PreTokenizer((r"\p{N}{1,3}", *_cuts(_WORDS, 3)), whole_words=True),
     "tekken": PreTokenizer(_cuts(_cased_words(), 1, "/"), whole_words=True, bos=True),
     "gpt-4o": PreTokenizer(_cuts(_cased_words(f"{_SHORT_FORMS}?"), 3, "/")),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),

@@ -58,7 +58,7 @@ class Tokenizer:
         with _no_collections():
             vocabulary = GgufVocabulary(header, label)
         self._json, self.core, self.end_ids = vocabulary.json, vocabulary.core, vocabulary.end_ids
-        self.chat_template: str | None = header.text("tokenizer.chat_template", vocabulary.family.gguf_template)
+        self.chat_template: str | None = header.text("tokenizer.chat_template", "")
         self.named_tokens, self._in_order = vocabulary.special, vocabulary.in_order
 
     def _read_json(self, files: ModelFiles) -> None:
@@ -108,9 +108,11 @@ class Tokenizer:
     @cached_property
     def unspaced(self) -> Core | None:
         """As `aliased`, but it puts no space before a text. None if this tokenizer never does."""
-        parts = {name: self.part(name) for name in ("normalizer", "pre_tokenizer")}
+        parts = {name: self.part(name) for name in ("normalizer", "piece_normalizer", "pre_tokenizer")}
         changed = {name: without_first_space(part) for name, part in parts.items()}
-        return None if changed == parts else self._with_aliases(**changed)
+        return (
+            None if changed == parts else self._with_aliases(**{name: changed[name] for name in parts if parts[name]})
+        )
 
     def encode_within(self, text: str) -> list[int]:
         """A stretch from the middle of an answer, in which nothing is a special token."""

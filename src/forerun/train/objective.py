@@ -103,7 +103,9 @@ class Objective(nn.Module):
         """The paper's start for the Augmenting Block. `scale` is the RMS of the model's states."""
         for name, weight in self.head.weights().items():
             if name.startswith("block."):
-                weight[:] = self._tensor(f"model.layers.{self._checkpoint.config.layers - 1}.{name.split('.', 2)[2]}")
+                weight[:] = self._tensor(
+                    f"model.layers.{len(self._checkpoint.config.layers) - 1}.{name.split('.', 2)[2]}"
+                )
                 weight.div_(scale if "o_proj" in name or "down_proj" in name else 1)  # its input has shrunk by as much
 
     def tokens_in(self, shard: Shard) -> int:

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from forerun import _native, storage
-from forerun.backends.choice import needs_native
+from forerun.backends.choice import native_wish
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.checkpoint.files import ModelFiles
 from forerun.errors import InputError
@@ -33,6 +33,8 @@ from forerun.heads.installed import (
 )
 from forerun.heads.records import records_folder
 from forerun.models.checkpoint import Checkpoint
+from forerun.models.layers import Attention, Layer, Mlp
+from forerun.models.lora import holds_adapter
 from forerun.ownership import CURVES, TRAINING_REPORT
 from forerun.runtime.model import Model
 from forerun.train.features import PassageShard, Shard
@@ -57,6 +59,11 @@ class Result:
     installed: bool = False
 
 
+def _is_plain(layer: Layer) -> bool:
+    attends = isinstance(layer.mixer, Attention) and layer.mixer.projections == "qkv"
+    return attends and isinstance(layer.feed_forward, Mlp)
+
+
 def train(plan: Plan, started: float) -> Result | None:
     """Only the main process gets the result. `started` is when it began, by `monotonic`."""
     if plan.out and (plan.out / CONFIG).exists():
@@ -67,9 +74,9 @@ def train(plan: Plan, started: float) -> Result | None:
     torch.set_num_threads(threads)
     with accelerator.main_process_first():
         model = _load(plan, accelerator, threads) if plan.prompts else None
-        checkpoint = model.checkpoint if model else Checkpoint(plan.load.model, plan.load.revision)
+        checkpoint = model.checkpoint if model else Checkpoint(plan.load.model, plan.load.revision, lora=plan.load.lora)
     config = checkpoint.config
-    if plan.copy_layer and (config.experts or config.delta or config.shared_layers or config.keys_as_values):
+    if plan.copy_layer and not all(map(_is_plain, config.layers)):
         raise InputError("--copy-layer needs a model of plain layers, with no experts, recurrence or shared keys")
     run = _Run(plan, checkpoint, model, accelerator)
     if plan.features and plan.features.resolve().is_relative_to(run.work.resolve()):
@@ -95,7 +102,8 @@ def train(plan: Plan, started: float) -> Result | None:
 
 
 def _load(plan: Plan, accelerator: Accelerator, threads: int) -> Model:
-    on_cpu = needs_native(plan.load, ModelFiles(plan.load.model, revision=plan.load.revision).is_gguf)
+    files = ModelFiles(plan.load.model, revision=plan.load.revision)
+    on_cpu = bool(native_wish(plan.load, files.is_gguf, holds_adapter(files)))
     device = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu")
     return Model(replace(plan.load, threads=threads, progress=accelerator.is_main_process, device=device))
 
@@ -116,7 +124,7 @@ class _Run:
         self.work = self.out / WORK
         if self._start:
             taps = self._start.weights_for(checkpoint.identity).spec.taps  # which refuses another model's now
-            if taps not in ((), late_tap(checkpoint.config.layers)) and not (plan.prompts and plan.out):
+            if taps not in ((), late_tap(len(checkpoint.config.layers))) and not (plan.prompts and plan.out):
                 raise InputError(f"the heads {self._start.name} read other layers than usual: give --prompts and --out")
             plan = plan.continuing(self._start.name, self._start.design)
         self._plan = plan

@@ -38,7 +38,7 @@ class PromptFeatures:
         self.origin = {"model": model.checkpoint.fingerprint, "prompts": digest, "max_tokens": plan.max_tokens}
         config = model.checkpoint.config
         # Heads without taps can use such features too. If they are to be installed, their rivals may need them.
-        if taps := trained_spec(plan.design, config).taps or (() if plan.out else late_tap(config.layers)):
+        if taps := trained_spec(plan.design, config).taps or (() if plan.out else late_tap(len(config.layers))):
             self.origin["taps"] = list(taps)
         held_out = min(_HELD_OUT_EXAMPLES, math.ceil(len(examples) / 10))
         # A short run answers only a few of them: started all at once, none would get far.

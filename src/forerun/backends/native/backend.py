@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun._native import Kept
+from forerun.backends.native.adapter import packed_adapters
 from forerun.backends.native.assistant import NativeAssistant
 from forerun.backends.native.block import NativeBlock
 from forerun.backends.native.drafter_weights import Host
@@ -46,15 +47,19 @@ class NativeBackend(Backend[_native.KvCache]):
         """A draft model is given the `cpu` of the model that it drafts for, and has logits for its `shortlist` only."""
         config = checkpoint.config
         self.vocab_size, self.max_context = config.vocab_size, config.max_context
+        self.short_context = config.attention.rotary.short_context
         self.isa, self.threads, self._converted = isa, threads, converted
         self._checkpoint, self.quant, self._shortlist = checkpoint, quant, shortlist
         try:
             self.cpu = cpu or _native.Cpu(isa, threads)
         except RuntimeError as error:
             raise InputError(f"cannot start {threads} threads: {error}") from None
-        label, parts = checkpoint.files.label, plan_parts(checkpoint, quant)
+        label, parts = checkpoint.weights_label, plan_parts(checkpoint, quant)
         self.weights = weights = PackedWeights(label, quant, parts, checkpoint.tensors, self.cpu, progress, converted)
-        self.cache_type, head = cache_type or weights.usual_cache_type, weights.matrix("head")
+        if checkpoint.lora:
+            with weights.reading():
+                weights.adapters = packed_adapters(checkpoint.lora, checkpoint, weights)
+        self.cache_type, head = cache_type or weights.usual_cache_type, weights.adapted("head")
         if shortlist is not None:
             rows = CopiedRows(
                 self.cpu, rows_in(self.cpu, weights, "head"), len(shortlist), config.hidden, _native.Format.q4
@@ -63,7 +68,7 @@ class NativeBackend(Backend[_native.KvCache]):
         self._model = _native.Model(
             self.cpu,
             weights.layers(config, self.cache_type),
-            embedding=weights.matrix("head" if checkpoint.tied_head else "embedding"),
+            embedding=weights.adapted("embedding", "head" if checkpoint.tied_head else "embedding"),
             embedding_scale=config.embedding_scale,
             final_norm=weights.gains("head") * np.float32(config.logit_scale),
             head=head,
@@ -75,15 +80,16 @@ class NativeBackend(Backend[_native.KvCache]):
         full, sliding = empty.token_bytes(sliding=False), empty.token_bytes(sliding=True)
         # Memory is counted in tokens, so a model whose layers all slide is charged for its whole context.
         self.token_bytes, self._window_token_bytes = (full, sliding) if full else (sliding, 0)
-        self._window_tokens = max(config.windows) + _native.REWIND + PAGE_TOKENS
+        self._window_tokens = config.window + _native.REWIND + PAGE_TOKENS
         self.state_bytes, self.forgets = empty.state_bytes, bool(empty.state_bytes or sliding)
         self._logits = np.empty((1, self._model.logits_stride), np.float32)
 
     @property
     def summary(self) -> str:
         stored = f"weights as stored ({', '.join(self.weights.types)})"
-        cache = f", cache {self.cache_type}" * (self.cache_type != self.weights.usual_cache_type)
-        return f"{self.isa}, {self.threads} threads, {stored if self.quant == 'none' else f'quant {self.quant}'}{cache}"
+        parts = [self.isa, f"{self.threads} threads", stored if self.quant == "none" else f"quant {self.quant}"]
+        parts += [f"cache {self.cache_type}"] * (self.cache_type != self.weights.usual_cache_type)
+        return ", ".join(parts + ["with a LoRA"] * bool(self._checkpoint.lora))
 
     @property
     def label(self) -> str:
@@ -92,7 +98,8 @@ class NativeBackend(Backend[_native.KvCache]):
     @property
     def cache_key(self) -> str:
         """All that decides the bits of a cache, beside its tokens."""
-        return f"{self.weights.key_with(self._checkpoint.config)} {self.cache_type}"
+        lora = self._checkpoint.lora
+        return f"{self.weights.key_with(self._checkpoint.config)} {self.cache_type} {lora and lora.digest}"
 
     def weights_read(self, rows: int) -> float:
         return self.bytes_read(rows) / self.bytes_read()
@@ -133,6 +140,10 @@ class NativeBackend(Backend[_native.KvCache]):
 
     def open(self) -> _native.KvCache:
         return self._model.open()
+
+    def open_long(self) -> _native.KvCache:
+        (cache := self.open()).is_long = True
+        return cache
 
     def other_bytes(self, length: int) -> int:
         return self.state_bytes + self._window_token_bytes * PAGE_TOKENS * pages_for(min(length, self._window_tokens))

@@ -7,11 +7,11 @@ from forerun import _native
 from forerun.backends.native.parts import Vector
 from forerun.backends.native.plan import Parts, plan_layers, plan_part, tensors_in
 from forerun.backends.native.weights import PackedWeights
+from forerun.checkpoint import views
 from forerun.checkpoint.tensors import Tensors
 from forerun.heads.assistant import AssistantWeights
 from forerun.heads.block import CONVOLUTIONS, BlockWeights
 from forerun.heads.spec import HeadWeights, Intake
-from forerun.models import views
 from forerun.models.config import ModelConfig
 
 
@@ -100,7 +100,7 @@ def block_weights(host: Host, block: BlockWeights, progress: bool) -> PackedWeig
     # The context has another norm than the slots, and a convolution comes between a norm and its matrix.
     balanced = () if spec.convolution_taps else ("gate_up",)
     plan.parts.update(plan_layers(config, plan.tensors, "block", plan.quant, balanced=balanced))
-    for layer in range(config.layers if spec.convolution_taps else 0):
+    for layer in range(len(config.layers) if spec.convolution_taps else 0):
         for name in CONVOLUTIONS:
             kernels = 2 * spec.convolution_taps
             plan.matrix(f"block.{layer}.{name}.kernel_projection", kernels * spec.convolution_groups, width, plan.fine)

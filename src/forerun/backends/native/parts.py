@@ -63,6 +63,14 @@ class Part:
         for expert in range(self.experts or 1):
             yield {name.replace(EACH, str(expert)): rows for name, rows in self.sources.items()}
 
+    def rows_of_sources(self) -> Iterator[NDArray[np.intp]]:
+        """Where each source's rows lie in the matrix, or in one expert's."""
+        first = 0
+        for turn, height in enumerate(self.sources.values()):
+            rows = np.arange(height)
+            yield (rows // PANEL * len(self.sources) + turn) * PANEL + rows % PANEL if self.in_turn else first + rows
+            first += height
+
     @property
     def matrix_bytes(self) -> int:
         return _native.packed_bytes(self.format, self.outputs, self.inputs)

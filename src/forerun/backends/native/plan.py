@@ -10,9 +10,10 @@ from forerun.backends.native.parts import EACH, Part, Vector
 from forerun.checkpoint.tensors import FLOATS, QUANTISED, WIDENED, Tensors
 from forerun.errors import InputError, ModelError
 from forerun.models import naming
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.config import DELTA, DeltaNet, Experts, ModelConfig
-from forerun.models.naming import DOWN_NORM, EXPERTS, OUT_NORM, ROUTER, SHARED_EXPERT, SHARED_LOGIT
+from forerun.models.checkpoint import HEAD, Checkpoint
+from forerun.models.config import ModelConfig
+from forerun.models.layers import RECURRENT, Attention, DeltaNet, Experts, Layer, Mamba, Mlp, ShortConvolution
+from forerun.models.naming import CHOICE_BIAS, DOWN_NORM, EXPERTS, OUT_NORM, ROUTER, SHARED_LOGIT
 
 _MIXER_NORM, _MLP_NORM = "input_layernorm", "post_attention_layernorm"
 _OTHER_FORMATS = {"Q4_0": "q4", **dict.fromkeys(WIDENED, "q8")}
@@ -75,60 +76,65 @@ class _LayerPlan:
     def vectors(self, **sources: tuple[str, int]) -> Parts:
         return {name: Vector({self.within + tensor: size}) for name, (tensor, size) in sources.items()}
 
-    def attention(self, number: int) -> Parts:
-        config, family, rows = self.config, self.config.family, self.config.qkv_rows(number)
-        _, head_dim = config.heads_of(sliding=bool(config.windows[number]))
-        parts = self.matrix("qkv", rows, *((2 * config.hidden, None) if self.joined else (config.hidden, _MIXER_NORM)))
-        parts |= self.matrix("out", {"self_attn.o_proj": config.hidden}, config.heads * head_dim)
-        if family.qkv_bias:
+    def attention(self, attention: Attention) -> Parts:
+        hidden, rows, head_dim = self.config.hidden, attention.rows, attention.head_dim
+        parts = self.matrix("qkv", rows, *((2 * hidden, None) if self.joined else (hidden, _MIXER_NORM)))
+        parts |= self.matrix("out", {"self_attn.o_proj": hidden}, attention.heads * head_dim)
+        if attention.qkv_bias:
             parts["qkv_bias"] = Vector({f"{self.within}{name}.bias": count for name, count in rows.items()})
-        if family.all_biases:
-            parts |= self.vectors(out_bias=("self_attn.o_proj.bias", config.hidden))
-        if family.sinks:
-            parts |= self.vectors(sinks=("self_attn.sinks.weight", config.heads))
-        if family.qk_norm:
+        if attention.out_bias:
+            parts |= self.vectors(out_bias=("self_attn.o_proj.bias", hidden))
+        if attention.sinks:
+            parts |= self.vectors(sinks=("self_attn.sinks.weight", attention.heads))
+        if attention.qk_norm:
             parts |= self.vectors(query_norm=("self_attn.q_norm.weight", head_dim))
-        if family.qk_norm and "k" in config.projections(number):
+        if attention.qk_norm and "k" in attention.projections:
             parts |= self.vectors(key_norm=("self_attn.k_norm.weight", head_dim))
         return parts
 
-    def delta_net(self, delta: DeltaNet) -> Parts:
-        parts = self.matrix("qkv", delta.rows, self.config.hidden, _MIXER_NORM)
-        parts |= self.matrix("out", {f"{DELTA}.out_proj": self.config.hidden}, delta.values)
-        return parts | self.vectors(
-            convolution=(f"{DELTA}.conv1d.weight", delta.taps * delta.channels),
-            rates=(f"{DELTA}.rates.weight", delta.value_heads),
-            step_bias=(f"{DELTA}.dt.bias", delta.value_heads),
-            head_norm=(f"{DELTA}.norm.weight", delta.value_dim),
-        )
+    def recurrence(self, mixer: DeltaNet | Mamba | ShortConvolution) -> Parts:
+        parts = self.matrix("qkv", mixer.rows, self.config.hidden, _MIXER_NORM)
+        parts |= self.matrix("out", {f"{RECURRENT}.out_proj": self.config.hidden}, mixer.values)
+        vectors = {"convolution": ("conv1d.weight", mixer.taps * mixer.channels)}
+        if mixer.convolution_bias:
+            vectors["convolution_bias"] = "conv1d.bias", mixer.channels
+        if not isinstance(mixer, ShortConvolution):
+            vectors |= {"rates": ("rates.weight", mixer.value_heads), "step_bias": ("dt.bias", mixer.value_heads)}
+            vectors["head_norm"] = "norm.weight", mixer.values if isinstance(mixer, Mamba) else mixer.value_dim
+        if isinstance(mixer, Mamba):
+            vectors["skips"] = "D.weight", mixer.value_heads
+        return parts | self.vectors(**{name: (f"{RECURRENT}.{own}", size) for name, (own, size) in vectors.items()})
 
-    def mlp(self, tensor: str, width: int, prefix: str = "", norm: str = _MLP_NORM) -> Parts:
+    def mlp(self, width: int, tensor: str = "mlp", prefix: str = "", norm: str = _MLP_NORM) -> Parts:
         hidden, gate_up = self.config.hidden, {f"{tensor}.gate_proj": width, f"{tensor}.up_proj": width}
         parts = self.matrix(f"{prefix}gate_up", gate_up, hidden, norm)
         return parts | self.matrix(f"{prefix}down", {f"{tensor}.down_proj": hidden}, width)
 
-    def experts(self, experts: Experts, mlp_width: int) -> Parts:
-        family, hidden, count = self.config.family, self.config.hidden, experts.count
+    def experts(self, experts: Experts) -> Parts:
+        hidden, count = self.config.hidden, experts.count
         exact = replace(self, quant="none")  # a router is never rounded: that would change which experts run
-        norms = ("router.scale", "pre_feedforward_layernorm_2") if family.mlp_beside_experts else (_MLP_NORM, _MLP_NORM)
+        norms = ("router.scale", "pre_feedforward_layernorm_2") if experts.own_norms else (_MLP_NORM, _MLP_NORM)
         parts = exact.matrix("router", {ROUTER: count}, hidden, norms[0])
-        if family.shared_expert:
+        if experts.gated_shared:
             parts |= exact.matrix("shared_logit", {SHARED_LOGIT: 1}, hidden)
-            parts |= self.mlp(SHARED_EXPERT, mlp_width, "shared_")
-        if family.mlp_beside_experts:
-            parts |= self.mlp("mlp", mlp_width, "shared_") | self.vectors(
+        if experts.shared:
+            parts |= self.mlp(experts.shared.width, prefix="shared_")
+        if experts.own_norms:
+            parts |= self.vectors(
                 shared_norm=("post_feedforward_layernorm_1.weight", hidden),
                 experts_norm=("post_feedforward_layernorm_2.weight", hidden),
                 expert_scales=("router.per_expert_scale.weight", count),
             )
-        if family.all_biases:
+        if experts.choice_bias:
+            parts |= self.vectors(router_bias=(f"{CHOICE_BIAS}.bias", count))
+        if experts.biases:
             parts |= self.vectors(
                 router_bias=(f"{ROUTER}.bias", count),
                 gate_bias=(f"{EXPERTS}.gate_proj.bias", count * experts.width),
                 up_bias=(f"{EXPERTS}.up_proj.bias", count * experts.width),
                 down_bias=(f"{EXPERTS}.down_proj.bias", count * hidden),
             )
-        return parts | self.mlp(f"{EXPERTS}.{EACH}", experts.width, norm=norms[1])
+        return parts | self.mlp(experts.width, f"{EXPERTS}.{EACH}", norm=norms[1])
 
     def intake(self) -> Parts:
         hidden, width = self.config.hidden, self.config.layer_embedding
@@ -136,16 +142,15 @@ class _LayerPlan:
         parts |= self.matrix("intake", {"per_layer_projection": hidden}, width)
         return parts | self.vectors(intake_norm=("post_per_layer_input_norm.weight", hidden))
 
-    def layer(self, number: int) -> Parts:
-        config, delta, experts = self.config, self.config.delta, self.config.experts
-        width = config.widths[number] if config.widths else config.intermediate
-        parts = self.delta_net(delta) if delta and number in delta.layers else self.attention(number)
-        parts |= self.experts(experts, width) if experts and number in experts.layers else self.mlp("mlp", width)
+    def layer(self, layer: Layer) -> Parts:
+        config, mixer, mlp = self.config, layer.mixer, layer.feed_forward
+        parts = self.attention(mixer) if isinstance(mixer, Attention) else self.recurrence(mixer)
+        parts |= self.mlp(mlp.width) if isinstance(mlp, Mlp) else self.experts(mlp)
         if config.layer_embedding:
             parts |= self.intake()
-        if config.family.layer_scales and f"{self.within}layer_scalar.weight" in self.tensors.by_name:
+        if layer.scaled and f"{self.within}layer_scalar.weight" in self.tensors.by_name:
             parts |= self.vectors(scale=("layer_scalar.weight", 1))
-        if config.family.output_norms:
+        if layer.output_norms:
             parts |= self.vectors(
                 out_norm=(f"{OUT_NORM}.weight", config.hidden), down_norm=(f"{DOWN_NORM}.weight", config.hidden)
             )
@@ -155,9 +160,9 @@ class _LayerPlan:
 def plan_layers(config: ModelConfig, tensors: Tensors, prefix: str, quant: str, **options: Any) -> Parts:
     """The options are those of a _LayerPlan."""
     return {
-        f"{layer}.{name}": part
-        for layer in range(config.layers)
-        for name, part in _LayerPlan(config, tensors, f"{prefix}.{layer}.", quant, **options).layer(layer).items()
+        f"{index}.{name}": part
+        for index, layer in enumerate(config.layers)
+        for name, part in _LayerPlan(config, tensors, f"{prefix}.{index}.", quant, **options).layer(layer).items()
     }
 
 
@@ -186,12 +191,11 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> Parts:
         return plan_part(tensors, name, *shape, "q8" if quant == "q4" else quant, norm)
 
     parts: Parts = {} if checkpoint.tied_head else {"embedding": outer("model.embed_tokens")}
-    if width := config.layers * config.layer_embedding:
+    if width := len(config.layers) * config.layer_embedding:
         parts["layer_embedding"] = outer(naming.LAYER_EMBEDDING, shape=(config.vocab_size, width))
         parts["layer_projection"] = outer(naming.LAYER_PROJECTION, shape=(width, config.hidden))
         parts["layer_projection_norm"] = Vector({f"{naming.LAYER_PROJECTION_NORM}.weight": config.layer_embedding})
     parts |= plan_layers(config, tensors, "model.layers", quant)
     parts["head"] = outer(checkpoint.head_name, "model.norm")
-    # Safetensors also hold what is no part of the text model, such as a vision tower.
-    tensors.check_all_used(tensors_in(parts), "" if checkpoint.files.gguf else "model.layers.")
+    tensors.check_all_used({HEAD, *tensors_in(parts)})  # a tied head may be stored twice
     return parts

@@ -79,13 +79,9 @@ class PackedWeights(PackedParts):
 
     def key_with(self, config: ModelConfig) -> str:
         """It changes with anything in these weights or their config that could change a bit of what they compute."""
-        settings = {name: value for name, value in vars(config).items() if name != "family"}
-        traits = {name: value for name, value in vars(config.family).items() if isinstance(value, int | float | str)}
         # Weights without a label are small, and are not stored, so nothing remembers their digest.
         weights = self._header.hex() if self._label else self._tensors.digest()
-        return hashlib.sha256(
-            repr((weights, settings, config.family.model_types, traits, _native.KERNELS_DIGEST)).encode()
-        ).hexdigest()
+        return hashlib.sha256(repr((weights, config.arithmetic, _native.KERNELS_DIGEST)).encode()).hexdigest()
 
     @cached_property
     def _header(self) -> bytes:

@@ -124,7 +124,7 @@ class TorchBackend(Backend[TorchCacheT]):
             config = parse_config(self.config.to_dict())
         except ModelError:  # another family
             return None
-        model, offset = self.model, config.family.gain_offset
+        model, offset = self.model, config.family.safetensors.gain_offset
 
         @cache
         def fingerprint() -> str:

@@ -26,8 +26,9 @@ class TorchHead:
     def __init__(self, head: HeadWeights, model: Any) -> None:
         """`model` is a causal language model of transformers."""
         self.spec = spec = head.spec
-        self.token_bytes = 2 * spec.block.layers * spec.block.kv_heads * spec.block.head_dim * model.dtype.itemsize
-        if spec.attends and 2 * len(spec.block.rotary.frequencies) < spec.block.head_dim:
+        attention = spec.block.attention
+        self.token_bytes = 2 * len(spec.block.layers) * attention.kv_heads * attention.head_dim * model.dtype.itemsize
+        if spec.attends and 2 * len(attention.rotary.frequencies) < attention.head_dim:
             raise UnsupportedError("heads whose RoPE covers only a part of each key run only on the native back end")
         self._vocabulary, self._lm_head = head.vocabulary, model.get_output_embeddings().weight.detach()
         self._module = module = HeadModule(spec).requires_grad_(False).eval()

@@ -46,7 +46,7 @@ def load_beside(target: Backend[Any], checkpoint: Checkpoint) -> TorchBackend[An
 def load_backend(checkpoint: Checkpoint, device: torch.device) -> TorchBackend[Any]:
     settings, name = _safe(checkpoint.settings), checkpoint.files.name
     if settings.get("quantization_config"):
-        raise ModelError("config.json: the option quantization_config is not supported")
+        raise ModelError("config.json: PyTorch is given no weights with a quantization_config; take a GGUF file")
     kind = settings.pop("model_type", None)
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ModelError(f"the architecture {kind!r} is supported neither by the native core nor by transformers")

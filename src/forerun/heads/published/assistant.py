@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from forerun._native import PANEL
+from forerun.checkpoint import views
 from forerun.checkpoint.metadata import Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.core.protocols import ModelIdentity
 from forerun.heads.assistant import AssistantWeights, Clusters
 from forerun.heads.published.base import PublishedDrafter
-from forerun.models import gemma4, views
+from forerun.models import gemma4
 from forerun.models.config import ModelConfig
 from forerun.models.gguf_config import layers_from_gguf
 from forerun.models.json_config import parse_config
@@ -34,15 +35,17 @@ class AssistantFiles(PublishedDrafter):
             raise self.refusal(f"is an assistant for Gemma 4, and {model.name} is of another family")
         width = self.settings.size("embedding_length_out" if self.files.gguf else "backbone_hidden_size")
         self.check_sizes(model, width, own.vocab_size)
-        for sliding in {bool(window) for window in own.windows}:
-            wanted, found = own.heads_of(sliding=sliding), target.heads_of(sliding=sliding)
-            if wanted != found or sliding not in map(bool, target.windows):
+        for sliding, wanted in own.attention_kinds.items():
+            found = target.attention_kinds.get(sliding)
+            if not found or (wanted.kv_heads, wanted.head_dim) != (found.kv_heads, found.head_dim):
+                has = f"{found.kv_heads} of width {found.head_dim}" if found else "no such layer"
                 raise self.refusal(
-                    f"reads {wanted[0]} key heads of width {wanted[1]} from the model's cache, "
-                    f"and {model.name} has {found[0]} of width {found[1]}"
+                    f"reads {wanted.kv_heads} key heads of width {wanted.head_dim} from the model's cache, "
+                    f"and {model.name} has {has}"
                 )
-        windows = tuple(window and max(target.windows) for window in own.windows)
-        block = replace(own, windows=windows, shared_layers=own.layers, max_context=target.max_context)
+        block = replace(own, max_context=target.max_context).with_attention(
+            lambda _, one: replace(one, window=one.window and target.window, projections="q")
+        )
         tensors = self.named(block).renamed(_NAMES)
         by_name = dict(tensors.renamed({"embedding.": None, "ordering.": None}).by_name)
         if embedding := tensors.by_name.get("embedding.weight"):  # it serves only as the output layer

@@ -78,7 +78,7 @@ class PublishedDrafter(ABC):
 
     def taps(self, model: ModelIdentity, inputs: list[Any]) -> tuple[tuple[int, ...], bool]:
         """From the layers whose input it reads. The last may lie past the end: then it reads the last output too."""
-        layers = model.config.layers
+        layers = len(model.config.layers)
         reads_last = inputs[-1:] == [layers]
         taps = tuple(inputs[: len(inputs) - reads_last])
         if not inputs or not all(0 <= layer < layers for layer in taps):

@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from forerun.checkpoint import views
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.metadata import MAX_CONTEXT, MAX_LAYERS, Metadata
 from forerun.checkpoint.tensors import Tensors
 from forerun.core.protocols import ModelIdentity
 from forerun.heads.block import CONVOLUTIONS, MAX_SLOTS, BlockSpec, BlockWeights
 from forerun.heads.published.base import SPECULATORS_LAYER, PublishedDrafter
-from forerun.models import gemma4, qwen3, views
-from forerun.models.config import MAX_TAPS, ModelConfig
-from forerun.models.family import Family
+from forerun.models import gemma3, gemma4, qwen3
+from forerun.models.config import ModelConfig
+from forerun.models.family import Family, Layout
 from forerun.models.gguf_config import layers_from_gguf
 from forerun.models.json_config import parse_config, with_yarn_gain
+from forerun.models.layers import MAX_TAPS, Layer
+from forerun.models.settings import Settings
 
 _TITLES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
 _NAMES = {
@@ -29,7 +32,7 @@ _NAMES = {
     **dict.fromkeys(("confidence_head.", "confidence_proj.", "conf_proj.", "verifier_norm.", "verifier_lm_head.")),
 }
 _GGUF_NAMES = {
-    **gemma4.FAMILY.gguf_names,
+    **gemma4.FAMILY.gguf.names,
     "enc.output_norm": "context_norm",
     "attn_sinks": "self_attn.sinks",
     **dict.fromkeys(("markov_w1", "selector_predecessor"), "previous"),
@@ -46,11 +49,10 @@ _GGUF_NAMES = {
 _GGUF_KEYS = (
     *("block_size", "target_layers", "sample_from_anchor", "has_confidence_head", "hidden_activation"),
     *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
-    *("embedding_scale", "logit_scale", "final_logit_softcapping", "rope.dimension_sections"),
-    *("attention.scale", "attention.sliding_window", "attention.sliding_window_pattern"),
+    *("embedding_scale", "logit_scale"),
 )
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu_pytorch_tanh", "gelu_pytorch_tanh": "gelu_pytorch_tanh"}
-_SLIDING = "sliding_attention"
+_SLIDING, _CAP = "sliding_attention", "final_logit_softcapping"
 
 
 class BlockFiles(PublishedDrafter):
@@ -77,7 +79,7 @@ class BlockFiles(PublishedDrafter):
         taps, reads_last = self.taps(model, self._inputs())
         listed = self.listed_tokens(model, tensors)
         root_predicts = bool(settings.get("sample_from_anchor", self._is_anchor_first()))
-        embedding_scale = own.hidden**0.5 if target.family.scaled_embedding else 1
+        embedding_scale = own.hidden**0.5 if target.family in (gemma3.FAMILY, gemma4.FAMILY) else 1
         keys = ("embedding_scale", "logit_scale") if self.files.gguf else ("input_embedding_scale", "output_multiplier")
         spec = BlockSpec(
             name=f"{_TITLES[self.architecture]} drafter",
@@ -100,22 +102,42 @@ class BlockFiles(PublishedDrafter):
         by_name = {name: self._as_run(name, tensors) for name in tensors.by_name if name != "d2t.weight"}
         return BlockWeights(spec, Tensors(tensors.files, by_name), listed, self.stored_as)
 
-    def _family(self, family: Family) -> Family:
-        """With the optional parts that the tensors show."""
+    def _has(self, *parts: str) -> bool:
+        return any(part in name for name in self.stored.by_name for part in parts)
 
-        def has(*parts: str) -> bool:
-            return any(part in name for name in self.stored.by_name for part in parts)
+    def _optional_parts(self) -> dict[str, Any]:
+        """Of its attention, as its tensors show them."""
+        return {
+            "qkv_bias": self._has("q_proj.bias", "attn_q.bias"),
+            "out_bias": self._has("o_proj.bias", "attn_output.bias"),
+            "sinks": self._has("sink"),
+        }
 
-        biased = has("q_proj.bias", "attn_q.bias")
+    def _qwen_family(self, **changes: Any) -> Family:
+        """Qwen3's layers, with the options that drafters add to them."""
+        parts, is_gguf = self._optional_parts(), self.files.is_gguf
+        if is_gguf and not self._has("blk.0.attn_v.weight"):  # from Gemma 4's layers
+            parts |= {"projections": "qk", "value_norm": True}
+        output_norms = self._has("blk.0.post_ffw_norm.weight")
+
+        def layer(settings: Settings, index: int) -> Layer:
+            attention = settings.attention(
+                index,
+                qk_norm=True,
+                window=settings.window(index, True),
+                rotary=settings.rope(partial=True).rotary,
+                scale=settings.factor("", "attention.scale", settings.head_dim**-0.5),
+                **parts,
+            )
+            return Layer(attention, settings.mlp(index), output_norms, scaled=is_gguf)
+
         return replace(
-            family,
-            qkv_bias=biased,
-            all_biases=has("o_proj.bias", "attn_output.bias"),
-            sinks=has("sink"),
-            partial_rotary=True,
-            capped_logits=True,
-            fixed_options={"attention_bias": biased},
-            safetensors_names={**family.safetensors_names, "self_attn.attention_sink_bias": "self_attn.sinks"},
+            qwen3.FAMILY,
+            layer=layer,
+            whole=lambda settings: {"logit_cap": settings.factor(_CAP, _CAP, 0)} | changes,
+            defaults=_qwen_defaults(self.settings),
+            safetensors=Layout(names={"self_attn.attention_sink_bias": "self_attn.sinks"}),
+            gguf=Layout(names=_GGUF_NAMES),
         )
 
     def _json_layers(self) -> ModelConfig:
@@ -127,34 +149,24 @@ class BlockFiles(PublishedDrafter):
         window_key = "swa_window_size" if settings.get("swa_window_size") else "sliding_window"
         window = settings.size(window_key, most=MAX_CONTEXT) if any(slides) else 0
         plain: dict[str, Any] = {"sliding_window": None, "is_causal": None, "num_kv_shared_layers": 0}
-        if not settings.get("final_logit_softcapping"):
-            plain["final_logit_softcapping"] = None
         if is_gemma := "Gemma4" in str(settings.get("architectures")):
             plain |= {"hidden_size_per_layer_input": 0, "use_double_wide_mlp": False}
         elif settings.within("rope_parameters").get(_SLIDING):  # copied from a model with two kinds of layer
             plain["rope_parameters"] = settings.within("rope_parameters").get(_SLIDING)
-        family = self._family(gemma4.FAMILY if is_gemma else replace(qwen3.FAMILY, defaults=_qwen_defaults(settings)))
-        config = parse_config(with_yarn_gain({**settings.values, **plain}), family)
-        return replace(config, windows=tuple(window * slide for slide in slides))
+        if is_gemma:  # whose layers with a window have other heads
+            plain["sliding_window"] = window or None
+        config = parse_config(
+            with_yarn_gain({**settings.values, **plain}), gemma4.FAMILY if is_gemma else self._qwen_family()
+        )
+        return config.with_attention(lambda index, one: replace(one, window=window * slides[index]))
 
     def _gguf_layers(self) -> ModelConfig:
-        settings, has = self.settings, self.stored.by_name
+        settings = self.settings
         if (activation := settings.text("hidden_activation", "silu")) not in _ACTIVATIONS:
             settings.refuse("hidden_activation", " or ".join(_ACTIVATIONS))
-        keys_as_values = "blk.0.attn_v.weight" not in has
-        family = replace(
-            self._family(qwen3.FAMILY),
-            activation=_ACTIVATIONS[activation],
-            output_norms="blk.0.post_ffw_norm.weight" in has,
-            layer_scales=True,
-            value_norm=keys_as_values,
-            gguf_keys=_GGUF_KEYS,
-            gguf_names=_GGUF_NAMES,
-        )
+        family = self._qwen_family(activation=_ACTIVATIONS[activation])
         layers = Metadata({**settings.values, "attention.causal": None}, settings.where)
-        return replace(
-            layers_from_gguf(family, layers, self.stored, self.gguf_vocab_size), keys_as_values=keys_as_values
-        )
+        return layers_from_gguf(family, layers, self.stored, self.gguf_vocab_size, _GGUF_KEYS)
 
     def _inputs(self) -> list[int]:
         """The layers whose input it reads. Its authors name those whose output it is."""
@@ -190,7 +202,7 @@ class BlockFiles(PublishedDrafter):
         groups, rest = divmod(self._config.hidden, self.settings.size("conv_group_size"))
         if rest:
             self.settings.refuse("conv_group_size", "a divisor of the width")
-        if self._config.family.all_biases:
+        if self._config.attention.out_bias:
             raise self.refusal("has both convolutions and biases, which is not supported")
         return {"convolution_taps": self.settings.size("conv_kernel_size", most=MAX_TAPS), "convolution_groups": groups}
 
@@ -201,9 +213,9 @@ class BlockFiles(PublishedDrafter):
         if settings.get("rope_is_neox_style", settings.get("is_neox_style", True)):
             return tensor
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            return views.deinterleaved(tensor, self._config.head_dim)
+            return views.deinterleaved(tensor, self._config.attention.head_dim)
         if name.endswith(("q_norm.weight", "k_norm.weight", "q_proj.bias", "k_proj.bias")):
-            order = np.argsort(np.arange(self._config.head_dim) % 2, kind="stable")
+            order = np.argsort(np.arange(self._config.attention.head_dim) % 2, kind="stable")
             return views.mapped(tensor, lambda values: values.reshape(-1, len(order))[:, order].ravel())
         return tensor
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from forerun.checkpoint import views
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.metadata import Metadata
 from forerun.checkpoint.tensors import Tensors
@@ -12,7 +13,7 @@ from forerun.core.protocols import ModelIdentity
 from forerun.heads.published.base import SPECULATORS_LAYER, PublishedDrafter
 from forerun.heads.spec import HeadWeights, Intake, Spec
 from forerun.heads.vocabulary import COMMON_TOKENS
-from forerun.models import llama, views
+from forerun.models import llama
 from forerun.models.gguf_config import layers_from_gguf
 from forerun.models.json_config import parse_config
 
@@ -22,11 +23,9 @@ _NAMES = {
     "input_norm.weight": "states.scale",
     "d2t.": None,
 }
-_GGUF_FAMILY = replace(
-    llama.FAMILY,
-    gguf_keys=("target_layers", "target_hidden_size", "norm_before_residual", "norm_before_fc"),
-    gguf_names={"attn_norm_2": "hidden_norm", "enc.output_norm": "input_norm"},
-)
+_GGUF_NAMES = {"attn_norm_2": "hidden_norm", "enc.output_norm": "input_norm"}
+_GGUF_FAMILY = replace(llama.FAMILY, gguf=replace(llama.FAMILY.gguf, names=_GGUF_NAMES))
+_GGUF_KEYS = ("target_layers", "target_hidden_size", "norm_before_residual", "norm_before_fc")
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -36,11 +35,11 @@ class EagleHeads(PublishedDrafter):
     def __init__(self, files: ModelFiles, settings: Metadata) -> None:
         super().__init__(files, Metadata({**settings.within("eagle_config").values, **settings.values}, settings.where))
         if files.gguf:
-            self._config = layers_from_gguf(_GGUF_FAMILY, settings, self.stored, self.gguf_vocab_size)
+            self._config = layers_from_gguf(_GGUF_FAMILY, settings, self.stored, self.gguf_vocab_size, _GGUF_KEYS)
         else:
             layer = settings.within(SPECULATORS_LAYER) if settings.get(SPECULATORS_LAYER) else settings
             self._config = parse_config({"num_hidden_layers": 1, **layer.values, "tie_word_embeddings": False})
-        if self._config.layers != 1:
+        if len(self._config.layers) != 1:
             raise self.refusal("must have exactly one layer")
         if self.settings.get("parallel_drafting"):
             raise self.refusal("uses parallel_drafting, which is not supported")
@@ -56,7 +55,7 @@ class EagleHeads(PublishedDrafter):
         tensors = tensors.renamed(_NAMES | short)
         if own.hidden != target.hidden and not {"embedding.weight", "lm_head.weight"} <= tensors.by_name.keys():
             raise self.refusal("differs from the model in width, and lacks its own embedding or head")
-        taps, reads_last = self.taps(model, self._inputs(target.layers))
+        taps, reads_last = self.taps(model, self._inputs(len(target.layers)))
         state_part = hidden * (len(taps) + reads_last) if settings.get("norm_before_fc") else 0
         if settings.get("fc_norm"):
             state_part, tensors = hidden, _with_joined_norms(tensors, len(taps) + reads_last, hidden)

@@ -56,8 +56,8 @@ class MtpFile(PublishedDrafter):
         if not weights:
             raise self.refusal("holds no MTP layer of a family that is supported")
         self.check_sizes(model, own.hidden, own.vocab_size)
-        if (own.family, own.layers) != (target.family, target.layers):
-            kinds = [f"{one.family.gguf_architecture} of {one.layers} layers" for one in (own, target)]
+        if (own.family, len(own.layers)) != (target.family, len(target.layers)):
+            kinds = [f"{one.family.gguf_architecture} of {len(one.layers)} layers" for one in (own, target)]
             raise self.refusal(f"is for a {kinds[0]}, and {model.name} is a {kinds[1]}")
         spec = replace(weights.spec, block=replace(own, max_context=target.max_context).mtp())
         return weights._replace(spec=spec, vocabulary=weights.vocabulary[: target.vocab_size], quant="q4")

@@ -10,7 +10,7 @@ import numpy as np
 
 from forerun import _native
 from forerun.backends.native.backend import NativeBackend
-from forerun.core.prefixes import Prefix, reusable
+from forerun.core.prefixes import Prefix, needs_long, reusable
 from forerun.core.request import Request
 from forerun.drafting.network import DraftNetwork, StoredState
 from forerun.runtime.disk_cache.folder import PrefixFolder, root
@@ -32,7 +32,8 @@ class DiskPrefixes:
     ) -> None:
         """`whole_pages` is as in PrefixCache."""
         self.writer, self._backend, self._network_of, self._whole_pages = writer, backend, network_of, whole_pages
-        self._name = f"{backend.label}.{hashlib.sha256(backend.cache_key.encode()).hexdigest()[:16]}"
+        keys = (f"{backend.cache_key}{pace}".encode() for pace in ("", " long"))
+        self._names = [f"{backend.label}.{hashlib.sha256(key).hexdigest()[:16]}" for key in keys]  # by is_long
         self._start_readers()
 
     def start(self) -> None:
@@ -47,23 +48,28 @@ class DiskPrefixes:
         if len(prefix.tokens) > _LEAST_TOKENS:
             network = self._network_of(request)
             draft = network.stored(prefix.snapshot) if network else None
-            self.writer.add(self._folder_of(request), *laid_out(prefix, draft))
+            self.writer.add(self._folder_of(request, prefix.is_long), *laid_out(prefix, draft))
 
     def read(self, request: Request, tokens: Sequence[int], known: int) -> Future[Prefix | None] | None:
         least = known + max(_LEAST_TOKENS, known // _READS_PER_TOKEN)
         with suppress(RuntimeError):  # Python is shutting down
             if len(tokens) > least:
-                return self._finders.submit(
-                    self._find, self._folder_of(request), tokens, least, self._network_of(request)
-                )
+                folder = self._folder_of(request, is_long := needs_long(self._backend, request))
+                like = self._backend.open_long() if is_long else self._backend.open()
+                return self._finders.submit(self._find, folder, like, tokens, least, self._network_of(request))
         return None
 
-    def _folder_of(self, request: Request) -> PrefixFolder:
+    def _folder_of(self, request: Request, is_long: bool) -> PrefixFolder:
         key = f".key-{hashlib.sha256(str(request.tenant).encode()).hexdigest()[:16]}" if request.tenant else ""
-        return self.writer.folder(root() / (self._name + key))
+        return self.writer.folder(root() / (self._names[is_long] + key))
 
     def _find(
-        self, folder: PrefixFolder, prompt: Sequence[int], least: int, network: DraftNetwork | None
+        self,
+        folder: PrefixFolder,
+        like: _native.KvCache,
+        prompt: Sequence[int],
+        least: int,
+        network: DraftNetwork | None,
     ) -> Prefix | None:
         tokens = np.array(prompt, np.int32)
         shared = {one: reusable(one.prefix, tokens, self._whole_pages) for _, one in folder.manifests()}
@@ -72,7 +78,7 @@ class DiskPrefixes:
             best = max(shared, key=shared.__getitem__)
             if (length := best.model.usable(shared[best], present)) < shared[best]:
                 shared[best] = length
-            elif cache := self._read(folder, best.model, self._backend.open(), length):
+            elif cache := self._read(folder, best.model, like, length):
                 folder.touch(best)
                 return Prefix(None, tokens[:length], cache, [], self._snapshot(folder, best, network))
         return None
