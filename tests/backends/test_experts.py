@@ -172,7 +172,7 @@ def test_one_odd_expert_is_refused(tmp_path, change, message):
         native(file.parent)
 
 
-@pytest.mark.parametrize("key", ["expert_shared_feed_forward_length", "expert_group_count"])
+@pytest.mark.parametrize("key", ["moe_every_n_layers", "expert_group_count"])
 def test_kinds_of_experts_that_are_not_implemented_are_refused(tmp_path, key):
     path = write_gguf(tmp_path / "model.gguf", tiny_model("granitemoe"), header={f"granitemoe.{key}": 2})
     with pytest.raises(ModelError, match=f"{key} is not supported"):

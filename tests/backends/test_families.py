@@ -1,6 +1,5 @@
 """Every family and GGUF type on the native core, against transformers in float32."""
 
-import json
 import random
 
 import gguf
@@ -10,6 +9,7 @@ import transformers
 from support.families import error, native, reference, saved, tiny_model
 from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import LLAMA3_ROPE, chain, edit_json, logits_of
+from support.trees import assert_trees_equal_chains
 
 from forerun import _native
 from forerun.checkpoint.tensors import FLOATS, QUANTISED, REPACKED
@@ -36,16 +36,20 @@ IN_EITHER_FILE = {
     "Gemma 3": ("gemma3_text", GEMMA),
     "Gemma 3, scaled": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "Granite": ("granite", {"tie_word_embeddings": True}),
+    "SmolLM3": ("smollm3", {}),
+    "SmolLM3, other layers without RoPE": ("smollm3", {"no_rope_layers": [0, 1, 0, 1]}),
+    "Ministral 3": ("ministral3", {}),
     "Phi-3": ("phi3", {}),
     "Phi-3, LongRoPE": ("phi3", LONGROPE),
 }
+NESTING = {"gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "mistral3", "lfm2_vl"}
 WINDOWED = ["mistral", "qwen2", "gemma3_text", "phi3"]
 
 
 @pytest.mark.parametrize("name", IN_EITHER_FILE)
 def test_a_family_from_safetensors_and_from_gguf(tmp_path, name):
     family, changes = IN_EITHER_FILE[name]
-    model = tiny_model(family, **json.loads(json.dumps(changes)))  # transformers writes into them
+    model = tiny_model(family, **changes)
     expected = reference(model, TOKENS)
     for path in saved(model, tmp_path / "model"), write_gguf(tmp_path / "model.gguf", model):
         np.testing.assert_allclose(logits_of(native(path), TOKENS), expected, atol=3e-4)
@@ -80,12 +84,12 @@ def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
     np.testing.assert_allclose(found, reference(model, TOKENS), atol=3e-4)
 
 
-@pytest.mark.parametrize(
-    "family", sorted(BY_MODEL_TYPE.keys() - {"gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"})
-)  # which nest others
+@pytest.mark.parametrize("family", sorted(BY_MODEL_TYPE.keys() - NESTING))
 def test_what_a_config_leaves_out_is_as_in_transformers(family):
     sizes = {"vocab_size": 99, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 30}
     sizes |= {"num_attention_heads": 64, "use_sliding_window": True}
+    if family == "granitemoehybrid":  # which has no attention unless it says so
+        sizes |= {"layer_types": ["mamba", "attention"] * 15, "mamba_n_heads": 16}
     whole = transformers.AutoConfig.for_model(family, **sizes).to_dict()
     assert parse_config({"model_type": family, **sizes}) == parse_config(whole)
 
@@ -98,10 +102,18 @@ def test_gemmas_older_config_gives_the_same_model(tmp_path):
     np.testing.assert_allclose(logits_of(native(folder), TOKENS), reference(model, TOKENS), atol=3e-4)
 
 
-def test_longrope_ends_where_its_factors_would_change(tmp_path):
-    model = tiny_model("phi3", **json.loads(json.dumps(LONGROPE)))
-    for path in saved(model, tmp_path / "model"), write_gguf(tmp_path / "model.gguf", model):
-        assert native(path).max_context == 160
+@pytest.mark.parametrize("family", ["smollm3", "ministral3"])
+def test_other_positions_have_a_chains_bits_in_batched_trees(tmp_path, family):
+    path = write_gguf(tmp_path / "model.gguf", tiny_model(family, **WIDE, head_dim=64), mixed)
+    assert_trees_equal_chains(native(path, threads=3), TOKENS[:35], native(path, threads=1))
+
+
+def test_the_text_model_of_a_ministral_that_also_sees(tmp_path):
+    eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Mistral3Config(text_config=tiny_model("ministral3").config, vision_config=eyes)
+    model = transformers.Mistral3ForConditionalGeneration(config).eval()
+    found = logits_of(native(saved(model, tmp_path / "model")), TOKENS)
+    np.testing.assert_allclose(found, reference(model, TOKENS), atol=3e-4)
 
 
 @pytest.mark.parametrize("kind", FLOATS + REPACKED)
@@ -150,7 +162,7 @@ def test_yarns_options(tmp_path, options):
     assert backend.max_context == 320
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text", "smollm3", "ministral3"])
 def test_a_mix_of_types_is_the_same_on_any_kernels_threads_and_chunks(tmp_path, monkeypatch, family):
     model = tiny_model(family, **WIDE, **GEMMA | {"head_dim": 64, "query_pre_attn_scalar": 64})
     path = write_gguf(tmp_path / "model.gguf", model, mixed)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support.families import error, native, reference, saved, tiny_model
+from support.families import error, native, reference, saved, tiny_model, to_mxfp4
 from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import edit_json, logits_of
 from support.trees import assert_trees_equal_chains
@@ -56,24 +56,14 @@ def test_a_gemma_that_also_sees_with_the_released_config_and_unused_keys(tmp_pat
 
 
 def test_gpt_oss_as_it_is_released_in_mxfp4(tmp_path):
-    model, rng = tiny_model("gpt_oss", hidden_size=64, num_experts_per_tok=6), torch.Generator().manual_seed(0)
-    folder = saved(model, tmp_path / "model")
-    tensors = {name: values.clone() for name, values in load_file(folder / "model.safetensors").items()}
-    for name, weight in model.named_parameters():
-        if name.endswith(("gate_up_proj", "down_proj")):
-            shape = len(weight), weight.shape[2], weight.shape[1] // 32
-            blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=rng)
-            scales = torch.randint(121, 124, shape, dtype=torch.uint8, generator=rng)
-            weight.data = transformers.integrations.convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            del tensors[name]
-    save_file(tensors, folder / "model.safetensors")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    model = tiny_model("gpt_oss", hidden_size=64, num_experts_per_tok=6)
+    to_mxfp4(model, folder := saved(model, tmp_path / "model"), range(121, 124))
     for quant, bound in ("none", 0.03), ("q8", 0.1):
         backend = native(folder, quant)
         assert "MXFP4" in backend.weights.types
         assert error(logits_of(backend, TOKENS), reference(model, TOKENS)) < bound
     name = "model.layers.1.mlp.experts.down_proj_scales"
+    tensors = {name: values.clone() for name, values in load_file(folder / "model.safetensors").items()}
     tensors[name] = tensors[name][:, :, :1].contiguous()
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ModelError, match=name):

@@ -1,4 +1,4 @@
-"""Models with Gated DeltaNet layers: against transformers, and their bits in trees, batches and forks."""
+"""Models with recurrent layers: against transformers, and their bits in trees, batches and forks."""
 
 import json
 import random
@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
-from support.families import HYBRIDS, error, native, reference, saved, tiny_model
+from support.families import HYBRIDS, RECURRENT, error, native, reference, saved, tiny_model
 from support.gguf_models import WIDE, mixed, write_gguf
 from support.models import chain, edit_json, logits_of
 from support.trees import assert_trees_equal_chains, committed, random_tree
@@ -17,6 +17,7 @@ from forerun import LLM, _native
 from forerun.core.protocols import Feed, Pass
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
+from forerun.models.layers import DeltaNet
 
 TOKENS = random.Random(0).choices(range(261), k=100)
 DENSE, SPARSE = HYBRIDS
@@ -27,6 +28,22 @@ VARIANTS = {
     "the released heads, three to a key": (DENSE, RELEASED_HEADS | {"linear_num_value_heads": 6}),
     "a value head for each key, and two taps": (DENSE, {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
     "attention first": (DENSE, {"layer_types": ["full_attention", *["linear_attention"] * 3]}),
+    "Qwen3-Next": ("qwen3_next", {}),
+    "Qwen3-Next, the released heads": ("qwen3_next", RELEASED_HEADS),
+    "Granite 4": ("granitemoehybrid", {}),
+    "Granite 4, dense": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 64},
+    ),
+    "Granite 4, the released heads": (
+        "granitemoehybrid",
+        {"hidden_size": 96, "mamba_n_heads": 3, "mamba_d_state": 128},
+    ),
+    "Granite 4, with RoPE": ("granitemoehybrid", {"position_embedding_type": "rope", "mamba_conv_bias": False}),
+    "LFM2": ("lfm2", {}),
+    "LFM2, four taps and a head of its own": ("lfm2", {"conv_L_cache": 4, "tie_word_embeddings": False}),
+    "LFM2 with experts": ("lfm2_moe", {}),
+    "LFM2 with experts that are chosen without a bias": ("lfm2_moe", {"use_expert_bias": False}),
 }
 
 
@@ -38,10 +55,10 @@ def test_a_hybrid_from_safetensors_and_from_gguf(tmp_path, name):
         np.testing.assert_allclose(logits_of(native(path), TOKENS), reference(model, TOKENS), atol=1e-3)
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", RECURRENT)
 def test_eight_bits_do_less_harm_than_a_hundredth_of_noise_in_the_weights(tmp_path, family):
     # A random recurrence amplifies any noise, so the model itself is the measure.
-    model = tiny_model(family, **WIDE, num_experts_per_tok=6)
+    model = tiny_model(family, **WIDE, num_experts_per_tok=6, mamba_n_heads=8)
     exact, rounded = reference(model, TOKENS), logits_of(native(saved(model, tmp_path / "model"), "q8"), TOKENS)
     for weight in model.parameters():
         weight.data *= 1 + 0.01 * (weight.dim() > 1) * torch.randn_like(weight)
@@ -71,10 +88,12 @@ def test_a_gguf_with_merged_projections(tmp_path):
     np.testing.assert_allclose(logits_of(native(path), TOKENS), reference(model, TOKENS), atol=1e-3)
 
 
-@pytest.fixture(params=HYBRIDS)
+@pytest.fixture(params=RECURRENT)
 def quantised(request, tmp_path):
-    widths = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256} if request.param == SPARSE else {}
-    model = tiny_model(request.param, **WIDE, **widths, head_dim=64, linear_key_head_dim=64, linear_value_head_dim=64)
+    widths = {key: 256 for key in RECURRENT[request.param] if key.endswith("_intermediate_size")}
+    widths |= {key: 64 for key in RECURRENT[request.param] if key.endswith("head_dim")}
+    widths |= {"mamba_n_heads": 8, "block_multiple_of": 256}
+    model = tiny_model(request.param, **WIDE, **widths)
     return write_gguf(tmp_path / "model.gguf", model, lambda name: "F16" if "beta" in name else mixed(name))
 
 
@@ -121,8 +140,9 @@ def test_a_state_is_not_wound_back_or_moved_along_a_wrong_path(tmp_path, tiny):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 3}])
-def test_drafters_and_a_reused_turn_change_no_token(tmp_path, sampling):
-    folder = saved(tiny_model(SPARSE), tmp_path / "model")
+@pytest.mark.parametrize("family", sorted(RECURRENT.keys() - {DENSE}))
+def test_drafters_and_a_reused_turn_change_no_token(tmp_path, family, sampling):
+    folder = saved(tiny_model(family), tmp_path / "model")
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
     first = [{"role": "system", "content": "Be brief. " * 4}, {"role": "user", "content": "ab ab ab ab ab"}]
     # The template has dropped the answer's thought, so the second prompt parts from the first where that answer starts.
@@ -145,7 +165,7 @@ def test_an_older_config_gives_an_interval(tmp_path):
     folder = saved(tiny_model(DENSE), tmp_path / "model")
     assert "layer_types" in json.loads((folder / "config.json").read_text())
     edit_json(folder / "config.json", layer_types=None, full_attention_interval=2)
-    assert Checkpoint(folder).config.delta.layers == (0, 2)
+    assert [isinstance(one.mixer, DeltaNet) for one in Checkpoint(folder).config.layers] == [True, False] * 2
 
 
 @pytest.mark.parametrize(

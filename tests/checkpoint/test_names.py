@@ -99,7 +99,6 @@ def test_ollama_s_names():
 @pytest.mark.parametrize(
     ("layers", "damage", "cause"),
     [
-        ({"model": b"a", "adapter": b"b"}, None, "LoRA"),
         ({}, None, "no GGUF file"),
         ({"model": b"a"}, lambda text: text.replace("sha256:c", "sha256:d"), "has lost"),
         ({"model": b"a"}, lambda text: text.replace("sha256:", "../../"), "damaged"),

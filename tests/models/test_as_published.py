@@ -99,3 +99,24 @@ def test_the_server_takes_advice(advising, tmp_path):
 def test_a_folder_has_no_revisions(tiny):
     with pytest.raises(InputError, match="a revision is for a model on the hub"):
         LLM(tiny, revision="main")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_harmless"),
+    [
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", True),
+        ("model.rotary_emb.inv_freq", True),
+        ("vision_tower.patch.weight", True),
+        ("model.audio_tower.norm.weight", True),
+        ("model.layers.0.self_attn.o_proj.bias", False),
+        ("model.layers.1.novel_norm.weight", False),
+        ("lm_head.bias", False),
+    ],
+)
+def test_a_further_tensor_refuses_a_folder_only_if_it_could_change_the_text(tmp_path, tiny, name, is_harmless):
+    folder = write_model(tmp_path / "model", edit=lambda tensors: tensors.update({name: np.ones(6, "f4")}))
+    if is_harmless:
+        assert LLM(folder).generate("a", 9).token_ids == LLM(tiny).generate("a", 9).token_ids
+    else:
+        with pytest.raises(ModelError, match=name):
+            LLM(folder, backend="native")

@@ -17,11 +17,18 @@ NAMES = {*registry.MODULES, *registry.BY_MODEL_TYPE, *registry.BY_GGUF_ARCHITECT
 NAMES |= {re.sub(r"\d.*", "", name) for name in NAMES}  # as in startswith("qwen")
 NAME = re.compile(rf"(forerun\.models\.)?({'|'.join(NAMES)})(For\w+|Config|\.[\w.]*)?", re.IGNORECASE)
 # GGUF names kinds of tokenizer after the models that brought them.
-FORMAT_VALUES = {"text/gguf_vocabulary.py": ["gemma4", "llama"], "text/pre_tokenizers.py": ["qwen2", "qwen35"]}
+FORMAT_VALUES = {"text/gguf_vocabulary.py": ["gemma4", "llama"]}
+FORMAT_VALUES["text/pre_tokenizers.py"] = ["lfm2", "qwen2", "qwen35", "smollm"]
 # A published drafter's own layers are those of one family, whichever model it drafts for.
 FORMAT_VALUES |= {
     "heads/published/assistant.py": ["forerun.models.gemma4"],
-    "heads/published/block.py": ["Gemma4", "forerun.models.gemma4", "forerun.models.qwen3", "qwen3"],
+    "heads/published/block.py": [
+        "Gemma4",
+        "forerun.models.gemma3",
+        "forerun.models.gemma4",
+        "forerun.models.qwen3",
+        "qwen3",
+    ],
     "heads/published/eagle.py": ["forerun.models.llama"],
     "heads/published/kinds.py": ["gemma4"],
 }
@@ -60,6 +67,7 @@ def test_the_search_finds_each_way_to_name_a_family(source):
 
 def test_no_family_is_named_outside_its_file():
     own = {SOURCE / "models" / f"{name}.py" for name in (*registry.MODULES, "registry")}
+    own |= {SOURCE / "checkpoint/ollama_layout.py", SOURCE / "models/templates/__init__.py"}  # tables, by family
     found = {
         path.relative_to(SOURCE).as_posix(): names
         for path in {*SOURCE.rglob("*.py")} - own
@@ -71,4 +79,4 @@ def test_no_family_is_named_outside_its_file():
 @pytest.mark.parametrize(("layers", "divisor"), [(2, 16), (62, 48 / 4)])
 def test_only_the_largest_gemma_scales_scores_by_its_width(tmp_path, layers, divisor):
     path = write_gguf(tmp_path / "model.gguf", tiny_model("gemma3_text"), header={"gemma3.block_count": layers})
-    assert Checkpoint(path).config.attention_scale == divisor**-0.5
+    assert Checkpoint(path).config.attention.scale == divisor**-0.5

@@ -85,7 +85,7 @@ def test_an_adapter_beside_the_weights_is_not_ignored(tmp_path):
     assert LLM(tmp_path / "model").generate("a", 2).token_ids  # as a merge leaves it
     (tmp_path / "model" / "adapter_model.safetensors").write_bytes(b"")
     for backend in "native", "torch":
-        with pytest.raises(ModelError, match="holds an adapter"):
+        with pytest.raises(ModelError, match="adapter_model"):
             LLM(tmp_path / "model", backend=backend)
 
 

@@ -1,9 +1,12 @@
 """Tiny random models of transformers' families."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers
-from support.models import TEMPLATE, load
+from safetensors.torch import load_file, save_file
+from support.models import TEMPLATE, edit_json, load
 from support.vocabularies import byte_tokenizer
 
 _SHAPE = {
@@ -42,17 +45,28 @@ HYBRIDS = {
     "qwen3_5_moe_text": _DELTA
     | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 40},
 }
+_MAMBA = _GRANITE | {"layer_types": ["mamba", "mamba", "attention", "mamba"], "num_hidden_layers": 4}
+_MAMBA |= {"mamba_n_heads": 6, "mamba_d_state": 32, "mamba_chunk_size": 16, "shared_intermediate_size": 40}
+_CONVOLVED = {"num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]}
+RECURRENT = HYBRIDS | {
+    "qwen3_next": HYBRIDS["qwen3_5_moe_text"],
+    "granitemoehybrid": _MAMBA | _EXPERTS,
+    "lfm2": _CONVOLVED | {"intermediate_size": 96, "block_multiple_of": 32},
+    "lfm2_moe": _CONVOLVED | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+}
+_GROWING = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 40}
+_GROWING |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 _GEMMA4 = {"num_hidden_layers": 5, "layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"]}
 _GEMMA4 |= {"global_head_dim": 32, "num_kv_shared_layers": 3, "final_logit_softcapping": 3.0}
 _GEMMA4 |= {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 261}
 _OTHERS = {"gemma4_text": _MIXED | _GEMMA4, "gpt_oss": _MIXED | _EXPERTS}
+_OTHERS |= {"smollm3": {"num_hidden_layers": 4}, "ministral3": {"head_dim": 16, "rope_parameters": _GROWING}}
 
 
 def tiny_model(family="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        family, **_SHAPE | (FAMILIES | HYBRIDS | _OTHERS).get(family, {}) | changes
-    )
+    settings = _SHAPE | (FAMILIES | RECURRENT | _OTHERS).get(family, {}) | changes
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))  # transformers writes into them
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # so that the state remembers for tens of tokens, and not for one
@@ -62,7 +76,7 @@ def tiny_model(family="llama", **changes):
         if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's bounds are met
             weight.data *= 20
     for name, scalar in model.named_buffers():
-        if name.endswith("layer_scalar"):
+        if name.endswith(("layer_scalar", "expert_bias")):
             scalar += 0.2 * torch.randn_like(scalar)
     return model
 
@@ -91,3 +105,19 @@ def tiny_tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer().core(), eos_token="</s>", pad_token="</s>", padding_side="left"
     )
+
+
+def to_mxfp4(model, folder, exponents):
+    """Gives a saved gpt-oss random experts, stored as they are released."""
+    file, rng = folder / "model.safetensors", torch.Generator().manual_seed(0)
+    tensors = {name: values.clone() for name, values in load_file(file).items()}
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            shape = len(weight), weight.shape[2], weight.shape[1] // 32
+            blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=rng)
+            scales = torch.randint(exponents.start, exponents.stop, shape, dtype=torch.uint8, generator=rng)
+            weight.data = transformers.integrations.convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            del tensors[name]
+    save_file(tensors, file)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})

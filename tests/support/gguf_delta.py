@@ -1,4 +1,4 @@
-"""How a GGUF file holds a Gated DeltaNet layer."""
+"""How a GGUF file holds a Gated DeltaNet layer. Qwen3-Next's keeps the order of its heads."""
 
 import numpy as np
 
@@ -7,6 +7,8 @@ _NAMES = {
     "in_proj_z.weight": "attn_gate.weight",
     "in_proj_b.weight": "ssm_beta.weight",
     "in_proj_a.weight": "ssm_alpha.weight",
+    "in_proj_qkvz.weight": "ssm_in.weight",
+    "in_proj_ba.weight": "ssm_ba.weight",
     "conv1d.weight": "ssm_conv1d.weight",
     "A_log": "ssm_a",
     "dt_bias": "ssm_dt.bias",
@@ -33,7 +35,7 @@ def delta_tensor(name, values, config):
     layer, part = name.removeprefix("model.layers.").split(".linear_attn.")
     heads, axis = config.linear_num_value_heads, int(part == "out_proj.weight")
     order = np.arange(values.shape[axis])
-    if part != "norm.weight":
+    if part != "norm.weight" and config.model_type != "qwen3_next":
         of_values = order[-heads * config.linear_value_head_dim :]
         of_values[:] = (
             of_values.reshape(config.linear_num_key_heads, -1, len(of_values) // heads).swapaxes(0, 1).flatten()

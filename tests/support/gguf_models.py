@@ -5,15 +5,18 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from support.families import tiny_model
 from support.gguf_delta import delta_header, delta_tensor
-from support.gguf_families import gemma4_header, own_tensors
+from support.gguf_families import own_header, own_tensors
 from support.models import TEMPLATE
 from support.vocabularies import byte_tokenizer
 
 _ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
 _ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
 _ARCHITECTURES |= {"gemma4_text": "gemma4", "gpt_oss": "gpt-oss"}
-_NORMS_ABOUT_ZERO = "gemma3", "qwen35", "qwen35moe"
-_INTERLEAVED = "llama", "granite", "granitemoe"
+_ARCHITECTURES |= {"ministral3": "mistral3", "qwen3_next": "qwen3next"}
+_ARCHITECTURES |= {"granitemoehybrid": "granitehybrid", "lfm2_moe": "lfm2moe"}
+_DELTA_NETS = "qwen35", "qwen35moe", "qwen3next"
+_NORMS_ABOUT_ZERO = "gemma3", *_DELTA_NETS
+_INTERLEAVED = "llama", "smollm3", "mistral3", "granite", "granitemoe", "granitehybrid"
 _OPTIONAL_KEYS = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -67,7 +70,8 @@ def _rope(model):
     """Its settings, and its tensors of factors."""
     config = model.config
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    rotary = model.model.rotary_emb
+    if not (rotary := getattr(model.model, "rotary_emb", None) or getattr(model.model, "pos_emb", None)):
+        return {}, {}
     width = 2 * len(getattr(rotary, "inv_freq", getattr(rotary, "full_attention_inv_freq", None)))
     settings, tensors = {"freq_base": float(rope["rope_theta"]), "dimension_count": width}, {}
     if rope["rope_type"] == "linear":
@@ -96,15 +100,14 @@ def _header(model, architecture, rope):
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": gemma4 or config.num_key_value_heads,
         "attention.key_length": gemma4 or getattr(config, "head_dim", None),
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.layer_norm_rms_epsilon": getattr(config, "norm_eps", None) or config.rms_norm_eps,
         "attention.sliding_window": config.sliding_window if windowed else None,
         **{key: getattr(config, name, None) for key, name in _OPTIONAL_KEYS.items()},
         **{f"rope.{key}": value for key, value in rope.items()},
     }
-    if gemma4:
-        own |= gemma4_header(model)
-    if architecture.startswith("qwen35"):
-        own = {key: value for key, value in own.items() if architecture.endswith("moe") or "expert" not in key}
+    own |= own_header(architecture, model)
+    if architecture in _DELTA_NETS:
+        own = {key: value for key, value in own.items() if architecture != "qwen35" or "expert" not in key}
         own |= delta_header(config) | {"expert_count": getattr(config, "num_experts", None)}
     return {
         **{f"{architecture}.{key}": value for key, value in own.items()},
@@ -117,10 +120,12 @@ def _weights(model, architecture):
     """Each by its name in GGUF, as a view of the model's own values."""
     [number] = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
-    scalars = [(name, scalar) for name, scalar in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [
+        (name, scalar) for name, scalar in model.named_buffers() if name.endswith(("layer_scalar", "expert_bias"))
+    ]
     for name, weight in *model.named_parameters(), *scalars:
         values = weight.detach().numpy()
-        if own := list(own_tensors(architecture, name, values)):
+        if own := list(own_tensors(architecture, name, values, model.config)):
             yield from own
         elif ".linear_attn." in name:
             yield delta_tensor(name, values, model.config)
@@ -146,7 +151,12 @@ def write_gguf(path, model=None, types="F32", header=None, edit=None, **splittin
     rope, factors = _rope(model)
     tensors = {f"{name}.weight": (np.asarray(values, np.float32), Type.F32) for name, values in factors.items()}
     for name, values in _weights(model, architecture):
-        if values.ndim == 1 or name.endswith("bias") or "ffn_gate_inp" in name or "conv1d" in name:
+        if (
+            values.ndim == 1
+            or name.endswith("bias")
+            or "ffn_gate_inp" in name
+            or name.endswith(("conv1d.weight", "conv.weight"))
+        ):
             offset = architecture in _NORMS_ABOUT_ZERO and name.endswith("norm.weight") and "ssm" not in name
             tensors[name] = np.atleast_1d(values.squeeze()) + offset, Type.F32
             continue
@@ -154,7 +164,8 @@ def write_gguf(path, model=None, types="F32", header=None, edit=None, **splittin
         stored = stored_as(values.copy(), kind, random)
         values[:] = gguf.dequantize(stored, kind)
         if architecture in _INTERLEAVED and name.endswith(("attn_q.weight", "attn_k.weight")):
-            half = model.model.layers[0].self_attn.head_dim // 2
+            heads = config.num_attention_heads if "attn_q" in name else config.num_key_value_heads
+            half = len(stored) // heads // 2
             stored = stored.reshape(-1, 2, half, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
         tensors[name] = stored, kind
     if edit:
@@ -167,6 +178,10 @@ def write_gguf(path, model=None, types="F32", header=None, edit=None, **splittin
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (stored, kind) in tensors.items():
         writer.add_tensor(name, stored, raw_dtype=kind)
+    return finished(writer, path)
+
+
+def finished(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

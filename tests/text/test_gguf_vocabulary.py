@@ -51,6 +51,8 @@ def test_byte_level_bpe_equals_the_real_tokenizer():
         ("gpt-2", ["I", "'", "LL", " payNow", " 12345", "!", "\n"]),
         ("llama-bpe", ["I", "'LL", " payNow", " ", "123", "45", "!\n"]),
         ("qwen2", ["I", "'LL", " payNow", " ", *"12345", "!\n"]),
+        ("qwen35", ["I", "'LL", " कमाल", " ", *"12", "!\n"]),
+        ("minicpm5", ["I", "'LL", " payNow", " ", "123", "45", "!\n"]),
         ("tekken", ["I", "'LL", " pay", "Now", " ", *"12345", "!\n"]),
         ("default", ["I", "'", "LL", " payNow", " ", "123", "45", "!", "\n"]),
         ("deepseek-coder", ["I", "'", "LL", " payNow", " ", *"12345", "!", "\n"]),
@@ -118,6 +120,18 @@ def test_gemma_4_merges_as_its_list_says_and_always_starts_a_text():
     made = vocabulary(model="gemma4", bos_token_id=0, add_bos_token=False, **lists)
     assert made.core.encode("ab ab!").ids == [0, 5, 6, 4, 7 + ord("!")]
     assert made.end_ids == {1}
+
+
+def test_qwens_text_is_composed_first_as_in_its_own_tokenizer():
+    tokens = [*SPELLING.values(), "ab"]
+    for pre, composes in ("qwen35", True), ("qwen2", True), ("llama-bpe", False):
+        core = vocabulary(model="gpt2", pre=pre, tokens=tokens, merges=["a b"]).core
+        assert (core.encode("e\u0301").ids == core.encode("é").ids) == composes
+
+
+def test_smollm3_takes_a_word_whole_though_its_file_does_not_say_so():
+    lists = {"model": "gpt2", "pre": "smaug-bpe", "tokens": ["a", "b", "c", "ab", "abc"], "merges": ["a b"]}
+    assert [vocabulary(name, **lists).core.encode("abc").ids for name in ("smollm3", "llama")] == [[4], [3, 2]]
 
 
 def test_the_end_of_a_thought_does_not_end_gpt_osss_answer():
