@@ -6,12 +6,12 @@ to accept drafts at random, so its answers show them. Forerun must rank each of 
 
 import argparse
 import re
-import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from converters import convert
 from versus_llama import server
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -30,22 +30,6 @@ from forerun.heads.files import read_heads
 
 DRAFTS, SHARED = 7, 70
 TIE = 0.99  # of the best token's probability
-# The converter knows only published vocabularies, and the server refuses an answer that is not UTF-8.
-CONVERT = """import json, runpy, sys
-sys.path[:0] = sys.argv[1], sys.argv[1] + "/gguf-py"
-from conversion import base, gemma, llama, qwen
-
-def set_vocab(self):
-    writer = self.gguf_writer
-    writer.add_tokenizer_model("gpt2"), writer.add_tokenizer_pre("gpt-2"), writer.add_token_merges(["a b"])
-    writer.add_token_list(["a", "b", "ab", *(f"t{token}" for token in range(3, self.hparams["vocab_size"]))])
-    writer.add_bos_token_id(256), writer.add_eos_token_id(257)
-
-for model in gemma.Gemma4Model, llama.LlamaModel, qwen.Qwen3Model, qwen.Qwen3_5TextModel:
-    model.set_vocab = set_vocab
-base.ModelBase.load_hparams = staticmethod(lambda folder, *_, **__: json.loads((folder / "config.json").read_text()))
-sys.argv = [sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]]
-runpy.run_path(sys.argv[0], run_name="__main__")"""
 # The other layouts are those that llama.cpp does not convert, or runs otherwise than they were trained.
 BLOCKS = (
     *("DFlash", "DFlash with two-way windows", "DFlash with causal layers", "DSpark", "DSpark with neighbouring pairs"),
@@ -79,13 +63,6 @@ def cases():
 
     yield "Gemma 4 assistant", "draft-mtp", pair(gemma, Assistant(gemma))
     yield "MTP layer in its own file", "draft-mtp", mtp
-
-
-def convert(source, folder, out, *options):
-    command = [sys.executable, "-c", CONVERT, source, folder, "--outtype", "f32", "--outfile", out, *options]
-    if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-        raise SystemExit(done.stderr[-3000:])
-    return out
 
 
 def answers(command, log):
