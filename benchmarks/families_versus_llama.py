@@ -105,7 +105,9 @@ def written(family, settings, folder):
         weight.data = weight.data.bfloat16().half().float()
     saved(model, folder)
     pieces = TokenizerFile([*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "a", "b", "ab"], [["a", "b"]])
-    (pieces if family == "gemma4_text" else byte_tokenizer(["abcd"])).save(folder / "tokenizer.json")
+    words = byte_tokenizer(["abcd"])
+    words.vocab |= {f"t{token}": token for token in range(len(words.ids), settings.get("vocab_size", 0))}
+    (pieces if family == "gemma4_text" else words).save(folder / "tokenizer.json")
     if family == "gpt_oss":
         to_mxfp4(model, folder, range(118, 121))
     as_published(family, settings, folder / "config.json")
