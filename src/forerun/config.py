@@ -25,7 +25,8 @@ OLLAMA_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_wi
 RANDOM_SEED = -1  # as in llama.cpp and Ollama
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_TREE_NODES = 256
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 20  # as in OpenAI's API
+MAX_CANDIDATES = 256  # the same for Python, and for llama-server's clients
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1024
 
 
@@ -176,7 +177,7 @@ class SamplingParams(Config):
     presence_penalty: float = option(0.0, float, "subtracted from tokens already in the answer", -2, 2)
     frequency_penalty: float = option(0.0, float, "subtracted for each time a token is in the answer", -2, 2)
     logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = option(None, int, high=MAX_LOGPROBS)
+    logprobs: int | None = option(None, int, high=MAX_CANDIDATES)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,9 +9,11 @@ from support.runners import runner_for
 from support.scripted import say, scripted, write_scripted
 
 from forerun.chat.events import Finished
+from forerun.chat.scanner import Scanner
 from forerun.runtime.job import JobMaker
 from forerun.server.call import Call
 from forerun.server.protocols.chat_request import parse_chat
+from forerun.text.answer import AnswerText
 
 
 class Family(NamedTuple):
@@ -89,6 +91,20 @@ class Chat:
         ).grammars
         matcher = self.model.vocabulary.compile(lark)
         return matcher.consume_tokens(self.model.tokenizer.encode(text)) and matcher.is_accepting()
+
+    def read(self, text, **fields):
+        """Its Scanner, after a check that the grammar allows each token. This is quicker than an answer."""
+        rendered = self.model.renderer.render(request_of([{"role": "user", "content": "a"}], **self.fields | fields))
+        [prompt], tokenizer = rendered.prompts, self.model.tokenizer
+        matcher, tokens = self.model.vocabulary.compile(rendered.grammars[0]), tokenizer.encode(text)
+        scanner = Scanner(prompt.form.read, prompt.form.markers, tokenizer.special)
+        answer = AnswerText(tokenizer, (), (), scanner)
+        for at, token in enumerate(tokens):
+            assert matcher.consume_token(token), f"forbidden after {tokenizer.core.decode(tokens[:at], False)[-80:]!r}"
+            answer.push(token)
+        assert matcher.is_accepting(), "it cannot end"
+        answer.finish()
+        return scanner
 
     def answer(self, script, after=(), **fields):
         """The end, after a check that the streamed pieces add up to it. The script can be copied from the prompt."""

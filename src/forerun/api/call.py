@@ -15,6 +15,7 @@ from forerun.runtime.model import Model
 
 _UNUSED = {
     "thinking": "the options for thinking have no effect: this model or prompt has no thought",
+    "schema.parameters": "no grammar can be made of a tool's schema, so only its arguments' types are enforced",
     "ignore_eos": "ignore_eos has no effect with a schema, a grammar or tools",
 }
 _WANTS_MESSAGES = (

@@ -10,7 +10,16 @@ import numpy as np
 
 from forerun.api.schemas import parser_of, read_format, read_tool
 from forerun.chat.events import Finished, Output, ToolCall
-from forerun.chat.request import MAX_CHOICES, ChatRequest, GenerationRequest, Infill, Message, Prompt, ToolUse
+from forerun.chat.request import (
+    MAX_CHOICES,
+    ChatRequest,
+    GenerationRequest,
+    Infill,
+    Message,
+    Prompt,
+    ToolUse,
+    WrittenCall,
+)
 from forerun.chat.tools import MAX_TOOLS, earlier_call, offer
 from forerun.config import GenerationConfig
 from forerun.errors import InputError, check_integer
@@ -105,13 +114,17 @@ def _with_calls_as_text(message: Message) -> Message:
     return rest | {"content": message.get("content") or ""} | ({"tool_calls": calls} if calls else {})
 
 
+def tool_call_of(call: WrittenCall) -> ToolCall:
+    return ToolCall.of(f"call_{secrets.token_hex(8)}", call)
+
+
 def output_of(ends: Sequence[Finished], response_format: object) -> Output:
     """The first choice's, which holds the others."""
     first, *others = (
         replace(
             end.output,
             text=end.output.text + end.cut_off,
-            tool_calls=[ToolCall.of(f"call_{secrets.token_hex(8)}", call) for call in end.tool_calls],
+            tool_calls=list(map(tool_call_of, end.tool_calls)),
             prompt_logprobs=list(end.prompt_logprobs) or None,
         )
         for end in ends

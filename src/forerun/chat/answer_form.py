@@ -36,6 +36,8 @@ class AnswerForm:
             return answer()
         tags = tags or THINK
         rest = f"{rules.text_through(tags.closing)} /\\n{{1,2}}/? {answer()}"
+        if not (content or self.tools.required):  # as without a grammar, it may end at any place
+            rest = rules.rule(f"{rest} | {rules.text(tags.closing)}")
         if self.start is Start.IN_THOUGHT:
             return rest
         return f"{rules.after_space(tags.opening)} {rest} | {answer(tags.opening)}"
@@ -45,7 +47,7 @@ class AnswerForm:
         if start is Start.IN_THOUGHT or (
             self.opens_a_turn and (yield from scanner.accept(tags.opening, after_space=True))
         ):
-            yield from scanner.thought([tags.closing])
+            yield from scanner.thought(tags.closing, self.format.last_calls(self.tools))
             start = Start.AFTER_THOUGHT
         if start is Start.AFTER_THOUGHT:
             yield from scanner.skip_space()

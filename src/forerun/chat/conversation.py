@@ -5,20 +5,23 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from enum import IntEnum
 from itertools import groupby
 from typing import Any
 
 from forerun.chat.guard import new_mark
-from forerun.chat.request import ChatRequest, Message, Tool, WrittenCall
+from forerun.chat.request import ChatRequest, Message, WrittenCall
 from forerun.chat.template import ChatTemplate, plain_messages
 from forerun.chat.tool_formats import HERMES, format_of
-from forerun.chat.tool_formats.hermes import taught
+from forerun.chat.tool_formats.base import ToolFormat
+from forerun.chat.tool_formats.hermes import spelled_out, taught
+from forerun.config import EFFORTS
 from forerun.errors import ForerunError, InputError
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
 # Some templates must be told that there are none.
 _NO_TOOLS: tuple[dict[str, Any], ...] = {}, {"tools": []}, {"functions": "[]"}
-_SAMPLE = "a2f9c41e"
+_SAMPLE, _NO_WORDS = "a2f9c41e", "..."
 _SAMPLE_TOOL = {"name": _SAMPLE, "description": "a", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -37,6 +40,29 @@ def _with_text(message: Message, text: str) -> Message:
     return {**message, "content": "\n\n".join(filter(None, [text, message["content"]]))}
 
 
+class Fit(IntEnum):
+    """How far a conversation is changed. Each is tried if the template has failed on the one before."""
+
+    USUAL = 0
+    BARE_TOOLS = 1  # their schemas are told in words
+    PLAIN_TURNS = 2  # also, there are only questions and answers, in turn
+
+
+def _with_bare_schema(definition: Mapping[str, Any]) -> Mapping[str, Any]:
+    schema = json.dumps(definition.get("parameters") or {}, ensure_ascii=False)
+    description = f"{definition.get('description') or ''} Its arguments: {schema}".lstrip()
+    return {**_SAMPLE_TOOL, "name": definition["name"], "description": description}
+
+
+def _without_stray_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """A result whose call is gone, as after a summary, becomes the user's words."""
+    is_awaited = False
+    for message in messages:
+        if message["role"] != "tool":
+            is_awaited = bool(message.get("tool_calls"))
+        yield from spelled_out([message]) if message["role"] == "tool" and not is_awaited else [message]
+
+
 class ConversationFitter:
     """It learns what a template can show by trying it on samples."""
 
@@ -45,6 +71,7 @@ class ConversationFitter:
         self._template, self._takes_parts, self._needs_thought, self._spells_calls = template, False, False, False
         self._thought_as_part = "[THINK]" in source and "reasoning_content" not in source
         self._no_tools: dict[str, Any] = {}
+        self.format: ToolFormat = HERMES
         self._no_tools = next((none for none in _NO_TOOLS if self._shows("user*", **none)), {})
         self._takes_parts = not self._shows("user*")
         known = self._shows("user*")  # of any other, nothing can be learned
@@ -54,28 +81,33 @@ class ConversationFitter:
         self._system_needs_question = known and not self._shows("system* user assistant")  # Mistral's older ones
         self._later_system = not known or self._shows("system* system* user assistant system* user")
         self._alternates = known and not self._shows("user* user*")
+        self._needs_question = known and not self._shows("system* assistant" if self._first_system else "assistant*")
+        self._needs_call = not self._shows("user assistant tool*")
+        # Those that it takes, if it knows any.
+        self.efforts = [
+            one for one in EFFORTS if "reasoning_effort" in source and self._shows("user*", reasoning_effort=one)
+        ]
         own = format_of(source)
         self.teaches = not (own and self._shows("user", tools=tools))
         self.format = HERMES if self.teaches or not own else own
         self._spells_calls = not self.teaches and not self._shows_calls(tools)
 
-    def fitted(self, chat: ChatRequest, *, teach: bool = False) -> ChatRequest:
-        """With `teach`, the tools are spelled out even for a template that knows them."""
+    def fitted(self, chat: ChatRequest, fit: Fit = Fit.USUAL) -> ChatRequest:
         messages: Sequence[Message] = list(map(self._with_thought, plain_messages(chat.messages)))
-        variables = self._no_tools | dict(chat.variables)
-        if chat.tools and (teach or self.teaches):
-            messages = taught(messages, chat.tools.shown)
+        variables, is_plain = self._no_tools | dict(chat.variables), fit is Fit.PLAIN_TURNS
+        if chat.tools and (self.teaches or (fit and self.format is HERMES)):
+            messages = taught(self._without_later_systems(messages), chat.tools.shown)
         elif chat.tools:
-            messages = self.format.for_template(
-                [
-                    {**one, "tool_calls": list(map(_with_objects, one["tool_calls"]))} if "tool_calls" in one else one
-                    for one in messages
-                ]
-            )
-            tools = [{"type": "function", "function": self._definition(tool)} for tool in chat.tools.shown]
-            variables["tools"] = tools or variables.get("tools")
-        messages = self._without_systems(messages)
-        if self._alternates:
+            shown = [
+                _with_bare_schema(tool.definition) if fit else self.format.shown(tool) for tool in chat.tools.shown
+            ]
+            variables["tools"] = [{"type": "function", "function": one} for one in shown] or variables.get("tools")
+            messages = list(spelled_out(messages)) if is_plain else self._with_own_calls(messages)
+        messages = self._without_systems(messages, is_plain)
+        if self._needs_question and all(message["role"] != "user" for message in messages):
+            at = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+            messages = [*messages[:at], {"role": "user", "content": _NO_WORDS}, *messages[at:]]
+        if self._alternates or is_plain:
             messages = list(self._alternating(messages))
         return replace(chat, messages=messages, variables=variables)
 
@@ -89,7 +121,11 @@ class ConversationFitter:
         if self._needs_thought:
             messages = [{"reasoning_content": "", **one} if one["role"] == "assistant" else one for one in messages]
         finished = chat.finished or chat.continues
-        text = self._template.render(list(map(self._in_parts, messages)), finished=finished, variables=chat.variables)
+        text = self.format.rendered(
+            lambda turns, variables: self._template.render(turns, finished=finished, variables=variables),
+            list(map(self._in_parts, messages)),
+            chat.variables,
+        )
         if chat.continues and end not in text:
             raise InputError("the model's chat template does not show the last message, so it cannot be continued")
         return text[: text.rindex(end)] if chat.continues else text
@@ -120,10 +156,24 @@ class ConversationFitter:
         text = self.format.written(calls) if calls else ""
         return {**message, "content": self.format.separator.join(filter(None, [message["content"], text]))}
 
-    def _definition(self, tool: Tool) -> Mapping[str, Any]:
-        if self.format is HERMES:
-            return tool.definition
-        return {"name": tool.name, "description": "", "parameters": _SAMPLE_TOOL["parameters"], **tool.definition}
+    def _with_own_calls(self, messages: Sequence[Message]) -> Sequence[Message]:
+        messages = self._without_later_systems(messages)
+        return self.format.for_template(
+            [
+                {**one, "tool_calls": list(map(_with_objects, one["tool_calls"]))} if "tool_calls" in one else one
+                for one in (_without_stray_results(messages) if self._needs_call else messages)
+            ]
+        )
+
+    def _without_later_systems(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """One after a result joins that. As the user's words it would end the round, and its thoughts would go."""
+        joined: list[Message] = []
+        for message in messages:
+            if message["role"] == "system" and not self._later_system and joined and joined[-1]["role"] == "tool":
+                joined[-1] = {**joined[-1], "content": f"{joined[-1]['content']}\n\n{message['content']}"}
+            else:
+                joined.append(message)
+        return joined
 
     def _with_thought(self, message: Message) -> Message:
         thought = next(filter(None, map(message.get, _THOUGHT_FIELDS)), None)
@@ -136,10 +186,10 @@ class ConversationFitter:
         parts = [{"type": "thinking", "thinking": thought}] * bool(thought)
         return {**message, "content": [*parts, {"type": "text", "text": message["content"]}]}
 
-    def _without_systems(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def _without_systems(self, messages: Sequence[Message], is_plain: bool) -> Sequence[Message]:
         """Those that cannot be shown join the first, or become the user's words."""
         first = self._first_system and not (self._system_needs_question and messages[-1]["role"] != "user")
-        if first and self._later_system:
+        if (first := first and not is_plain) and self._later_system:
             return messages
         count = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
         opening = "\n\n".join(message["content"] for message in messages[:count])
@@ -160,7 +210,7 @@ class ConversationFitter:
                 yield from run
                 continue
             if role != due:
-                yield {"role": due, "content": "..."}
+                yield {"role": due, "content": _NO_WORDS}
             *earlier, last = run
             yield _with_text(last, "\n\n".join(message["content"] for message in earlier))
             due = "assistant" if role == "user" else "user"

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import count
 from time import monotonic, thread_time
 from typing import TYPE_CHECKING
@@ -60,6 +60,7 @@ def as_lark(grammar: str) -> str:
         raise InputError(f"the grammar cannot be read: {str(error)[:300]}") from None
 
 
+@lru_cache(8)
 def try_grammar(lark: str) -> None:
     """Compiles it for single bytes, of which a zero stands for any special token, and follows what it forces."""
     matcher = _compile(LLTokenizer("byte"), _TOKENS.sub(lambda found: found[1] or '"\\u0000"', lark))

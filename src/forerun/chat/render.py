@@ -1,24 +1,26 @@
 """From a request to the text of its prompts and its grammar. This needs no tokenizer, so another process can do it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun.chat.answer_form import AnswerForm
-from forerun.chat.conversation import ConversationFitter
+from forerun.chat.conversation import ConversationFitter, Fit
 from forerun.chat.defaults import Defaults
 from forerun.chat.guard import guarded, new_mark, protected_tokens
 from forerun.chat.infill import infill_text, infill_tokens
-from forerun.chat.request import ChatRequest, GenerationRequest, Infill, Prompt, ToolUse
+from forerun.chat.request import ChatRequest, GenerationRequest, Infill, Prompt, Spliced, Tool, ToolUse
 from forerun.chat.respelling import respellings
 from forerun.chat.rules import Rules
-from forerun.chat.template import ChatTemplate, plain_messages
+from forerun.chat.schema import arguments_of
+from forerun.chat.template import ChatTemplate, TemplateError, plain_messages
 from forerun.chat.thinking import THINK, Start, start_after, thinking_for, thought_tags
-from forerun.chat.tool_formats import HERMES, format_of
+from forerun.chat.tool_formats import format_of
+from forerun.chat.tool_schema import loosened
 from forerun.chat.values import answer_rule
 from forerun.config import GenerationConfig
-from forerun.errors import ForerunError, InputError, ModelError
+from forerun.errors import ForerunError, InputError
 from forerun.text.special import SpecialTokens
 
 if TYPE_CHECKING:
@@ -30,9 +32,10 @@ class ChatText(NamedTuple):
     aliased: bool  # whether the template's special tokens stand there as their aliases
     form: AnswerForm | None = None  # of the answer; None where a raw prompt is continued
     respellings: str = ""
+    after: Sequence[int] = ()  # as in a ChatRequest
 
 
-RenderedPrompt = str | list[int] | ChatText
+RenderedPrompt = str | list[int] | Spliced | ChatText
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,16 @@ class RenderedRequest:
 
 
 def tokens_of(prompt: RenderedPrompt, tokenizer: "Tokenizer") -> list[int]:
+    if isinstance(prompt, Spliced):
+        return [
+            token
+            for at, part in enumerate(prompt.parts)
+            for token in (
+                [part] if isinstance(part, int) else (tokenizer.encode if at else tokenizer.encode_prompt)(part)
+            )
+        ]
+    if isinstance(prompt, ChatText) and prompt.after:
+        return [*prompt.after, *tokenizer.encode(prompt.text, aliased=prompt.aliased)]
     if isinstance(prompt, ChatText):
         return tokenizer.encode_prompt(prompt.text, is_chat=bool(prompt.form), aliased=prompt.aliased)
     return tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
@@ -87,9 +100,29 @@ class Renderer:
             self._markers = {name: at for name, at in self._markers.items() if name in tags or name in thought}
 
     def render(self, request: GenerationRequest, *, with_grammars: bool = True) -> RenderedRequest:
+        """A tool that is not strict, and of whose schema no grammar can be made, is held only to its outline."""
+        if not (with_grammars and request.tools and any(not tool.strict for tool in request.tools.callable)):
+            return self._rendered(request, with_grammars)
+        with suppress(InputError):
+            return _tried(self._rendered(request, with_grammars=True))
+        faulty = [tool for tool in request.tools.callable if not (tool.strict or self._can_hold(tool))]
+        loose = {tool.name for tool in faulty or request.tools.callable if not tool.strict}
+        rendered = self._rendered(replace(request, prompts=[_loosened(one, loose) for one in request.prompts]), True)
+        return replace(rendered, unused=[*rendered.unused, "schema.parameters"])
+
+    def _can_hold(self, tool: Tool) -> bool:
+        from forerun.chat.grammar import try_grammar  # slow to import
+
+        with suppress(InputError):
+            rules = Rules(self._markers, self._tags)
+            try_grammar(rules.lark(self._fitter.format.call_rule(rules, tool)))
+            return True
+        return False
+
+    def _rendered(self, request: GenerationRequest, with_grammars: bool) -> RenderedRequest:
         config = self._defaults.config(request)
         chats = any(isinstance(prompt, ChatRequest) for prompt in request.prompts)
-        variables, budget = thinking_for(config, self._template.source or "")
+        variables, budget = thinking_for(config, self._template.source or "", self._fitter.efforts)
         thinks = chats and bool(self.thought)
         switches = chats and any(name in (self._template.source or "") for name in variables if name != "thinking")
         unused = ["thinking"] if variables.get("thinking") and not (thinks or switches) else []
@@ -129,7 +162,9 @@ class Renderer:
             return prompt
         messages, special = self._defaults.messages(plain_messages(prompt.messages)), self._special
         chat = replace(prompt, messages=messages, variables={**variables, **prompt.variables})
-        text, aliased = self._chat_text(chat)
+        text, aliased = (
+            self._further_text(replace(chat, messages=prompt.messages)) if chat.after else self._chat_text(chat)
+        )
         shown, tags = special.without_aliases(text) if aliased else text, self.thought or THINK
         start = start_after(shown, messages[-1]["content"] if chat.continues else None, tags)
         if start is Start.IN_THOUGHT and no_thought:
@@ -138,16 +173,44 @@ class Renderer:
         tools, tool_format = replace(chat.tools or ToolUse(), text_is_free=free), self._fitter.format
         in_json = not free or (bool(tools.callable) and tool_format.escapes_strings)
         others = respellings(messages, shown, in_json=in_json) if chat.tools else ""
-        return ChatText(text, aliased, AnswerForm(start, self.thought, tool_format, tools, self._markers), others)
+        return ChatText(
+            text, aliased, AnswerForm(start, self.thought, tool_format, tools, self._markers), others, chat.after
+        )
 
     def _chat_text(self, chat: ChatRequest) -> tuple[str, bool]:
-        fitter = self._fitter
-        try:
-            return guarded(fitter.fitted(chat), fitter.render, self._special, self._protected)
-        except ModelError:  # some templates fail on a schema that they did not foresee
-            if fitter.teaches or fitter.format is not HERMES or not chat.tools:
-                raise
-        return guarded(fitter.fitted(chat, teach=True), fitter.render, self._special, self._protected)
+        fitter, errors = self._fitter, []
+        for fit in Fit:
+            fitted = fitter.fitted(chat, fit)
+            try:
+                return guarded(fitted, fitter.render, self._special, self._protected)
+            except TemplateError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _further_text(self, chat: ChatRequest) -> tuple[str, bool]:
+        """What follows the text of an earlier answer."""
+        earlier = [{"role": "user", "content": "a"}, {"role": "assistant", "content": (mark := new_mark())}]
+        text, aliased = self._chat_text(replace(chat, messages=[*earlier, *chat.messages]))
+        return text.rpartition(mark)[2], aliased
+
+
+def _tried(request: RenderedRequest) -> RenderedRequest:
+    from forerun.chat.grammar import try_grammar  # slow to import
+
+    for lark in set(filter(None, request.grammars)):
+        try_grammar(lark)
+    return request
+
+
+def _loosened(prompt: Prompt, names: Collection[str]) -> Prompt:
+    """The model is still shown their whole schemas."""
+    if not (isinstance(prompt, ChatRequest) and prompt.tools):
+        return prompt
+    offered = [
+        tool._replace(parameters=loosened(arguments_of(tool))) if tool.name in names else tool
+        for tool in prompt.tools.offered
+    ]
+    return replace(prompt, tools=replace(prompt.tools, offered=offered))
 
 
 def _form_of(prompt: RenderedPrompt) -> AnswerForm | None:

@@ -49,6 +49,7 @@ class ChatRequest:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     finished: bool = False  # no answer follows
     continues: bool = False  # the answer goes on from the last message's end
+    after: Sequence[int] = ()  # the tokens of earlier turns, up to the end of an answer's text
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,14 @@ class Infill:
     files: Sequence[tuple[str, str]] = ()  # the names and texts of others, for context
 
 
-Prompt = str | list[int] | ChatRequest | Infill  # a raw one is continued as it is
+@dataclass(frozen=True)
+class Spliced:
+    """Texts and tokens, in a row."""
+
+    parts: Sequence[str | int]
+
+
+Prompt = str | list[int] | Spliced | ChatRequest | Infill  # a raw one is continued as it is
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,8 @@ from forerun.text.special import pattern_of
 
 MAX_CHARACTERS = 2**20
 ANY_TEXT = "/(?s:.*)/"
+MOST_SPACE = 32  # characters between the parts of a call. Without a bound, a model could ramble
+SPACE = f"/[ \\t\\n]{{1,{MOST_SPACE}}}/"
 
 
 def quoted(text: str) -> str:
@@ -70,6 +72,13 @@ class Rules:
         parts = self._parts(text)
         return " ".join(f"<[{self._markers[part]}]>" if part in self._markers else quoted(part) for part in parts)
 
+    def spaced(self, *words: str) -> str:
+        """Each may have white space before it."""
+        return " ".join(f"{self.lexeme(SPACE)}? {self.literal(word)}" for word in words)
+
+    def optional(self, closing: str) -> str:
+        return f"({self.spaced(closing)})?"
+
     def after_space(self, text: str) -> str:
         """The text, perhaps after some new lines."""
         if self.begins_with_token(text):
@@ -77,18 +86,18 @@ class Rules:
         first = self._parts(text)[0]
         return self.lexeme(f"/\\n{{0,2}}/ {quoted(first)}") + " " + self.literal(text[len(first) :])
 
-    def text(self, before: str = "", not_starting: Sequence[str] = ()) -> str:
+    def text(self, before: str = "", not_starting: Sequence[str] = (), pattern: str = "/(?s:.+)/") -> str:
         """Any text, or none. It holds no token that `before` or one of `not_starting` begins with."""
-        text = self.lexeme(self._excluding("/(?s:.+)/", not_starting))
+        text = self.lexeme(self._excluding(pattern, not_starting))
         return self.rule(f"{self._tagged(text, before, *not_starting)} {text}?")
 
-    def text_through(self, end: str, not_starting: Sequence[str] = ()) -> str:
-        """Any text up to the first `end`, and that."""
+    def text_through(self, end: str, not_starting: Sequence[str] = (), before: str = "") -> str:
+        """The same up to the first `end`, and that."""
         if self.begins_with_token(end):
             return f"{self.text(end, not_starting)} {self.literal(end)}"
         first, text = self._parts(end)[0], self.lexeme(self._excluding("/(?s:.+)/", not_starting))
         lead = self.shortest(self._excluding(f"({ANY_TEXT} {quoted(first)})", not_starting))
-        return self.rule(f"{self._tagged(text, *not_starting)} {lead} {self.literal(end[len(first) :])}")
+        return self.rule(f"{self._tagged(text, before, *not_starting)} {lead} {self.literal(end[len(first) :])}")
 
     def matching_through(self, pattern: str, end: str, not_starting: Sequence[str] = ()) -> str:
         """As `text_through`, for text that matches a lexeme's pattern."""
@@ -99,6 +108,12 @@ class Rules:
         lead = self.shortest(f"(({pattern}) {first}) & ~({ANY_TEXT} {first} /(?s:.+)/)")
         return f"{lead} {self.literal(end[len(part) :])}"
 
+    def any_tag(self, *but: str) -> str:
+        """One that free text may hold, and that none of these begins with. Empty if there is none."""
+        firsts = {self._parts(end)[0] for end in but if end}
+        numbers = ",".join(str(number) for tag, number in self._tags.items() if tag not in firsts)
+        return f"<[{numbers}]>" if numbers else ""
+
     def _parts(self, text: str) -> list[str]:
         return list(filter(None, self._splitter.split(text)))
 
@@ -108,9 +123,7 @@ class Rules:
         return pattern
 
     def _tagged(self, text: str, *ends: str) -> str:
-        firsts = {self._parts(end)[0] for end in ends if end}
-        numbers = ",".join(str(number) for tag, number in self._tags.items() if tag not in firsts)
-        return f"({text}? <[{numbers}]>)*" if numbers else ""
+        return f"({text}? {tag})*" if (tag := self.any_tag(*ends)) else ""
 
     def _named(self, kind: str, body: str, attributes: str = "") -> str:
         if (kind, body) not in self._names:

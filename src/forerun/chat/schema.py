@@ -1,10 +1,11 @@
 """Reading JSON schemas, within limits that keep llguidance's recursion on its stack."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from forerun.chat.request import Schema
+from forerun.chat.request import Schema, Tool
 from forerun.errors import InputError
 
 MAX_DEPTH = 64  # of objects and arrays, as it is written
@@ -77,6 +78,58 @@ def values_of(node: Schema) -> list[Any] | None:
     return (
         [node["const"]] if "const" in node else (node["enum"] or None) if isinstance(node.get("enum"), list) else None
     )
+
+
+def either(nodes: Iterable[Any]) -> Any:
+    first, *others = different = list({json.dumps(node, sort_keys=True): node for node in nodes}.values())
+    return {"anyOf": different} if others else first
+
+
+def properties_of(node: Schema) -> dict[str, Any]:
+    return found if isinstance(found := node.get("properties"), dict) else {}
+
+
+def _required(node: Schema) -> set[str]:
+    found = node.get("required")
+    return {name for name in found if isinstance(name, str)} if isinstance(found, list) else set()
+
+
+def prefix_items(node: Schema) -> list[Schema]:
+    found = node.get("prefixItems")
+    return [one if isinstance(one, dict) else {} for one in found] if isinstance(found, list) else []
+
+
+def members_of(node: Schema) -> dict[str, tuple[Any, bool]]:
+    """Each property's schema, and whether it is required."""
+    required, others = _required(node), node.get("additionalProperties", {})
+    every = properties_of(node) | dict.fromkeys(sorted(required - properties_of(node).keys()), others)
+    return {name: (one, name in required) for name, one in every.items() if one is not False or name in required}
+
+
+def is_open(node: Schema) -> bool:
+    """Whether a tool's object is meant to take other properties than it declares."""
+    return not properties_of(node) or bool(node.keys() & {"patternProperties", "propertyNames", "$ref"})
+
+
+def arguments_of(tool: Tool) -> Schema:
+    """The schema of its arguments as one object. Of a choice among several, it has every property."""
+    root = tool.parameters or {}
+    choice = {name: root[name] for name in root.keys() & {"anyOf", "oneOf"} if "properties" not in root}
+    first, *others = found = alternatives(root, choice or root) or [{}]
+    if others:
+        names = dict.fromkeys(name for node in found for name in properties_of(node))
+        first = {
+            "properties": {
+                name: either(properties_of(node)[name] for node in found if name in properties_of(node))
+                for name in names
+            },
+            "required": sorted(set.intersection(*map(_required, found))),
+            "additionalProperties": any(node.get("additionalProperties", is_open(node)) is not False for node in found),
+        }
+    # Here, an empty list of properties is the usual way to say that there are no arguments.
+    takes_none = not first or (first.get("properties") == {} and "patternProperties" not in first)
+    closed = {"additionalProperties": False} if takes_none else {}
+    return {**closed, **first, "properties": properties_of(first), "type": "object"}
 
 
 def _inner(node: Any) -> list[Any]:

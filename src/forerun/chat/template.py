@@ -15,13 +15,25 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun import storage
 from forerun.chat.request import Message, joined_parts
-from forerun.errors import InputError, ModelError
+from forerun.errors import ForerunError, InputError, ModelError
 
 _MAX_BYTES = 2**20
 
 
+class TemplateError(ForerunError):
+    """The template has raised it, and might take the same conversation in another form."""
+
+
+class _RefusalError(TemplateError, InputError):
+    pass
+
+
+class _FailureError(TemplateError, ModelError):
+    pass
+
+
 def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"the model's chat template refuses these messages: {reason}")
+    raise _RefusalError(f"the model's chat template refuses these messages: {reason}")
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
@@ -110,4 +122,4 @@ class ChatTemplate:
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can raise anything
-            raise ModelError(f"the model's chat template failed: {error}") from None
+            raise _FailureError(f"the model's chat template failed: {error}") from None

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun.config import GenerationConfig
+from forerun.config import EFFORTS, GenerationConfig
 from forerun.core.sampling import Constraint, Mask
 from forerun.core.tree import Tree
 
 # For a template that knows no efforts. The higher ones have no limit.
 _TOKENS_FOR_EFFORT = {"minimal": 256, "low": 1024, "medium": 8192}
-_THREE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss's
+_THREE_EFFORTS = ("low", "medium", "high")
 
 
 class ThoughtTags(NamedTuple):
@@ -40,18 +40,22 @@ def thought_tags(template: str, tokens: Collection[str]) -> ThoughtTags | None:
     return next(known, THINK if THINK.opening in tokens else None)
 
 
-def thinking_for(config: GenerationConfig, template: str) -> tuple[dict[str, Any], int | None]:
-    """The template's variables, and the budget, that the options come to."""
-    effort, budget, knows_efforts = config.reasoning_effort, config.thinking_budget, "reasoning_effort" in template
+def _nearest(effort: str, template: str, taken: Sequence[str]) -> str:
+    """Of two that are as near, the higher. A template that names only its default is gpt-oss's."""
+    named = [one for one in EFFORTS if re.search(f"[\"']{one}[\"']", template)]
+    known = [one for one in taken if one in _THREE_EFFORTS or len(named) > 1 or "high" in named] or taken
+    return min(reversed(known), key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(effort)))
+
+
+def thinking_for(config: GenerationConfig, template: str, efforts: Sequence[str]) -> tuple[dict[str, Any], int | None]:
+    """The template's variables, and the budget, that the options come to. `efforts` are those that it takes."""
+    effort, budget = config.reasoning_effort, config.thinking_budget
     think = True if config.think is None and (effort or budget) else config.think
     variables: dict[str, Any] = {} if think is None else {"enable_thinking": think, "thinking": think}
     if think is False:
-        return variables | (
-            {"reasoning_effort": "low"} if knows_efforts and "enable_thinking" not in template else {}
-        ), 0
-    if effort and knows_efforts:
-        has_list = re.search("[\"']high[\"']", template)  # and then refuses what is not in it
-        variables["reasoning_effort"] = effort if has_list else _THREE_EFFORTS.get(effort, effort)
+        effort, budget = None if "enable_thinking" in template else "low", 0
+    if effort and efforts:
+        variables["reasoning_effort"] = _nearest(effort, template, efforts)
     elif effort and budget is None:
         budget = _TOKENS_FOR_EFFORT.get(effort)
     return variables, budget

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from forerun.chat.request import Schema, Tool, ToolUse
+from forerun.chat.tool_schema import normalised
 from forerun.errors import InputError
 
 MAX_TOOLS = 512
@@ -14,6 +15,7 @@ TOOL_NAME = r'^[^\s"<>{}\[\]\\\x00-\x1f]{1,128}$'
 def tool_of(
     name: str, description: str | None, parameters: Schema | None, strict: bool, deferred: bool = False
 ) -> Tool:
+    parameters = parameters and normalised(parameters, strict=strict)
     shown = {"name": name, "description": description, "parameters": parameters}
     return Tool(name, parameters, strict, {key: value for key, value in shown.items() if value is not None}, deferred)
 

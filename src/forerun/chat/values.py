@@ -13,15 +13,20 @@ from typing import Any, NamedTuple
 
 from forerun.chat import json_strings
 from forerun.chat.request import Schema, Tool
-from forerun.chat.rules import ANY_TEXT, Rules, one_of, quoted
+from forerun.chat.rules import ANY_TEXT, SPACE, Rules, one_of, quoted
 from forerun.chat.schema import (
     KEYWORDS,
     OF_ANY_TYPE,
     OF_TYPE,
     alternatives,
+    arguments_of,
     branches,
     check_depth,
+    is_open,
     keywords,
+    members_of,
+    prefix_items,
+    properties_of,
     values_of,
 )
 
@@ -30,6 +35,8 @@ _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 _STYLE |= {"json_allow_general_unicode_escapes": True}
 OF_EACH_TYPE = [{"type": kind} for kind in ("string", "number", "boolean", "null", "object", "array")]
 _LONGEST = 2**31
+_LONGEST_COUNTED = 256  # characters or items. Counting further makes every mask slow, or exhausts the lexer
+_NO_LENGTHS = {"minLength": 0, "maxLength": ""}
 _BITS = 64  # of a rule's parameter, which holds the properties written so far
 _WRITTEN = {
     "object": {"properties", "required", "additionalProperties"},
@@ -37,7 +44,6 @@ _WRITTEN = {
 }
 _UNENFORCEABLE = {"propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
 _UNENFORCEABLE |= {"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "not", "if"}
-_PAST_HELP = re.compile("Unsatisfiable|too large|too complex|limit")  # one malformed tool need not stop the others
 
 
 class Member(NamedTuple):
@@ -61,41 +67,8 @@ def answer_rule(rules: Rules, schema: Schema, *, strict: bool) -> str:
     return Values(rules, schema, strict=strict, of_tool=False).rule(schema)
 
 
-def _properties(node: Schema) -> dict[str, Any]:
-    return found if isinstance(found := node.get("properties"), dict) else {}
-
-
-def _required(node: Schema) -> set[str]:
-    found = node.get("required")
-    return {name for name in found if isinstance(name, str)} if isinstance(found, list) else set()
-
-
-def _prefix_items(node: Schema) -> list[Schema]:
-    found = node.get("prefixItems")
-    return [one if isinstance(one, dict) else {} for one in found] if isinstance(found, list) else []
-
-
-def members_of(node: Schema) -> dict[str, tuple[Any, bool]]:
-    """Each property's schema, and whether it is required."""
-    required, others = _required(node), node.get("additionalProperties", {})
-    every = _properties(node) | dict.fromkeys(sorted(required - _properties(node).keys()), others)
-    return {name: (one, name in required) for name, one in every.items() if one is not False or name in required}
-
-
-def arguments_of(tool: Tool) -> Schema:
-    """The schema of its arguments as one object. Of a choice among several, it has every property."""
-    root = tool.parameters or {}
-    first, *others = found = alternatives(root, root) or [{}]
-    if others:
-        properties = {name: one for node in found for name, one in _properties(node).items()}
-        first = {"properties": properties, "required": sorted(set.intersection(*map(_required, found)))}
-    return {"properties": {}, **first, "type": "object"}
-
-
 class Values:
     """In JSON. A subclass spells them otherwise."""
-
-    separator = ", "
 
     def __init__(self, rules: Rules, schema: Schema, *, strict: bool, of_tool: bool = True) -> None:
         """Unless `strict`, what cannot be enforced is left to the model. A tool takes only the properties declared."""
@@ -104,6 +77,7 @@ class Values:
         self._names: dict[int, tuple[Any, str]] = {}  # with the node, so that its id stays its own
         self._waiting: list[tuple[Any, str]] = []
         self._defining = False
+        self._is_lenient = of_tool and not strict  # no valid value may be forbidden, in any spelling
 
     @classmethod
     def arguments(cls, rules: Rules, tool: Tool) -> str:
@@ -127,28 +101,43 @@ class Values:
         return self._names[id(node)][1]
 
     def name(self, name: str) -> str:
-        return quoted(f'"{name}": ') if json_strings.is_plain(name) else f"/{json_strings.spellings(name)}: /"
+        spelled = quoted(f'"{name}"') if json_strings.is_plain(name) else f"/{json_strings.spellings(name)}/"
+        return self.rules.lexeme(f"{spelled} {self._colon}")
+
+    @property
+    def _colon(self) -> str:
+        return "/: ?/" if self._of_tool else '": "'
+
+    def mark(self, mark: str) -> str:
+        """A bracket or a comma. In a call, a model may set them as it is used to."""
+        if not self._of_tool:
+            return quoted(mark.replace(",", ", "))
+        return self.rules.lexeme(f"{SPACE}? {quoted(mark)}" if mark in ")]}" else f"{quoted(mark)} {SPACE}?")
 
     def other_name(self, taken: Sequence[str]) -> str:
         others = f" & ~{one_of(list(map(self.name, taken)))}" if taken else ""
-        return self.rules.lexeme(f'({json_strings.unaliased_string()} ": "){others}')
+        return self.rules.lexeme(f"({json_strings.unaliased_string()} {self._colon}){others}")
 
     def writes(self, node: Schema, kind: str) -> bool:
         """Whether an object or an array is written here, or is a leaf."""
         unwritten = keywords(node) & (OF_TYPE[kind] | OF_ANY_TYPE) - _WRITTEN[kind]
+        if self._is_lenient:  # llguidance's own objects would take their properties in one order only
+            unwritten &= {"enum", "const"}
         if unwritten - (set() if self._strict else _UNENFORCEABLE):
             return False
         if kind == "object":
             return isinstance(node.get("properties", {}), dict) and isinstance(node.get("required", []), list)
         prefix, items = node.get("prefixItems", []), node.get("items", {})
         least, most = node.get("minItems", 0), node.get("maxItems", _LONGEST)
-        if not (prefix == _prefix_items(node) and type(least) is type(most) is int and 0 <= least <= most):
+        if not (prefix == prefix_items(node) and type(least) is type(most) is int and 0 <= least <= most):
             return False
         return isinstance(items, dict) or (items is False and least <= len(prefix))
 
     def leaf(self, node: Any) -> str:
         if node is True or (isinstance(node, dict) and not keywords(node)):
             return one_of(list(map(self.rule, OF_EACH_TYPE)))
+        if isinstance(node, dict) and self._is_lenient:
+            node = self._without_costly(node)
         if isinstance(node, dict) and (string := self._string(node)):
             return string
         node = node if isinstance(node, dict) else {"allOf": [node]}
@@ -159,13 +148,19 @@ class Values:
             dropped = set[str]()
             if not (fault_left := _fault(f"start: {rule}")):
                 dropped |= KEYWORDS.intersection(re.findall(r"\w+", fault))
-            elif "regex" in fault_left or (self._of_tool and not _PAST_HELP.search(fault_left)):
+            elif "regex" in fault_left or self._of_tool:
                 rule = _json_rule({name: node[name] for name in node.keys() & {"type"}})
                 dropped = keywords(node) - {"type"}
             self.rules.unenforced |= dropped
             if string := self._string({name: node[name] for name in node.keys() - (dropped - {"type"})}):
                 return string
         return self.rules.rule(rule)
+
+    def _without_costly(self, node: Schema) -> Schema:
+        """Also without what llguidance reads narrowly: formats, and bounds, under which a number has no exponent."""
+        dropped = _long_bounds(node) | (keywords(node) & OF_TYPE["number"] if node.get("type") == "number" else set())
+        self.rules.unenforced |= dropped
+        return {name: value for name, value in node.items() if name not in dropped and name != "format"}
 
     def _string(self, node: Schema) -> str | None:
         """None if it is no string, or is one that llguidance must judge."""
@@ -194,18 +189,23 @@ class Values:
         rules = self.rules
         if (listed := values_of(node)) is not None:
             return one_of([rules.matching_through(quoted(one), end) if one else rules.literal(end) for one in listed])
-        patterns, rules.unenforced = [], rules.unenforced | keywords(node) & (OF_ANY_TYPE | {"format"})
-        least, most = node.get("minLength", 0), node.get("maxLength", "")
+        if pattern := self.raw_pattern(node):
+            return rules.matching_through(pattern, end, not_starting)
+        return rules.text_through(end, not_starting)
+
+    def raw_pattern(self, node: Schema) -> str:
+        """Of such a string. Empty if any will do."""
+        patterns, long = [], _long_bounds(node)
+        self.rules.unenforced |= long | keywords(node) & (OF_ANY_TYPE | ({"format"} if self._strict else set()))
+        least, most = (usual if name in long else node.get(name, usual) for name, usual in _NO_LENGTHS.items())
         if (least or most != "") and isinstance(least, int) and (most == "" or isinstance(most, int)):
             patterns.append(f"/(?s:.{{{least},{most}}})/")
         if isinstance(node.get("pattern"), str):
             if pattern := _searching(node["pattern"]):
                 patterns.append(pattern)
             else:
-                rules.unenforced.add("pattern")
-        if patterns:
-            return rules.matching_through(" & ".join(patterns), end, not_starting)
-        return rules.text_through(end, not_starting)
+                self.rules.unenforced.add("pattern")
+        return " & ".join(patterns)
 
     def any_order(self, members: Sequence[Member], other: str | None, separator: str) -> str:
         """Each at most once, and every required one. `other` may come any number of times."""
@@ -232,7 +232,9 @@ class Values:
 
     def others_of(self, node: Schema) -> Any:
         """The schema of an object's undeclared properties, or False."""
-        return node.get("additionalProperties", not (self._of_tool and "properties" in node))
+        if self._is_lenient and "patternProperties" in node:
+            return True
+        return node.get("additionalProperties", not self._of_tool or is_open(node))
 
     def _standing_alone(self, node: Schema) -> Schema:
         """With the whole schema among its definitions, if it refers to any part of that."""
@@ -244,7 +246,10 @@ class Values:
         return dict(json.loads(re.sub(r'"\$ref": "#(?=[/"])', '"$ref": "#/$defs/root', whole)))
 
     def _body(self, node: Any) -> str:
-        if inner := branches(self.schema, node, ("anyOf",) if self._strict else ("anyOf", "oneOf")):
+        combiners = ("anyOf",) if self._strict else ("anyOf", "oneOf")
+        if self._is_lenient and isinstance(node, dict):
+            node = self._one_way(node)
+        if inner := branches(self.schema, node, combiners):
             return " | ".join(self.rule(one) for one in [one for one in inner if one is not False] or inner)
         kind = node.get("type", "object" if "properties" in node else None) if isinstance(node, dict) else None
         if kind not in ("object", "array") or not self.writes(node, kind):
@@ -252,20 +257,34 @@ class Values:
         self.rules.unenforced |= keywords(node) & (OF_TYPE[kind] | OF_ANY_TYPE) - _WRITTEN[kind]
         return self._object(node) if kind == "object" else self._array(node)
 
+    def _one_way(self, node: Schema) -> Schema:
+        """Of a node that has both a choice and keywords of its own, only the part that says more."""
+        given = keywords(node)
+        choices = sorted(given & {"anyOf", "oneOf", "$ref"})
+        if not choices or len(given) == 1:
+            return node
+        kept = given.difference(choices) if given & {"properties", "items", "enum", "const"} else {choices[0]}
+        self.rules.unenforced |= given - kept - {"type"}
+        own = {name: node[name] for name in kept}
+        return own | {"additionalProperties": True} if "$ref" in choices and "properties" in own else own
+
     def _object(self, node: Schema) -> str:
         declared = members_of(node)
         members = [Member(f"{self.name(name)} {self.rule(one)}", needed) for name, (one, needed) in declared.items()]
         other = None
         if (others := self.others_of(node)) is not False:
-            other = f"{self.other_name([*declared, *_properties(node)])} {self.rule(others)}"
-        return f'"{{" {self.any_order(members, other, quoted(self.separator))} "}}"'
+            other = f"{self.other_name([*declared, *properties_of(node)])} {self.rule(others)}"
+        return f"{self.mark('{')} {self.any_order(members, other, self.mark(','))} {self.mark('}')}"
 
     def _array(self, node: Schema) -> str:
-        prefix, items = _prefix_items(node), node.get("items")
+        prefix, items = prefix_items(node), node.get("items")
         least, most = node.get("minItems", 0), node.get("maxItems")
+        if self._is_lenient and (long := _long_bounds(node)):
+            self.rules.unenforced |= long
+            least, most = 0 if "minItems" in long else least, None
         if items is False:
             most = len(prefix) if most is None else min(most, len(prefix))
-        others, separator = items if isinstance(items, dict) else True, quoted(self.separator)
+        others, separator = items if isinstance(items, dict) else True, self.mark(",")
         leading: list[Any] = [*prefix] or [others]
         leading, rest = leading[:most], ""
         if most != len(leading):
@@ -273,7 +292,17 @@ class Values:
             rest = f"({separator} {self.rule(others)}){{{repeats}}}"
         for at, item in reversed(list(enumerate(leading))):
             rest = self.rules.rule(f"{separator * (at > 0)} {self.rule(item)} {rest}") + "?" * (at >= least)
-        return f'"[" {rest} "]"'
+        return f"{self.mark('[')} {rest} {self.mark(']')}"
+
+
+def _long_bounds(node: Schema) -> set[str]:
+    bounds = node.keys() & {"minLength", "maxLength", "minItems", "maxItems"}
+    return {name for name in bounds if isinstance(node[name], int) and node[name] > _LONGEST_COUNTED}
+
+
+def is_free_string(node: Schema) -> bool:
+    """Whether any text will do, in a form that writes strings without escapes."""
+    return not node.keys() & {"enum", "const", "pattern", "minLength", "maxLength"} - _long_bounds(node)
 
 
 def object_members(values: Values, tool: Tool) -> tuple[dict[str, tuple[Any, bool]], Any]:

@@ -15,6 +15,7 @@ from forerun.train.plan import RECIPES, USUAL_TOKENS
 
 BENCH_TOKENS, BUILT_IN_BENCH_TOKENS = 128, 64
 SHELLS = ("bash", "zsh", "fish", "powershell")
+AGENTS = ("codex", "opencode", "claude", "continue")
 _DEFAULT = "default: %(default)s"
 
 
@@ -65,6 +66,11 @@ def _serve(parser: Parser) -> None:
     add("--port", type=int, default=8000, help=f"0 takes a free one ({_DEFAULT})")
     add("--api-key", action="append", default=[], metavar="KEY", help=f"may be repeated; see also {KEYS_VARIABLE}")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="a site whose pages may call; repeatable")
+
+
+def _connect(parser: Parser) -> None:
+    parser.add_argument("agent", type=str.lower, choices=AGENTS)
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help=f"the server's ({_DEFAULT})")
 
 
 def _pull(parser: Parser) -> None:
@@ -160,6 +166,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None] | None, str]] = {
         _serve,
         "Serve a chat page, and the clients of OpenAI, Anthropic, Ollama and llama-server.",
     ),
+    "connect": ("connect.connect", _connect, "Print a coding agent's settings for the running server."),
     "pull": ("library.pull", _pull, "Download a model's newest revision, and make it ready to start."),
     "list": ("library.list_models", None, "List the models on this machine."),
     "rm": ("library.remove", _remove, "Remove what Forerun has downloaded and stored for a model."),

@@ -1,6 +1,7 @@
 """A model's config, tensors and end tokens, from either kind of file."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -179,6 +180,20 @@ class Checkpoint:
             return file.settings.text("general.architecture"), "gguf", sum(one.size for one in file.tensors.files)
         files = self._stored.files if "_stored" in vars(self) else []
         return str(self.settings.get("model_type", "")), "safetensors", sum(one.size for one in files)
+
+    @property
+    def parameters(self) -> int:
+        """0 if transformers reads the weights."""
+        tensors = self._stored.by_name.values() if self.files.gguf or "_stored" in vars(self) else ()
+        return sum(math.prod(tensor.shape) for tensor in tensors)
+
+    @property
+    def quantisation(self) -> str:
+        """The name of a GGUF file's mix of types, if it has one."""
+        from gguf import LlamaFileType  # slow to import
+
+        stated = self.files.gguf and self.files.gguf.settings.get("general.file_type")
+        return next((kind.name.partition("_")[2] for kind in LlamaFileType if kind == stated), "")
 
     @property
     def head_name(self) -> str:

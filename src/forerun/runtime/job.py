@@ -6,7 +6,7 @@ from functools import cache, partial
 from forerun.chat.answer_form import AnswerForm
 from forerun.chat.events import Aborted, Event, Finished, Output, Progress, Token
 from forerun.chat.render import ChatText, RenderedPrompt, RenderedRequest
-from forerun.chat.request import GenerationRequest
+from forerun.chat.request import GenerationRequest, Spliced
 from forerun.chat.scanner import Aside, Scanner
 from forerun.chat.thinking import ThoughtBudget
 from forerun.config import AnswerTokens, GenerationConfig
@@ -164,7 +164,9 @@ class JobMaker:
         )
 
     def _prompt(self, prompt: RenderedPrompt) -> list[int]:
-        if not isinstance(prompt, list):
+        if isinstance(prompt, Spliced):
+            self._check_start("prompt", "".join(part for part in prompt.parts if isinstance(part, str)))
+        elif not isinstance(prompt, list):
             self._check_start("prompt", *(prompt[:2] if isinstance(prompt, ChatText) else (prompt,)))
         tokens = self._model.tokenize(prompt)
         check_prompt(tokens, self._max_context)

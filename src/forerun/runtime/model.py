@@ -56,7 +56,7 @@ class Model:
         check_backend(config, names_gguf(config.model, config.revision))
         own_template = None if config.chat_template is None else read_template(Path(config.chat_template))
         self.checkpoint = checkpoint = Checkpoint(config.model, config.revision, refresh=refresh, lora=config.lora)
-        left_out = _defaults(checkpoint, sampling, defaults)
+        self.defaults = left_out = _defaults(checkpoint, sampling, defaults)
         self.name, self.public_name = checkpoint.named.name, checkpoint.named.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer_files)
         self.table_name = TableName(checkpoint.files.label, tokenizer.digest, tokenizer.core)

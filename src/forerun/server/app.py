@@ -81,7 +81,8 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
         def call_of(body: bytes) -> Call:
             return Call(parse, body, tenant, inspects, store.named_in(tenant, body) if reads_store else {})
 
-        return AnswerResponse(lambda body: service.answer(call_of(body)), partial(store.keep, tenant), bodies[tenant])
+        keep = partial(store.keep, tenant)
+        return AnswerResponse(lambda body: service.answer(call_of(body)), keep, bodies[tenant], may_stream=not inspects)
 
     async def describe(listing: Callable[[About], Json], request: Request) -> Response:
         tenant_of(request)

@@ -39,6 +39,7 @@ class Call:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
     spare_seed: int = field(default_factory=lambda: secrets.randbits(62))
+    cut: int | None = None  # where its conversation begins, once that has been decided
 
     @property
     def size(self) -> int:
@@ -56,8 +57,12 @@ class Unused(NamedTuple):
     names: Sequence[str]  # of the request's fields that change nothing here
 
 
+class Ping(NamedTuple):
+    data: Json  # a chunk that says nothing, and may be sent any number of times
+
+
 # An answer yields Unused first. Then come a stream's chunks, or one whole body. Stored comes before their end.
-Part = Unused | Stored | list[Chunk] | bytes
+Part = Unused | Ping | Stored | list[Chunk] | bytes
 
 
 class ReplyContext(NamedTuple):
@@ -70,6 +75,7 @@ class ReplyContext(NamedTuple):
     prompt_text: Callable[[int], str]  # of a choice
     bytes_of: Callable[[int], bytes]  # of a token
     tokenizer: "Tokenizer"
+    truncated: Json = {}  # noqa: RUF012 (what the reply says, if old turns have been left out)
 
 
 class Reply(Protocol):
@@ -79,6 +85,10 @@ class Reply(Protocol):
 
     def opening(self) -> list[Chunk]:
         return []
+
+    def ping(self) -> Json | None:
+        """If the protocol's clients need more than its wire's."""
+        return None
 
     def progress(self, event: Progress) -> list[Chunk]:
         return []
@@ -106,6 +116,7 @@ class Parsed(NamedTuple):
     plan: Generate | Inspect
     unused: Sequence[str]
     conversation: str | None = None  # the client's name for it, if it gave one
+    truncates: bool = False  # whether its oldest turns are to go, if it is too long
 
 
 class About(NamedTuple):
@@ -119,6 +130,11 @@ class About(NamedTuple):
     template: str
     thinks: bool
     infills: bool
+    parameters: int  # 0 if that is not known
+    quantisation: str
+    defaults: Json  # of sampling, and stop strings
+    system: str
+    disk_cache: bool
 
 
 class Answering(Protocol):

@@ -23,7 +23,7 @@ _CONTROL_SECONDS = 5
 
 def _mark(chunk: Chunk) -> int:
     """Of what it says, which timings and the sources of tokens are no part of."""
-    said = {name: value for name, value in chunk.data.items() if name not in ("timings", "sequence_number")}
+    said = {name: value for name, value in chunk.data.items() if name != "timings"}
     choices = [choice | {"token_sources": None} for choice in said.get("choices", ())]
     return hash(json.dumps(choices if "choices" in said else said))
 

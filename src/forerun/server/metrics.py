@@ -35,7 +35,8 @@ class Metrics:
         cache.labels("kept").set_function(lambda: scheduler.usage_of(tenant).kept_tokens)
         cache.labels("limit").set(scheduler.limits.cache_tokens)
 
-    def record(self, end: Finished | Aborted) -> None:
+    def record(self, end: Finished | Aborted, seconds: float) -> None:
+        """`seconds` have passed since the request came."""
         outcome: str
         if isinstance(end, Finished):
             outcome, stats, tokens = end.output.finish_reason, end.output.stats, len(end.sources)
@@ -48,7 +49,9 @@ class Metrics:
         if stats.steps:
             self._speed.observe(stats.tokens_per_second)
             self._step.observe(stats.tokens_per_step)
+        waited = max(seconds - stats.prefill_seconds - stats.decode_seconds, 0)
         logging.getLogger("forerun").info(
             f"{outcome}: {stats.prompt_tokens} + {tokens} tokens, {stats.cached_tokens} cached; "
+            f"{seconds:.1f} s, of which {stats.prefill_seconds:.1f} for the prompt and {waited:.1f} waiting; "
             f"{stats.tokens_per_second:.1f} tokens/s, {stats.tokens_per_step:.2f} tokens/step{named_drafters(stats)}"
         )

@@ -62,7 +62,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def run(config: ServerConfig, host: str, port: int, tenants: Collection[str], origins: re.Pattern[str]) -> None:
     log = logging.getLogger("forerun")
-    log.addHandler(logging.StreamHandler())
+    log.addHandler(handler := logging.StreamHandler())
     log.setLevel(logging.INFO)
     # The port is taken first, so that a clash shows before a long download.
     with _listen(host, port) as listener, closing(Service(config)) as service:
@@ -83,4 +83,5 @@ def run(config: ServerConfig, host: str, port: int, tenants: Collection[str], or
             signal.signal(number, server.handle_exit)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         log.info("serving on %s/v1\nchat in a browser at %s/", url, url)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         server.run([listener])

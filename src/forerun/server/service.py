@@ -13,6 +13,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import islice
+from typing import TypeVar
 
 from prometheus_client import Metric, ProcessCollector
 
@@ -20,23 +21,37 @@ from forerun import _native
 from forerun.chat.events import Aborted, Event, Finished, Progress, Token
 from forerun.chat.request import ChatRequest
 from forerun.config import ServerConfig
+from forerun.core.request import Request
 from forerun.errors import ContextError, ForerunError, InputError, ModelLostError
 from forerun.runtime.build import Builder, spare_gb
 from forerun.runtime.confinement import STACK_BYTES
 from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
 from forerun.runtime.runner import without_aborts
-from forerun.server.call import About, Call, Generate, Inspect, Part, ReplyContext, Unused
+from forerun.server.call import About, Call, Generate, Inspect, Part, Ping, ReplyContext, Unused
 from forerun.server.errors import ApiError, failure, queue_is_full, refusal
-from forerun.server.inspection import Inspected, Inspector, inspect_again
+from forerun.server.inspection import Inspector, do_again
 from forerun.server.isolation import SMALL_BODY_BYTES, Threads, Workers, reading_seconds
 from forerun.server.metrics import Metrics
-from forerun.server.prepare import Context, Prepared, prepare, prepare_small, reply_context
+from forerun.server.prepare import (
+    Context,
+    Prepared,
+    TooLongError,
+    cutting,
+    longest_prompt,
+    prepare,
+    prepare_small,
+    reply_context,
+)
 
 _SWITCH_SECONDS = 0.0005  # a step takes the interpreter's lock a dozen times, and by default may wait 5 ms for each
 _INSPECTION_SECONDS = 60  # of CPU; tokenizing the longest text takes some five
 _MAX_PROMPT_SCORES = 2**20  # in one reply, where each takes about 30 bytes
 _PIECES_AT_ONCE = 4096  # of JSON
+_PROGRESS_SECONDS = 10
+
+_Result = TypeVar("_Result")
+_log = logging.getLogger("forerun")
 
 
 class Service:
@@ -62,9 +77,7 @@ class Service:
             alone_gb=spare_gb(model.backend),
         )
         scheduler = runner.engine.scheduler
-        logging.getLogger("forerun").info(
-            "a cache of %d tokens; at most %d for one request", scheduler.limits.cache_tokens, runner.max_context
-        )
+        _log.info("a cache of %d tokens; at most %d for one request", scheduler.limits.cache_tokens, runner.max_context)
         self._maker = JobMaker(model, runner.max_context, bounds_predictions=True)
         self._metrics_of, self._process = cache(partial(Metrics, scheduler)), ProcessCollector(registry=None)
         self._threads, self._workers, self._inspecting = Threads(), Workers(), Workers(1)
@@ -82,10 +95,15 @@ class Service:
             template=model.template.source or "",
             thinks=bool(model.renderer.thought),
             infills=bool(model.renderer.infill),
+            parameters=model.checkpoint.parameters,
+            quantisation=model.checkpoint.quantisation or getattr(model.backend, "quant", "").upper(),
+            defaults={**(model.defaults.advice or {}), "stop": model.defaults.options.get("stop")},
+            system=model.defaults.system,
+            disk_cache=bool(config.disk_cache_gb),
         )
         size = model.backend.vocab_size
-        self._inspector = Inspector(self._about.name, model.renderer, model.tokenizer, size, model.end_ids)
-        self._context = Context(runner.max_context, _exchange_tokens(model))
+        self._context = context = Context(runner.max_context, _exchange_tokens(model))
+        self._inspector = Inspector(self._about.name, model.renderer, model.tokenizer, size, model.end_ids, context)
 
     async def describe(self) -> About:
         self._check_alive()
@@ -99,12 +117,18 @@ class Service:
         self._check_alive()
         if call.inspects and call.size > SMALL_BODY_BYTES:
             with self._admitted(call.tenant):
-                unused, body = await self._inspect(call)
+                unused, body = await self._inspected(Inspector.inspect, call)
+                self._check_unused(unused)
             yield Unused(unused)
             yield body
             return
         with self._admitted(call.tenant):
-            prepared, jobs, context = await self._prepare(call)
+            try:
+                prepared, jobs, context = await self._prepare(call)
+            except TooLongError:
+                prepared, jobs, context = await self._prepare(await self._inspected(Inspector.cut, call))
+        for name, count in prepared.truncated.items():
+            _log.info("to fit the context, the oldest %d %s are left out", count, name.removeprefix("truncated_"))
         yield Unused(prepared.unused)
         if isinstance(plan := prepared.plan, Inspect):
             yield await self._encoded(call, partial(plan.reply, context))
@@ -115,8 +139,10 @@ class Service:
             reply, gathered = plan.new_reply(context), list[Token | Finished]()
             if plan.streams:
                 yield reply.opening()
+                if ping := reply.ping():
+                    yield Ping(ping)
             while unfinished:
-                batch = await batches.get()
+                batch = await _next_batch(batches, jobs[0].request, arrived)
                 try:
                     events = list(without_aborts(batch))
                 except BaseException as error:  # it came from another thread
@@ -178,13 +204,11 @@ class Service:
             name = unused[0][:200]
             raise ApiError(400, f"the field {name} is not supported", name, "unsupported_parameter")
 
-    async def _inspect(self, call: Call) -> Inspected:
+    async def _inspected(self, work: Callable[[Inspector, Call], _Result], call: Call) -> _Result:
         workers, inspector = self._inspecting, self._inspector
         async with workers.reserved(call.tenant):
-            known = await workers.run(partial(inspect_again, inspector.key, call), _INSPECTION_SECONDS)
-            unused, body = known or await workers.run(partial(inspector.inspect, call), _INSPECTION_SECONDS)
-        self._check_unused(unused)
-        return unused, body
+            known = await workers.run(partial(do_again, inspector.key, work, call), _INSPECTION_SECONDS)
+            return known or await workers.run(partial(inspector.keep_and_do, work, call), _INSPECTION_SECONDS)
 
     async def _prepare(self, call: Call) -> tuple[Prepared, list[Job], ReplyContext]:
         renderer, on_thread = self._model.renderer, partial(self._threads.run, call.tenant)
@@ -202,7 +226,12 @@ class Service:
         if isinstance(prepared.plan, Inspect):
             jobs, prompts = [], list(map(model.tokenize, request.prompts))
         else:
-            jobs = self._maker.jobs(request, call.tenant)
+            with cutting(prepared.may_cut):
+                jobs = self._maker.jobs(request, call.tenant)
+            if prepared.may_cut and jobs[0].request.prompt_length > longest_prompt(
+                self._context.tokens, request.config
+            ):
+                raise TooLongError
             copies = [job.request.tokens.copy() for job in jobs[:: request.n]]  # the answers will grow the originals
             prompts = [copies[job.choice // request.n] for job in jobs]
         if request.config.logprobs is not None:
@@ -215,7 +244,7 @@ class Service:
         context = reply_context(
             call, request, self._about.name, model.tokenizer, lambda: model.vocabulary, prompts, stats
         )
-        return prepared, jobs, context
+        return prepared, jobs, context._replace(truncated=prepared.truncated)
 
     async def _encoded(self, call: Call, make: Callable[[], object]) -> bytes:
         """Unlike `dumps`, this lets other threads run and can be abandoned, and a reply can be many megabytes."""
@@ -246,7 +275,7 @@ class Service:
             self._load -= Counter({tenant: len(ends)})
             for end in ends:
                 self._model_lost |= isinstance(end, Aborted) and isinstance(end.error, ModelLostError)
-                metrics.record(end)
+                metrics.record(end, time.monotonic() - arrived)
 
         def sink(events: list[Event]) -> None:
             nonlocal held, due
@@ -262,6 +291,17 @@ class Service:
 
         self._runner.submit(jobs, sink)
         return batches
+
+
+async def _next_batch(batches: asyncio.Queue[list[Event]], request: Request, arrived: float) -> list[Event]:
+    """Meanwhile the log tells why there is no token yet."""
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PROGRESS_SECONDS):
+                return await batches.get()
+        if (done := request.prefilled) < (total := request.prompt_length):
+            state = f"{done} are read, {request.stats.cached_tokens} of them cached" if done else "it waits its turn"
+            _log.info("a prompt of %d tokens, after %.0f s: %s", total, time.monotonic() - arrived, state)
 
 
 def _exchange_tokens(model: Model) -> int:

@@ -11,7 +11,7 @@ BYTES_FOR_A_KEY, BYTES_IN_ALL = 32 << 20, 256 << 20
 _BOOKKEEPING_BYTES = 512
 _PREVIOUS = re.compile(rb'"previous_response_id"\s*:\s*"resp_([0-9a-f]{24})"')
 _REFERENCE = re.compile(rb'"item_reference"|\{\s*"id"\s*:\s*"\w+"\s*\}')
-_ITEM = re.compile(rb'"(?:rs|msg|fc)_([0-9a-f]{24})_\d+"')
+_ITEM = re.compile(rb'"(?:rs|msg|fc|ctc|tsc)_([0-9a-f]{24})_\d+"')
 
 
 def call_id_of(name: str) -> str:

@@ -3,15 +3,18 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
+from itertools import count
 from urllib.parse import quote
 
+from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.call import Json, Part, Stored, Unused
+from forerun.server.call import Json, Part, Ping, Stored, Unused
 from forerun.server.errors import ApiError, failure
 from forerun.server.protocols.wire import Wire, wire_of
 
@@ -19,6 +22,7 @@ MAX_BODY_BYTES = 8 * 2**20
 _HELD_BYTES = 16 * MAX_BODY_BYTES  # of one key's requests that are under way
 UNUSED_HEADER = "X-Forerun-Unused"
 _BODY_SECONDS = 60
+_PING_SECONDS, _LATEST_STATUS_SECONDS = 5, 9
 _MOST_NAMES, _NAME_CHARACTERS = 32, 80  # in that header
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -59,12 +63,12 @@ class HeldBodies:
         """Yields a function that adds some bytes of one request."""
         own = 0
 
-        def add(count: int) -> None:
+        def add(size: int) -> None:
             nonlocal own
-            if self._bytes + count > _HELD_BYTES:
+            if self._bytes + size > _HELD_BYTES:
                 message = f"the requests under way are at their limit of {_HELD_BYTES} bytes; try again later"
                 raise ApiError(429, message, code="queue_full")
-            own, self._bytes = own + count, self._bytes + count
+            own, self._bytes = own + size, self._bytes + size
 
         try:
             yield add
@@ -72,7 +76,7 @@ class HeldBodies:
             self._bytes -= own
 
 
-async def _read(request: Request, count: Callable[[int], None]) -> bytes:
+async def _read(request: Request, add: Callable[[int], None]) -> bytes:
     too_large = ApiError(413, f"the request is larger than the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -80,7 +84,7 @@ async def _read(request: Request, count: Callable[[int], None]) -> bytes:
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for piece in request.stream():
-                count(len(piece))
+                add(len(piece))
                 data += piece
                 if len(data) > MAX_BODY_BYTES:
                     raise too_large
@@ -93,12 +97,17 @@ class AnswerResponse(Response):
     """The status waits for the first chunks. A disconnect stops the work, whether or not anything is being sent."""
 
     def __init__(
-        self, answer: Callable[[bytes], AsyncGenerator[Part, None]], keep: Callable[[Stored], None], bodies: HeldBodies
+        self,
+        answer: Callable[[bytes], AsyncGenerator[Part, None]],
+        keep: Callable[[Stored], None],
+        bodies: HeldBodies,
+        *,
+        may_stream: bool,
     ) -> None:
         super().__init__()
-        self._answer, self._keep, self._bodies = answer, keep, bodies
-        self._streaming = self._ended = False
-        self._chunks = 0
+        self._answer, self._keep, self._bodies, self._may_stream = answer, keep, bodies, may_stream
+        self._stream: _Stream | None = None
+        self._ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_disconnect() -> None:
@@ -107,8 +116,8 @@ class AnswerResponse(Response):
             sending.cancel()
 
         try:
-            with self._bodies.counting() as count:
-                body = await _read(Request(scope, receive), count)
+            with self._bodies.counting() as add:
+                body = await _read(Request(scope, receive), add)
                 async with asyncio.TaskGroup() as tasks:
                     sending = tasks.create_task(self._send(body, scope, receive, send))
                     watching = tasks.create_task(cancel_on_disconnect())
@@ -121,43 +130,84 @@ class AnswerResponse(Response):
                     await self._fail(ApiError(503, "the server is shutting down"), scope, receive, send)
 
     async def _send(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        wire, headers = _wire(Request(scope)), {}
+        self._stream = stream = _Stream(_wire(Request(scope)), send)
+        pinging = asyncio.create_task(stream.keep_alive(body if self._may_stream else b""))
         try:
             async with aclosing(self._answer(body)) as parts:
                 async for part in parts:
                     if isinstance(part, Stored):
                         self._keep(part)
+                    elif isinstance(part, Ping):
+                        stream.ping = part.data
                     elif isinstance(part, Unused):
                         if part.names:
-                            headers[UNUSED_HEADER] = _listed(part.names)
-                            _log(Request(scope), f"not used: {headers[UNUSED_HEADER]}")
-                    elif isinstance(part, bytes):
+                            stream.headers[UNUSED_HEADER] = _listed(part.names)
+                            _log(Request(scope), f"not used: {stream.headers[UNUSED_HEADER]}")
+                    elif isinstance(part, bytes) and not stream.has_begun:
                         self._ended = True
-                        return await Response(part, 200, headers, "application/json")(scope, receive, send)
+                        pinging.cancel()
+                        return await Response(part, 200, stream.headers, "application/json")(scope, receive, send)
                     else:
-                        await self._stream([chunk.data for chunk in part], wire, headers, send)
+                        await stream.send([json.loads(part)] if isinstance(part, bytes) else [one.data for one in part])
         except Exception as error:
+            pinging.cancel()
             return await self._fail(failure(error), scope, receive, send)
+        finally:
+            pinging.cancel()
         self._ended = True
-        return await send({"type": "http.response.body", "body": wire.last_frame.encode()})
-
-    async def _stream(self, chunks: list[Json], wire: Wire, headers: Mapping[str, str], send: Send) -> None:
-        if not self._streaming:
-            self._streaming = True
-            every = {"content-type": wire.stream_type, **_STREAM_HEADERS, **headers}
-            encoded = [(name.lower().encode(), value.encode()) for name, value in every.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        if chunks:
-            self._chunks += len(chunks)
-            data = "".join(map(wire.frame, chunks)).encode()
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+        return await stream.end(stream.wire.last_frame)
 
     async def _fail(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
-        ended, self._ended = self._ended, True
-        if self._streaming and not ended:
-            _log(request := Request(scope), f"{error.status} in the stream, {error.reason}")
-            wire = _wire(request)
-            event = wire.error_event(error, self._chunks) if wire.error_event else wire.error(error)
-            await send({"type": "http.response.body", "body": wire.frame(event).encode()})
+        ended, self._ended, stream = self._ended, True, self._stream
+        if stream and stream.has_begun and not ended:
+            _log(Request(scope), f"{error.status} in the stream, {error.reason}")
+            await stream.end(stream.frames([stream.wire.error_event(error) | stream.wire.error(error)]))
         elif not ended:
             await error_response(error, Request(scope))(scope, receive, send)
+
+
+class _Stream:
+    """It is never silent for long, since clients then give up."""
+
+    def __init__(self, wire: Wire, send: Send) -> None:
+        self.wire, self.headers, self.has_begun = wire, dict[str, str](), False
+        self.ping: Json | None = None  # in place of the wire's
+        self._send, self._numbers, self._sent_at, self._turn = send, count(), time.monotonic(), asyncio.Lock()
+
+    def frames(self, chunks: Sequence[Json]) -> str:
+        counter = self.wire.counter
+        return "".join(self.wire.frame(one | {counter: next(self._numbers)} if counter else one) for one in chunks)
+
+    async def send(self, chunks: Sequence[Json]) -> None:
+        await self._write(self.frames(chunks))
+
+    async def end(self, text: str) -> None:
+        await self._send({"type": "http.response.body", "body": text.encode()})
+
+    async def keep_alive(self, body: bytes) -> None:
+        """Also before the request has been read. Its status is then 200, and a refusal comes as an event."""
+        await asyncio.sleep(_PING_SECONDS)
+        if not self.has_begun:
+            await asyncio.sleep(_LATEST_STATUS_SECONDS - _PING_SECONDS)
+        if self.has_begun or self._is_asked_for(body):
+            while True:
+                if (left := self._sent_at + _PING_SECONDS - time.monotonic()) > 0:
+                    await asyncio.sleep(left)
+                else:
+                    await self._write(self.frames([self.ping]) if self.ping else self.wire.ping)
+
+    def _is_asked_for(self, body: bytes) -> bool:
+        with suppress(ValueError, AttributeError):
+            return from_json(body).get("stream", self.wire.streams_unasked) is True
+        return False
+
+    async def _write(self, text: str) -> None:
+        async with self._turn:
+            if not self.has_begun:
+                self.has_begun = True
+                every = {"content-type": self.wire.stream_type, **_STREAM_HEADERS, **self.headers}
+                encoded = [(name.lower().encode(), value.encode()) for name, value in every.items()]
+                await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+            if text:
+                self._sent_at = time.monotonic()
+                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": True})

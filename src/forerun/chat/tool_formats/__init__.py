@@ -5,9 +5,10 @@ from forerun.chat.tool_formats.gemma4 import Gemma4
 from forerun.chat.tool_formats.harmony import Harmony
 from forerun.chat.tool_formats.hermes import Hermes
 from forerun.chat.tool_formats.llama3 import Llama3
+from forerun.chat.tool_formats.minicpm import MiniCpmXml
 from forerun.chat.tool_formats.mistral import Mistral, MistralList, MistralWithIds
 from forerun.chat.tool_formats.pythonic import Pythonic
-from forerun.chat.tool_formats.xml import MiniCpmXml, QwenXml
+from forerun.chat.tool_formats.qwen_xml import QwenXml
 
 HERMES = Hermes()
 _FORMATS = (

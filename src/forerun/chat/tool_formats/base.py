@@ -1,11 +1,17 @@
 """What a form of tool calls must supply: its signs in a template, its grammar, and its reader."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from forerun.chat.request import Message, Tool, ToolUse, WrittenCall
-from forerun.chat.rules import Rules, one_of
-from forerun.chat.scanner import Reading, Scanner
+from forerun.chat.rules import SPACE, Rules, one_of
+from forerun.chat.scanner import LastCalls, Reading, Scanner
+from forerun.chat.schema import arguments_of, members_of
+
+RenderTurns = Callable[[Sequence[Message], Mapping[str, Any]], str]  # the template, with these variables
 
 
 class ToolFormat(ABC):
@@ -20,12 +26,30 @@ class ToolFormat(ABC):
     delimiters: tuple[str, ...] = ()  # tags that a message must not spell, whatever the tokenizer says of them
     escapes_strings = True  # whether a string argument is written as JSON
 
+    @property
+    def openings(self) -> Mapping[str, Sequence[str]]:
+        """Each way in which a model begins a call, with the words that must follow it."""
+        return {self.opening: ()}
+
     def is_in(self, template: str) -> bool:
         return all(sign in template for sign in self.signs)
 
     def for_template(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The conversation as this form's templates need it."""
         return messages
+
+    def shown(self, tool: Tool) -> Mapping[str, Any]:
+        """The tool as they need it."""
+        return {
+            "name": tool.name,
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+            **tool.definition,
+        }
+
+    def rendered(self, render: RenderTurns, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The place to mend the faults of its templates."""
+        return render(messages, variables)
 
     def written(self, calls: Sequence[WrittenCall]) -> str:
         """As the model would write them, for a template that shows only text. Empty if none of its own does."""
@@ -45,7 +69,8 @@ class ToolFormat(ABC):
     def calls_rule(self, rules: Rules, use: ToolUse) -> str:
         """What follows the first opening."""
         call = self.any_call_rule(rules, use)
-        return f"{call} ({rules.literal(self.separator + self.opening)} {call})*" if use.parallel else call
+        further = one_of([rules.spaced(opening, *words) for opening, words in self.openings.items()])
+        return f"{call} ({further} {call})*" if use.parallel else call
 
     def answer_rule(
         self, rules: Rules, use: ToolUse, content: str | None, not_starting: Sequence[str], in_text: bool
@@ -54,20 +79,46 @@ class ToolFormat(ABC):
         if not use.callable:
             assert content
             return content
-        calls = rules.rule(self.calls_rule(rules, use))
+        calls = rules.rule(f"{self.calls_rule(rules, use)} {rules.lexeme(SPACE)}?")
+        rests = {opening: f"{rules.spaced(*words)} {calls}" for opening, words in self.openings.items()}
         if use.required or content:
-            return f"{rules.literal(self.opening)} {calls}" + ("" if use.required else f" | {content}")
-        return f"{rules.text(self.opening, not_starting)} | {rules.text_through(self.opening, not_starting)} {calls}"
+            choices = [f"{rules.literal(opening)} {rest}" for opening, rest in rests.items()]
+            return " | ".join(choices if use.required else [*choices, str(content)])
+        choices = [f"{rules.text_through(one, not_starting, self.opening)} {rest}" for one, rest in rests.items()]
+        return " | ".join([rules.text(self.opening, not_starting), *choices])
 
     def read_answer(self, scanner: Scanner, use: ToolUse, in_text: bool) -> Reading[None]:
         if use.callable and use.text_is_free:
-            yield from scanner.until([self.opening], scanner.text, trims=True)
-        elif not (use.callable and (yield from scanner.accept(self.opening))):
+            yield from scanner.until(list(self.openings), scanner.text, trims=True, passes=False)
+        elif not (use.callable and (yield from scanner.peek(*self.openings))):
             yield from scanner.until([], scanner.text)
+        yield from self._read_calls(use, scanner)
+
+    def last_calls(self, use: ToolUse) -> LastCalls | None:
+        if not (use.callable and use.text_is_free):
+            return None
+        return LastCalls(self.openings, partial(self._read_calls, use), partial(_is_sound, use))
+
+    def _read_calls(self, use: ToolUse, scanner: Scanner) -> Reading[None]:
         while True:
-            scanner.open_call(self.opening)
+            yield from scanner.skip_space()
+            scanner.open_call(opening := (yield from scanner.expect(*self.openings)))
+            yield from scanner.expect_spaced(*self.openings[opening])
             yield from self.read_call(scanner, use)
-            yield from scanner.expect(self.separator + self.opening)
+
+
+def _is_sound(use: ToolUse, call: WrittenCall) -> bool:
+    """For one that no grammar has held."""
+    try:
+        arguments = json.loads(call.arguments, parse_constant=int)  # which refuses NaN
+        json.dumps(arguments, ensure_ascii=False).encode()  # likewise half a character
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(arguments, dict) and any(
+        all(name in arguments for name, (_, needed) in members_of(arguments_of(tool)).items() if needed)
+        for tool in use.callable
+        if tool.name == call.name
+    )
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

@@ -6,12 +6,14 @@
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from forerun.chat.request import Message, Tool, ToolUse
-from forerun.chat.rules import Rules, one_of, quoted
+from forerun.chat.rules import SPACE, Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat, one_call_a_turn
+from forerun.chat.tool_formats.outline import outlined
 from forerun.chat.values import Values
 
 _CHANNEL, _MESSAGE, _END, _NEXT = "<|channel|>", "<|message|>", "<|end|>", "<|start|>assistant"
@@ -34,11 +36,15 @@ class Harmony(ToolFormat):
     def for_template(self, messages: Sequence[Message]) -> Sequence[Message]:
         return list(map(_one_text_beside_a_call, one_call_a_turn(messages)))
 
+    def shown(self, tool: Tool) -> Mapping[str, Any]:
+        return outlined(tool, deepest=1)
+
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         """With its header, in which the recipient comes before the channel or after it."""
-        recipient, channel = quoted(f" {_TO}{tool.name}"), f'{rules.literal(_CHANNEL)} "commentary"'
+        recipient, channel = quoted(f" {_TO}{tool.name}"), f'{rules.literal(_CHANNEL)} ("commentary" | "analysis")'
         header = f"({recipient} {channel} | {channel} {recipient}) {self._type_rule(rules)} {rules.literal(_MESSAGE)}"
-        return f"{header} {Values.arguments(rules, tool)}"
+        space = f"{rules.lexeme(SPACE)}?"
+        return f"{header} {space} {Values.arguments(rules, tool)} {space}"
 
     def answer_rule(
         self, rules: Rules, use: ToolUse, content: str | None, not_starting: Sequence[str], in_text: bool
@@ -48,10 +54,17 @@ class Harmony(ToolFormat):
             return text
         channel, message = rules.literal(_CHANNEL), rules.literal(_MESSAGE)
         choices = [] if use.required else [f'{channel} "final" {self._type_rule(rules)} {message} {text}']
-        if use.callable:
-            preamble = f'({channel} "commentary" {message} {rules.text_through(_END + _NEXT)})?'
-            choices.append(f"{preamble * use.text_is_free} {self.any_call_rule(rules, use)}")
-        return one_of(choices)
+        if not use.callable:
+            return one_of(choices)
+        rest = rules.rule(one_of([*choices, self.any_call_rule(rules, use)]))
+        if not use.text_is_free:
+            return rest
+        preamble = f'{channel} "commentary" {message}'
+        stops = "" if use.required else f" | {preamble} {rules.text(_END)}"
+        return f"({preamble} {rules.text_through(_END + _NEXT)})? {rest}{stops}"
+
+    def last_calls(self, use: ToolUse) -> None:
+        """A call is a message of its own, on either channel."""
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
         yield from scanner.json_arguments()
@@ -64,14 +77,14 @@ class Harmony(ToolFormat):
                 scanner.name_call(name[1])
                 yield from self.read_call(scanner, use)
             elif "analysis" in header or "to=" in header:
-                yield from scanner.thought([_END])
+                yield from scanner.thought(_END)
             else:
                 yield from scanner.until([_END], scanner.text)
-            yield from scanner.expect(_NEXT)
+            yield from scanner.expect_spaced(_NEXT)
             in_text = False
 
     def _type_rule(self, rules: Rules) -> str:
-        return rules.rule(f'(" "? {rules.literal(_CONSTRAIN)} "json" | " " "json")?')
+        return rules.rule(f'(" "? {rules.literal(_CONSTRAIN)} " "? "json" | " " ("json" | "code"))?')
 
     def _read_header(self, scanner: Scanner) -> Reading[str]:
         header = ""

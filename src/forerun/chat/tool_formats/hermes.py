@@ -7,21 +7,22 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from forerun.chat.request import Message, Tool, ToolUse, WrittenCall
-from forerun.chat.rules import Rules, quoted
+from forerun.chat.rules import SPACE, Rules, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat
 from forerun.chat.values import Values
 
-_BEFORE_NAME, _AFTER_NAME, _CLOSING = '\n{"name": "', '", "arguments": ', "}\n</tool_call>"
+_END = "</tool_call>"
 
 
 class Hermes(ToolFormat):
     signs, opening, separator = ("<tool_call>", "arguments"), "<tool_call>", "\n"
-    marks = opening + _CLOSING
+    marks = opening + _END
 
     def is_in(self, template: str) -> bool:
         return super().is_in(template) and not re.search("<function=|<arg_key>|<invoke|<tool_calls>", template)
@@ -29,20 +30,36 @@ class Hermes(ToolFormat):
     def written(self, calls: Sequence[WrittenCall]) -> str:
         return self.separator.join(_written(*call) for call in calls)
 
+    def shown(self, tool: Tool) -> Mapping[str, Any]:
+        return tool.definition
+
     def call_rule(self, rules: Rules, tool: Tool) -> str:
-        head = quoted(_BEFORE_NAME + tool.name + _AFTER_NAME)
-        return f"{head} {Values.arguments(rules, tool)} {rules.literal(_CLOSING)}"
+        arguments = f"{named_rule(rules, tool)} {Values.arguments(rules, tool)}"
+        return f"{arguments} {rules.spaced('}')} {rules.optional(_END)}"
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
-        yield from scanner.expect(_BEFORE_NAME)
-        scanner.name_call((yield from scanner.collect(_AFTER_NAME))[0])
-        yield from scanner.json_arguments()
-        yield from scanner.expect(_CLOSING)
+        yield from read_named(scanner)
+        yield from scanner.expect_spaced("}")
+        yield from scanner.accept(_END, after_space=True)
+
+
+def named_rule(rules: Rules, tool: Tool) -> str:
+    """The start of a call's object, up to its arguments."""
+    words = "{", '"name"', ":", f'"{tool.name}"', ",", '"arguments"', ":"
+    return " ".join(f"{rules.lexeme(SPACE)}? {quoted(word)}" for word in words) + f" {rules.lexeme(SPACE)}?"
+
+
+def read_named(scanner: Scanner) -> Reading[None]:
+    """The same, and the arguments."""
+    yield from scanner.expect_spaced("{", '"name"', ":", '"')
+    scanner.name_call((yield from scanner.collect('"'))[0])
+    yield from scanner.expect_spaced(",", '"arguments"', ":")
+    yield from scanner.json_arguments()
 
 
 def taught(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """The conversation with its tools, calls and results spelled out in the messages' text."""
-    spelled = list(_spelled_out(messages))
+    spelled = list(spelled_out(messages))
     if not tools:
         return spelled
     listed = "\n".join(json.dumps(tool.definition, ensure_ascii=False) for tool in tools)
@@ -55,10 +72,10 @@ def taught(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
 
 
 def _written(name: str, arguments: str) -> str:
-    return Hermes.opening + _BEFORE_NAME + name + _AFTER_NAME + arguments + _CLOSING
+    return f'{Hermes.opening}\n{{"name": "{name}", "arguments": {arguments}}}\n{_END}'
 
 
-def _spelled_out(messages: Sequence[Message]) -> Iterator[Message]:
+def spelled_out(messages: Sequence[Message]) -> Iterator[Message]:
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)

@@ -7,16 +7,25 @@ import json
 from collections.abc import Sequence
 
 from forerun.chat.request import Message, Tool, ToolUse
-from forerun.chat.rules import Rules, one_of, quoted
+from forerun.chat.rules import ANY_TEXT, SPACE, Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat, one_call_a_turn
 from forerun.chat.values import Values
 
-_BEFORE_NAME, _AFTER_NAME = '{"name": "', '", "parameters": '
+_TYPED = '"type"', ":", '"function"', ","
 
 
-def _head(tool: Tool) -> str:
-    return _BEFORE_NAME + tool.name + _AFTER_NAME
+def _heads(tool: Tool) -> list[tuple[str, ...]]:
+    """The ways in which these models write what comes before the arguments."""
+    return [
+        ("{", *typed, '"name"', ":", f'"{tool.name}"', ",", key, ":")
+        for typed in ((), _TYPED)
+        for key in ('"parameters"', '"arguments"')
+    ]
+
+
+def _head_pattern(tool: Tool) -> str:
+    return one_of([" ".join(f"{SPACE}? {quoted(word)}" for word in words) for words in _heads(tool)])
 
 
 class Llama3(ToolFormat):
@@ -39,20 +48,30 @@ class Llama3(ToolFormat):
         tag = rules.literal(self.opening) + "?" if rules.begins_with_token(self.opening) else ""
         if use.required or content:
             return f"{tag} {self.any_call_rule(rules, use)}" + ("" if use.required else f" | {content}")
-        calls = [f'{rules.after_space(_head(tool))} {Values.arguments(rules, tool)} "}}"' for tool in use.callable]
-        return f"{tag} {one_of(calls)} | {rules.text(not_starting=[*not_starting, *map(_head, use.callable)])}"
+        heads, space = [rules.lexeme(_head_pattern(tool)) for tool in use.callable], f"{rules.lexeme(SPACE)}?"
+        calls = [
+            f"{head} {space} {Values.arguments(rules, tool)}" for head, tool in zip(heads, use.callable, strict=True)
+        ]
+        text = rules.text(not_starting=not_starting, pattern=f"/(?s:.+)/ & ~({one_of(heads)} {ANY_TEXT})")
+        return f"{tag} {one_of(calls)} {rules.spaced('}')} {space} | {text}"
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
-        yield from scanner.skip_space()
-        yield from scanner.expect(_BEFORE_NAME)
-        scanner.name_call((yield from scanner.collect(_AFTER_NAME))[0])
         yield from scanner.json_arguments()
-        yield from scanner.expect("}")
+        yield from scanner.expect_spaced("}")
+        yield from scanner.skip_space()
 
     def read_answer(self, scanner: Scanner, use: ToolUse, in_text: bool) -> Reading[None]:
-        heads = [tag + _head(tool) + "{" for tool in use.callable for tag in ("", self.opening)]
-        if heads and (yield from scanner.peek(*heads, after_space=True)):
+        tags = [(), *[(self.opening,)] * scanner.is_token(self.opening)]
+        names = {(*tag, *words): tool.name for tool in use.callable for words in _heads(tool) for tag in tags}
+        if head := (yield from scanner.peek_spaced(list(names))):
             scanner.open_call("")
-            yield from scanner.accept(self.opening, after_space=True)
-            yield from self.read_call(scanner, use)
+            yield from scanner.expect_spaced(*head)
+            if (yield from scanner.peek("{", after_space=True)):  # or it is the start of an answer under a schema
+                scanner.name_call(names[tuple(head)])
+                yield from self.read_call(scanner, use)
+            else:
+                scanner.text(scanner.abandon_call())
         yield from scanner.until([], scanner.text)
+
+    def last_calls(self, use: ToolUse) -> None:
+        """Nothing marks them."""

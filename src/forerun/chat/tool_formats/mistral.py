@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from forerun.chat.request import Message, Tool, ToolUse
-from forerun.chat.rules import Rules, quoted
+from forerun.chat.rules import SPACE, Rules, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat
+from forerun.chat.tool_formats.hermes import named_rule, read_named
 from forerun.chat.values import Values
 
 _ID = "/[A-Za-z0-9]{9}/"
-_BEFORE_NAME, _AFTER_NAME, _BEFORE_ID = '{"name": "', '", "arguments": ', ', "id": "'
+_BEFORE_ID = '"id"', ":", '"'
 
 
 def _short_id(given: str) -> str:
@@ -41,7 +42,7 @@ class Mistral(ToolFormat):
         return list(map(_with_short_ids, messages))
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
-        return f"{rules.literal(tool.name + '[ARGS]')} {Values.arguments(rules, tool)}"
+        return f"{rules.literal(tool.name + '[ARGS]')} {rules.lexeme(SPACE)}? {Values.arguments(rules, tool)}"
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
         name, end = yield from scanner.collect("[CALL_ID]", "[ARGS]")
@@ -56,27 +57,26 @@ class MistralWithIds(Mistral):
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         head = f"{quoted(tool.name)} ({rules.literal('[CALL_ID]')} {_ID})? {rules.literal('[ARGS]')}"
-        return f"{head} {Values.arguments(rules, tool)}"
+        return f"{head} {rules.lexeme(SPACE)}? {Values.arguments(rules, tool)}"
 
 
 class MistralList(Mistral):
     signs = ("[TOOL_CALLS]",)
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
-        head = quoted(_BEFORE_NAME + tool.name + _AFTER_NAME)
-        return f'{head} {Values.arguments(rules, tool)} ({quoted(_BEFORE_ID)} {_ID} "\\"")? "}}"'
+        with_id = f'({rules.spaced(",", *_BEFORE_ID)} {_ID} "\\"")?'
+        return f"{named_rule(rules, tool)} {Values.arguments(rules, tool)} {with_id} {rules.spaced('}')}"
 
     def calls_rule(self, rules: Rules, use: ToolUse) -> str:
         call = self.any_call_rule(rules, use)
-        further = f'(", " {call})*' * use.parallel
-        return f'" "? "[" {call} {further} "]"'
+        further = f"({rules.spaced(',')} {call})*" * use.parallel
+        return f"{rules.spaced('[')} {call} {further} {rules.spaced(']')}"
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
-        yield from scanner.expect("[", " [")
+        yield from scanner.expect_spaced("[")
         while True:
-            yield from scanner.expect(_BEFORE_NAME)
-            scanner.name_call((yield from scanner.collect(_AFTER_NAME))[0])
-            yield from scanner.json_arguments()
-            if (yield from scanner.collect("}, ", "}]"))[1] == "}]":
+            yield from read_named(scanner)
+            yield from scanner.collect("}")
+            if (yield from scanner.expect(",", "]", after_space=True)) == "]":
                 return
             scanner.open_call("")

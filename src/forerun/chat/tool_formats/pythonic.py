@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from forerun.chat.request import Tool, ToolUse, WrittenCall
-from forerun.chat.rules import Rules, one_of, quoted
+from forerun.chat.rules import SPACE, Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.schema import keywords
 from forerun.chat.tool_formats.base import ToolFormat
 from forerun.chat.tool_formats.literals import read_bracketed
 from forerun.chat.values import Member, Values, object_members
 
-_CLOSING = "]<|tool_call_end|>"
+_END = "<|tool_call_end|>"
 _BARE_NAME = r"""[^\s"'{}\[\](),:=<][^\n"'{}\[\](),:=<]*"""
 _LEAVES = {
     "string": [rf"/{quote}([^{quote}\\]|\\(?s:.))*{quote}/" for quote in "\"'"],
@@ -31,11 +31,12 @@ def _keyword(name: str) -> str:
 
 class _Values(Values):
     def name(self, name: str) -> str:
-        return one_of([super().name(name), *[quoted(f"'{name}': ")] * (not re.search(r"['\\]", name))])
+        single = [f"""{quoted(f"'{name}':")} " "?"""] * (not re.search(r"['\\]", name))
+        return self.rules.lexeme(one_of([super().name(name), *single]))
 
     def other_name(self, taken: Sequence[str]) -> str:
         others = f" & ~{one_of(list(map(self.name, taken)))}" if taken else ""
-        return one_of([super().other_name(taken), self.rules.lexeme(rf"/'[^'\\]*': /{others}")])
+        return one_of([super().other_name(taken), self.rules.lexeme(rf"/'[^'\\]*': ?/{others}")])
 
     def leaf(self, node: Any) -> str:
         """One with further keywords is held to JSON's spelling."""
@@ -46,7 +47,7 @@ class _Values(Values):
 
 class Pythonic(ToolFormat):
     signs, opening = ("List of tools: ",), "<|tool_call_start|>"
-    marks = opening + _CLOSING
+    marks = opening + _END
     delimiters = tuple(f"<|tool_{part}_{side}|>" for part in ("call", "list", "response") for side in ("start", "end"))
 
     def written(self, calls: Sequence[WrittenCall]) -> str:
@@ -57,7 +58,7 @@ class Pythonic(ToolFormat):
             f"{name}({', '.join(_keyword(key) + spelled(value) for key, value in json.loads(arguments).items())})"
             for name, arguments in calls
         )
-        return f"{self.opening}[{', '.join(listed)}{_CLOSING}"
+        return f"{self.opening}[{', '.join(listed)}]{_END}"
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         values = _Values(rules, tool.parameters or {}, strict=tool.strict)
@@ -68,19 +69,22 @@ class Pythonic(ToolFormat):
         if others is not False:
             taken = f" & ~{one_of(list(heads.values()))}" * bool(heads)
             other = f"{rules.lexeme(f'/{_BARE_NAME}=/{taken}')} {values.rule(others)}"
-        return f'{quoted(f"{tool.name}(")} {values.any_order(members, other, quoted(", "))} ")"'
+        listed = f"{values.mark('(')} {values.any_order(members, other, values.mark(','))} {values.mark(')')}"
+        return f"{rules.lexeme(SPACE)}? {quoted(tool.name)} {listed}"
 
     def calls_rule(self, rules: Rules, use: ToolUse) -> str:
         call = self.any_call_rule(rules, use)
-        further = f'(", " {call})*' * use.parallel
-        return f'"[" {call} {further} {rules.literal(_CLOSING)}'
+        further = f"({rules.spaced(',')} {call})*" * use.parallel
+        return f"{rules.spaced('[')} {call} {further} {rules.spaced(']')} {rules.optional(_END)}"
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
-        yield from scanner.expect("[")
-        while head := (yield from scanner.expect(*(f"{tool.name}(" for tool in use.callable))):
+        yield from scanner.expect_spaced("[")
+        while True:
+            head = yield from scanner.expect(*(f"{tool.name}(" for tool in use.callable), after_space=True)
             scanner.name_call(head[:-1])
             yield from read_bracketed(scanner, "{")
             scanner.close_call()
-            if (yield from scanner.expect(", ", _CLOSING)) == _CLOSING:
+            if (yield from scanner.expect(",", "]", after_space=True)) == "]":
+                yield from scanner.accept(_END, after_space=True)
                 return
             scanner.open_call("")

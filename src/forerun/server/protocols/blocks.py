@@ -36,7 +36,7 @@ class BlockReply(Reply, ABC):
     def started(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def piece(self, block: Block, text: str, token: Token | None) -> Json: ...
+    def piece(self, block: Block, text: str, token: Token | None) -> Json | None: ...
 
     @abstractmethod
     def ended(self, block: Block) -> list[Json]: ...
@@ -65,7 +65,7 @@ class BlockReply(Reply, ABC):
             if text:
                 self.blocks[-1].pieces.append(text)
                 self.blocks[-1].tokens += [token] if token else []
-                yield self.piece(self.blocks[-1], text, token)
+                yield from filter(None, [self.piece(self.blocks[-1], text, token)])
         if isinstance(event, Finished):
             if not self.blocks:
                 yield from self._start("text", "")

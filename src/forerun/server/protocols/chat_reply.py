@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -14,6 +14,7 @@ from forerun.chat.scanner import CallPiece
 from forerun.core.sampling import Logprobs
 from forerun.core.tree import Source
 from forerun.server.call import Chunk, Json, Reply, ReplyContext
+from forerun.server.protocols.fields import free_text
 from forerun.server.protocols.figures import logprob_entries, prompt_progress, timings, timings_so_far, token_name
 from forerun.server.protocols.wire import PADDED_TO
 from forerun.text.core import decode_stream
@@ -143,10 +144,13 @@ class ChatReply(_OpenAIReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     nothing = {"delta": {}}
 
-    def __init__(self, options: ReplyOptions, context: ReplyContext, *, functions: bool) -> None:
-        """With `functions`, a call has the form that came before tools."""
+    def __init__(
+        self, options: ReplyOptions, context: ReplyContext, *, functions: bool, custom: Collection[str]
+    ) -> None:
+        """With `functions`, a call has the form that came before tools. `custom` names the tools of free text."""
         super().__init__(options, context)
         self._functions, self._without_role = functions, set(self._choices)
+        self._custom, self._gathered = custom, dict[int, CallPiece]()  # by choice
 
     def opening(self) -> list[Chunk]:
         """Some clients refuse an empty content and others a missing one, so the role waits for the first token."""
@@ -181,8 +185,18 @@ class ChatReply(_OpenAIReply):
         }
 
     def _delta(self, event: Token | Finished) -> Json:
-        calls = [{"index": piece.call} | self._call(event.choice, piece) for piece in event.calls]
+        calls = [{"index": piece.call} | self._call(event.choice, piece) for piece in self._due(event)]
         return ({"content": event.text} if event.text else {}) | self._beside_content(event.thought, calls)
+
+    def _due(self, event: Token | Finished) -> Iterator[CallPiece]:
+        """A call of a custom tool is sent once it is whole."""
+        for piece in event.calls:
+            if earlier := self._gathered.pop(event.choice, None):
+                piece = piece._replace(name=earlier.name, arguments=earlier.arguments + piece.arguments)
+            if piece.name in self._custom and not piece.is_last:
+                self._gathered[event.choice] = piece
+            else:
+                yield piece
 
     def _beside_content(self, thought: str, calls: list[Json]) -> Json:
         called = {"function_call": calls[0]["function"]} if calls and self._functions else {"tool_calls": calls}
@@ -196,8 +210,13 @@ class ChatReply(_OpenAIReply):
     def _call(self, choice: int, piece: CallPiece) -> Json:
         if not piece.name:
             return {"function": {"arguments": piece.arguments}}
-        function = {"name": piece.name, "arguments": piece.arguments}
-        return {"id": f"call_{self._context.call_id}_{choice}_{piece.call}", "type": "function", "function": function}
+        kind = "custom" if piece.name in self._custom else "function"
+        given = {"input": free_text(piece.arguments)} if kind == "custom" else {"arguments": piece.arguments}
+        return {
+            "id": f"call_{self._context.call_id}_{choice}_{piece.call}",
+            "type": kind,
+            kind: {"name": piece.name} | given,
+        }
 
     def _logprobs(self, tokens: list[Token]) -> Json | None:
         return {"content": logprob_entries(tokens, self._context), "refusal": None} if self._options.logprobs else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, model_validator
 
 from forerun.chat import request as chat
 from forerun.chat.request import MAX_CHOICES
@@ -12,8 +12,18 @@ from forerun.chat.tools import MAX_TOOLS, earlier_call
 from forerun.config import MAX_LOGPROBS
 from forerun.server.call import Call, Generate, Inspect, Json, Parsed, ReplyContext
 from forerun.server.protocols.chat_reply import ChatReply, CompletionReply, ReplyOptions
-from forerun.server.protocols.fields import MAX_MESSAGES, TEXT_ONLY, Fields, Items, Parts, Schema, joined
-from forerun.server.protocols.options import Constraints, Function, Options, references, tool_use
+from forerun.server.protocols.fields import (
+    FREE_TEXT,
+    MAX_MESSAGES,
+    TEXT_ONLY,
+    Fields,
+    Items,
+    Parts,
+    Schema,
+    check_first_question,
+    joined,
+)
+from forerun.server.protocols.options import Constraints, FreeTextTool, Function, Options, references, tool_use
 
 # They say who asks, or how to bill or cache it, and ask nothing of the answer.
 ABOUT_THE_CALLER = frozenset(
@@ -22,11 +32,19 @@ ABOUT_THE_CALLER = frozenset(
 
 
 def _one_or_more(prompt: object) -> object:
-    is_one = not isinstance(prompt, list) or (prompt and isinstance(prompt[0], int))
+    is_one = not isinstance(prompt, list) or any(isinstance(part, int) for part in prompt)
     return [prompt] if is_one else prompt
 
 
-RawPrompts = Annotated[Items[str | Items[int]], BeforeValidator(_one_or_more), Field(min_length=1)]
+RawPrompts = Annotated[Items[str | Items[StrictInt | str]], BeforeValidator(_one_or_more), Field(min_length=1)]
+
+
+def raw_prompt(given: str | list[int | str]) -> chat.Prompt:
+    """llama-server's clients mix texts and tokens."""
+    if isinstance(given, str):
+        return given
+    tokens = [part for part in given if isinstance(part, int)]
+    return tokens if len(tokens) == len(given) else chat.Spliced(given)
 
 
 class _CalledFunction(Fields):
@@ -38,8 +56,16 @@ class _CalledFunction(Fields):
 class _EarlierCall(Fields):
     harmless = frozenset(["index"])
     id: str = ""
-    type: Literal["function"] = "function"
+    type: str = "function"
     function: _CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_a_function(cls, given: object) -> object:
+        match given:
+            case {"custom": {"name": name, **custom}, **rest} if not rest.get("function"):
+                return rest | {"function": {"name": name, "arguments": {FREE_TEXT: custom.get("input", "")}}}
+        return given
 
 
 class _Message(Fields):
@@ -56,7 +82,7 @@ class _Message(Fields):
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
-        if "content" not in self.model_fields_set and self.role != "assistant":
+        if "content" not in self.model_fields_set and self.role not in ("assistant", "tool", "function"):
             raise ValueError("a message needs a content")
         return self
 
@@ -78,10 +104,13 @@ class _Message(Fields):
 class _OfferedTool(Fields):
     type: str = "function"
     function: Function | None = None
+    custom: FreeTextTool | None = None
     defer_loading: bool = False
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
+        if self.custom:
+            self.function = self.custom.function()
         if self.function:
             self.function.defer_loading |= self.defer_loading
         if self.type == "function" and not self.function:
@@ -98,8 +127,8 @@ class _AllowedTools(Fields):
 
 
 class _ToolChoice(_AllowedTools):
-    type: Literal["function", "allowed_tools", "none", "auto", "required", "any"]
-    function: Function | None = None
+    type: Literal["function", "custom", "allowed_tools", "none", "auto", "required", "any"]
+    function: Function | None = Field(None, validation_alias=AliasChoices("function", "custom"))
     allowed_tools: _AllowedTools | None = None
 
 
@@ -208,6 +237,8 @@ class ChatBody(_Body):
             raise ValueError("give tools or functions, not both")
         if set(self.modalities) - {"text"}:
             raise ValueError(f"modalities: {TEXT_ONLY}")
+        stand_ins = (part.stands_for for message in self.messages for part in message.content)
+        check_first_question((one.role for one in self.messages), bool(self.tools or self.functions), stand_ins)
         return self
 
     def prompt(self) -> chat.ChatRequest:
@@ -223,10 +254,10 @@ class ChatBody(_Body):
                 return tool_use(self.functions, "required", [self.function_call.name], parallel=False)
             return tool_use(self.functions, self.function_call, parallel=False)
         functions, choice = [tool.function for tool in self.tools if tool.function], self.tool_choice
-        if isinstance(choice, str) or choice.type not in ("function", "allowed_tools"):
+        if isinstance(choice, str) or choice.type not in ("function", "custom", "allowed_tools"):
             mode = choice if isinstance(choice, str) else choice.type
             return tool_use(functions, mode.replace("any", "required"), parallel=self.parallel_tool_calls)
-        if choice.type == "function":
+        if choice.type != "allowed_tools":
             return tool_use(functions, "required", [choice.function.name] if choice.function else [], parallel=False)
         allowed = choice.allowed_tools or choice
         names = [tool.function.name for tool in allowed.tools if tool.function]
@@ -256,13 +287,17 @@ class CompletionBody(_Body):
 
 def parse_chat(call: Call) -> Parsed:
     body = ChatBody.parse(call.body)
-    reply = partial(ChatReply, functions=bool(body.functions))
+    reply = partial(
+        ChatReply, functions=bool(body.functions), custom={one.custom.name for one in body.tools if one.custom}
+    )
     return body.parsed(call, [body.prompt()], body.top_logprobs if body.logprobs else None, reply)
 
 
 def parse_completion(call: Call) -> Parsed:
     body = CompletionBody.parse(call.body)
-    prompts: list[chat.Prompt] = [chat.Infill(str(one), body.suffix) if body.suffix else one for one in body.prompt]
+    prompts: list[chat.Prompt] = [
+        chat.Infill(str(one), body.suffix) if body.suffix else raw_prompt(one) for one in body.prompt
+    ]
     scores_prompt = body.echo and body.logprobs is not None
     return body.parsed(
         call, prompts, body.logprobs, partial(CompletionReply, echo=body.echo), scores_prompt=scores_prompt

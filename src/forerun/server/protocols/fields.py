@@ -1,7 +1,8 @@
 """Reading a body. A field that is not declared is no error, but it is named among the unused."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -11,11 +12,13 @@ from forerun.server.errors import ApiError
 
 MAX_MESSAGES = 50_000
 TEXT_ONLY = "images, audio and files are not supported: this server takes and makes text only"
+FREE_TEXT = "input"  # the one argument of the function that stands for a custom tool
 
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 Schema = dict[str, Any]
 
+_UNREADABLE = re.compile("^(type|data|blob|signature|cache_control)$|encrypted|(^|_)id$|image|audio|_data$")
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
 
 
@@ -68,6 +71,12 @@ def listed(value: object) -> object:
     return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
+def left_out(kind: str) -> str:
+    """What the model reads in place of a part that is no text. A refusal would recur at every turn of a session."""
+    what = next((name for name in ("image", "audio", "video", "file", "document") if name in kind), "part")
+    return f"[{what} left out: this model reads only text]"
+
+
 class TextPart(Fields):
     harmless = frozenset(["annotations", "logprobs", "citations", "parsed", "parsed_output"])
     type: str = "text"
@@ -75,12 +84,32 @@ class TextPart(Fields):
     refusal: str | None = None
     thinking: str = ""
     name: str = ""  # of a tool that it refers to
+    stands_for: str = ""  # the type of the part that was given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_place_of_another(cls, given: object) -> object:
+        if not isinstance(given, dict) or not isinstance(kind := given.get("type", "text"), str):
+            return given
+        is_read = (
+            "text" in kind or kind in ("thinking", "tool_reference", "refusal") or isinstance(given.get("text"), str)
+        )
+        return given if is_read else {"text": left_out(kind), "stands_for": kind or "part"}
 
     @model_validator(mode="after")
     def _is_text(self) -> Self:
-        if self.text is None and self.refusal is None and self.type not in ("thinking", "tool_reference"):
-            raise ValueError("a text part needs a text" if "text" in self.type else TEXT_ONLY)
+        if self.text is None and self.type == "text":
+            raise ValueError("a text part needs a text")
         return self
+
+    def unmet(self) -> Iterator[str]:
+        yield from filter(None, [self.stands_for])
+
+
+def check_first_question(roles: Iterable[str | None], has_tools: bool, stand_ins: Iterable[str]) -> None:
+    """Before there is a session to end, a question about a picture is better refused than answered blind."""
+    if not (has_tools or set(roles) - {"system", "developer", "user"}) and any(stand_ins):
+        raise ValueError(TEXT_ONLY)
 
 
 Parts = Annotated[Items[TextPart], BeforeValidator(listed)]
@@ -88,3 +117,20 @@ Parts = Annotated[Items[TextPart], BeforeValidator(listed)]
 
 def joined(parts: list[TextPart], references: Mapping[str, str] = {}) -> str:
     return joined_parts(part.text or part.refusal or references.get(part.name, part.name) for part in parts)
+
+
+def free_text(arguments: str) -> str:
+    return str(json.loads(arguments).get(FREE_TEXT, ""))
+
+
+def readable(value: object) -> str:
+    """What can be read of a value of unknown form: its texts, without identifiers and encoded data."""
+    texts, waiting = [], [value]
+    while waiting:
+        if isinstance(one := waiting.pop(), dict):
+            waiting += (inner for name, inner in reversed(one.items()) if not _UNREADABLE.search(name))
+        elif isinstance(one, list):
+            waiting += reversed(one)
+        elif isinstance(one, str):
+            texts.append(one)
+    return joined_parts(texts)

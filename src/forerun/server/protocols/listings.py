@@ -1,12 +1,15 @@
 """The one model, as each protocol describes it."""
 
 import hashlib
+import json
 from importlib.metadata import version
 
 from forerun.server.call import About, Json
 from forerun.server.protocols.ollama_reply import timestamp
 
-_OLLAMA_VERSION = "0.12.11"  # whose API this follows. Clients compare it with the least that they need
+_OLLAMA_VERSION = "0.13.4"  # whose API this follows. Clients compare it with the least that they need
+_OLLAMA_NAMES = {"repetition_penalty": "repeat_penalty", "repetition_window": "repeat_last_n"}
+_TAKES_A_SUFFIX = "{# {{ .Suffix }} -#}"  # editors look for this in the template, where it is a comment
 _NEVER = "2318-01-01T00:00:00Z"
 
 
@@ -28,12 +31,18 @@ def llama_props(about: About) -> Json:
         "total_slots": about.max_batch,
         "default_generation_settings": {"n_ctx": about.max_context},
         "modalities": {"vision": False, "audio": False},
+        "disk_cache": about.disk_cache,
     }
 
 
 def _details(about: About) -> Json:
-    unknown = dict.fromkeys(["parent_model", "parameter_size", "quantization_level"], "")
-    return unknown | {"format": about.file_format, "family": about.architecture, "families": [about.architecture]}
+    size = f"{about.parameters / 1e9:.1f}B" if about.parameters >= 1e9 else f"{about.parameters / 1e6:.2f}M"
+    stored = {"parameter_size": size * bool(about.parameters), "quantization_level": about.quantisation}
+    return (
+        stored
+        | {"parent_model": ""}
+        | {"format": about.file_format, "family": about.architecture, "families": [about.architecture]}
+    )
 
 
 def _ollama_model(about: About) -> Json:
@@ -51,9 +60,18 @@ def ollama_running(about: About) -> Json:
 
 def ollama_show(about: About) -> Json:
     capabilities = ["completion", *["tools"] * bool(about.template), *["thinking"] * about.thinks]
-    facts = {"general.architecture": about.architecture, "general.basename": about.name}
+    facts: Json = {"general.architecture": about.architecture, "general.basename": about.name}
+    facts |= {"general.parameter_count": about.parameters} if about.parameters else {}
+    parameters = [
+        f"{_OLLAMA_NAMES.get(name, name):30} {json.dumps(one, ensure_ascii=False)}"
+        for name, value in about.defaults.items()
+        for one in (value if isinstance(value, list) else [value])
+        if one is not None
+    ]
     return {
-        "template": about.template,
+        "template": _TAKES_A_SUFFIX * about.infills + about.template,
+        "parameters": "\n".join(parameters),
+        "system": about.system,
         "details": _details(about),
         "model_info": facts | {f"{about.architecture}.context_length": about.max_context},
         "capabilities": capabilities + ["insert"] * about.infills,

@@ -8,10 +8,10 @@ from pydantic import AliasChoices, Field
 from forerun.chat import request as chat
 from forerun.chat.events import Finished, Token
 from forerun.chat.request import MAX_CHOICES
-from forerun.config import MAX_LOGPROBS
+from forerun.config import MAX_CANDIDATES
 from forerun.errors import check_integer
 from forerun.server.call import Call, Chunk, Generate, Inspect, Json, Parsed, Reply, ReplyContext
-from forerun.server.protocols.chat_request import RawPrompts, parse_chat
+from forerun.server.protocols.chat_request import RawPrompts, parse_chat, raw_prompt
 from forerun.server.protocols.fields import Fields, Items
 from forerun.server.protocols.figures import logprob_entries, timings
 from forerun.server.protocols.options import Constraints, Options
@@ -66,10 +66,12 @@ class _Reply(Reply):
 class _Body(Options, Constraints):
     harmless = frozenset(["model"])
     stream: bool = False
-    n_probs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    n_probs: int = Field(0, ge=0, le=MAX_CANDIDATES)
     return_tokens: bool = False
 
     def parsed(self, call: Call, prompts: Sequence[chat.Prompt]) -> Parsed:
+        if (temperature := vars(self)["temperature"]) and temperature < 0:  # which is greedy there
+            vars(self)["temperature"] = 0
         request = self.request(call, prompts, self.n_probs or None, **self.constraints())
         return Parsed(request, Generate(self.stream, partial(_Reply, self.return_tokens)), self.unused())
 
@@ -134,7 +136,7 @@ def _rendered(context: ReplyContext) -> Json:
 
 def parse_completion(call: Call) -> Parsed:
     body = _CompletionBody.parse(call.body)
-    return body.parsed(call, body.prompt)
+    return body.parsed(call, list(map(raw_prompt, body.prompt)))
 
 
 def parse_infill(call: Call) -> Parsed:

@@ -24,11 +24,17 @@ def loaded(chats: bool, context: ReplyContext) -> Json:
 
 
 class OllamaReply(Reply):
-    def __init__(self, chats: bool, context: ReplyContext) -> None:
+    def __init__(self, chats: bool, gives_tokens: bool, context: ReplyContext) -> None:
+        """If it `gives_tokens`, its end has all of the conversation's, for the next request to go on from."""
         self._chats, self._context = chats, context
+        self._tokens = list(context.prompts[0]) if gives_tokens else []
+
+    def ping(self) -> Json:
+        return self._part("", [])
 
     def chunks(self, events: Sequence[Token | Finished]) -> list[Chunk]:
         parts = []
+        self._note(events)
         for event in events:
             if isinstance(event, Token):
                 if event.text or event.thought or event.logprobs:
@@ -37,14 +43,22 @@ class OllamaReply(Reply):
             if event.text or event.cut_off or event.thought or event.tool_calls:
                 text = event.text + event.cut_off
                 parts.append(self._part(text, [], thinking=event.thought, tool_calls=self._calls(event)))
-            parts.append(self._part("", []) | _done(event))
+            parts.append(self._part("", []) | self._done(event))
         return [Chunk(0, part) for part in parts]
 
     def whole(self, events: Sequence[Token | Finished]) -> Json:
         end, tokens = events[-1], [event for event in events if isinstance(event, Token)]
         assert isinstance(end, Finished)
         text = end.output.text + end.cut_off
-        return self._part(text, tokens, thinking=end.output.reasoning, tool_calls=self._calls(end)) | _done(end)
+        self._note(events)
+        return self._part(text, tokens, thinking=end.output.reasoning, tool_calls=self._calls(end)) | self._done(end)
+
+    def _note(self, events: Sequence[Token | Finished]) -> None:
+        if self._tokens:
+            self._tokens += (event.id for event in events if isinstance(event, Token))
+
+    def _done(self, end: Finished) -> Json:
+        return _done(end) | self._context.truncated | ({"context": self._tokens} if self._tokens else {})
 
     def _part(self, text: str, tokens: list[Token], **others: object) -> Json:
         scores = logprob_entries(tokens, self._context)

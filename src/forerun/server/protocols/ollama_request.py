@@ -1,27 +1,28 @@
 """The requests of Ollama's /api/chat and /api/generate."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from forerun.chat import request as chat
 from forerun.chat.tools import MAX_TOOLS, earlier_call
 from forerun.config import MAX_LOGPROBS, OLLAMA_SAMPLING
 from forerun.server.call import Call, Generate, Inspect, Json, Parsed
-from forerun.server.protocols.fields import MAX_MESSAGES, TEXT_ONLY, Fields, Items, Schema
+from forerun.server.protocols.fields import (
+    MAX_MESSAGES,
+    TEXT_ONLY,
+    Fields,
+    Items,
+    Schema,
+    check_first_question,
+    left_out,
+)
 from forerun.server.protocols.ollama_reply import OllamaReply, loaded
 from forerun.server.protocols.options import Function, Options, tool_use
 
-
-class _WithoutImages(Fields):
-    images: list[Any] = []
-
-    @model_validator(mode="after")
-    def _has_none(self) -> Self:
-        if self.images:
-            raise ValueError(TEXT_ONLY)
-        return self
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool", "thinking")} | {"developer": "system"}
 
 
 class _CalledFunction(Fields):
@@ -36,13 +37,17 @@ class _EarlierCall(Fields):
     function: _CalledFunction
 
 
-class _Message(_WithoutImages):
-    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda role: str(role).lower())]
+class _Message(Fields):
+    role: Annotated[str, AfterValidator(str.lower)]
     content: str = ""
+    images: list[Any] = []
     thinking: str = ""
     tool_calls: Items[_EarlierCall] = []
     tool_name: str = ""
     tool_call_id: str = ""
+
+    def unmet(self) -> Iterator[str]:
+        yield from ["images"] * bool(self.images) + ["role"] * (self.role not in _ROLES)
 
 
 class _Tool(Fields):
@@ -50,9 +55,10 @@ class _Tool(Fields):
     function: Function
 
 
-class _Body(_WithoutImages):
+class _Body(Fields):
     harmless = frozenset(["model"])
     stream: bool = True
+    truncate: bool = True
     format: Literal["", "json"] | Schema = ""
     options: Options = Field(default_factory=Options)
     think: bool | str | None = None
@@ -69,13 +75,20 @@ class _Body(_WithoutImages):
         request = options.request(
             call, prompts, logprobs, schema=schema, strict_schema=False, customary=OLLAMA_SAMPLING
         )
-        plan = Generate(self.stream, partial(OllamaReply, chats)) if prompts else Inspect(partial(loaded, chats))
-        return Parsed(request, plan, self.unused())
+        reply = partial(OllamaReply, chats, not chats and isinstance(prompt, chat.ChatRequest))
+        plan = Generate(self.stream, reply) if prompts else Inspect(partial(loaded, chats))
+        return Parsed(request, plan, self.unused(), truncates=self.truncate and isinstance(prompt, chat.ChatRequest))
 
 
 class _ChatBody(_Body):
     messages: Items[_Message] = Field([], max_length=MAX_MESSAGES)
     tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        pictures = ("image" for message in self.messages if message.images)
+        check_first_question((message.role for message in self.messages), bool(self.tools), pictures)
+        return self
 
 
 class _GenerateBody(_Body):
@@ -83,21 +96,29 @@ class _GenerateBody(_Body):
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    context: Items[int] = []
+    images: list[Any] = []
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:
-        if self.system and (self.raw or self.suffix):
-            raise ValueError("system needs the chat template, which raw and suffix skip")
+        if self.images:
+            raise ValueError(TEXT_ONLY)
+        if (self.system or self.context) and (self.raw or self.suffix):
+            raise ValueError("system and context need the chat template, which raw and suffix skip")
         return self
 
 
 def _messages(given: list[_Message]) -> list[Json]:
     """Calls need ids, which these clients seldom send. A result answers the first open call to its tool."""
-    messages, unanswered = [], list[Json]()
+    messages, unanswered, thought = [], list[Json](), ""
     for place, one in enumerate(given):
-        message: Json = {"role": one.role, "content": one.content}
-        if one.thinking:
-            message["reasoning_content"] = one.thinking
+        if one.role == "thinking":  # as Continue sends a thought back, before the answer that it led to
+            thought += one.content
+            continue
+        text = chat.joined_parts([one.content, *[left_out("image")] * len(one.images)])
+        message: Json = {"role": _ROLES.get(one.role, "user"), "content": text}
+        if thought := one.thinking or thought * (one.role == "assistant"):
+            message["reasoning_content"], thought = thought, ""
         if one.tool_calls:
             message["tool_calls"] = [
                 earlier_call(call.id or f"call_{place}_{index}", call.function.name, call.function.arguments)
@@ -127,5 +148,5 @@ def parse_generate(call: Call) -> Parsed:
         prompt = chat.Infill(body.prompt, body.suffix)
     elif prompt and not body.raw:
         opening = [{"role": "system", "content": body.system}] if body.system else []
-        prompt = chat.ChatRequest([*opening, {"role": "user", "content": body.prompt}])
+        prompt = chat.ChatRequest([*opening, {"role": "user", "content": body.prompt}], after=body.context)
     return body.parsed(call, prompt, chats=False)

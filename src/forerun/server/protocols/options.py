@@ -15,7 +15,7 @@ from forerun.config import RANDOM_SEED, GenerationConfig
 from forerun.errors import InputError
 from forerun.server.call import Call
 from forerun.server.errors import ApiError
-from forerun.server.protocols.fields import Fields, Items, Schema
+from forerun.server.protocols.fields import FREE_TEXT, Fields, Items, Schema
 
 _UNSIGNED_RANDOM_SEED = 2**32 - 1  # llama-server's clients send either
 # The first that is given counts.
@@ -141,12 +141,36 @@ class Function(Fields):
         return tool_of(self.name, self.description, self.parameters, self.strict, self.defer_loading)
 
 
+class FreeTextTool(Fields):
+    """OpenAI's `custom` tool. The model is offered a function of one string, and is told of its grammar."""
+
+    name: Annotated[str, Field(pattern=TOOL_NAME)]
+    description: str = ""
+    format: Schema = {}
+
+    @property
+    def _grammar(self) -> object:
+        inner = self.format.get("grammar")
+        return (inner if isinstance(inner, dict) else self.format).get("definition")
+
+    def function(self) -> Function:
+        text = {"type": "string", "description": "The whole input, as plain text."}
+        text["description"] += f" It must follow this grammar:\n{self._grammar}" if self._grammar else ""
+        parameters = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
+        return Function(name=self.name, description=self.description, parameters=parameters)
+
+    def unmet(self) -> Iterator[str]:
+        yield from ["format"] * bool(self._grammar)
+
+
+def announced(functions: Sequence[Function]) -> str:
+    """The text with which a message tells the model of deferred tools."""
+    listed = "\n".join(json.dumps(one.tool().definition, ensure_ascii=False) for one in functions)
+    return f"<additional_tools>\n{listed}\n</additional_tools>"
+
+
 def references(functions: Sequence[Function]) -> dict[str, str]:
-    """The text with which a message tells the model of each deferred tool."""
-    definitions = {
-        one.name: json.dumps(one.tool().definition, ensure_ascii=False) for one in functions if one.defer_loading
-    }
-    return {name: f"<additional_tools>\n{text}\n</additional_tools>" for name, text in definitions.items()}
+    return {one.name: announced([one]) for one in functions if one.defer_loading}
 
 
 def tool_use(

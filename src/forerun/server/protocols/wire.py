@@ -21,7 +21,10 @@ class Wire(NamedTuple):
     frame: Callable[[Json], str]  # in ASCII, since some clients also split lines at U+2028 and its like
     stream_type: str = "text/event-stream"
     last_frame: str = ""
-    error_event: Callable[[ApiError, int], Json] | None = None  # after so many chunks, if it is not the error's body
+    error_event: Callable[[ApiError], Json] = lambda error: {}  # in a stream, beside the error's body
+    ping: str = ": ping\n\n"
+    counter: str = ""  # the field that numbers a stream's chunks
+    streams_unasked: bool = False
 
 
 def _padded(data: Json) -> str:
@@ -38,9 +41,8 @@ def _openai_error(error: ApiError) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def _responses_error_event(error: ApiError, chunks: int) -> Json:
-    body = _openai_error(error)
-    return body["error"] | body | {"type": "error", "sequence_number": chunks}  # type: ignore[no-any-return]
+def _responses_error_event(error: ApiError) -> Json:
+    return dict(_openai_error(error)["error"]) | {"type": "error"}
 
 
 def _anthropic_error(error: ApiError) -> Json:
@@ -56,9 +58,15 @@ def _llama_error(error: ApiError) -> Json:
 
 
 OPENAI = Wire(_openai_error, lambda data: f"data: {json.dumps(data)}\n\n", last_frame="data: [DONE]\n\n")
-RESPONSES = Wire(_openai_error, _named_event, error_event=_responses_error_event)
-ANTHROPIC = Wire(_anthropic_error, _named_event)
-OLLAMA = Wire(lambda error: {"error": error.message}, lambda data: f"{_padded(data)}\n", "application/x-ndjson")
+RESPONSES = Wire(_openai_error, _named_event, error_event=_responses_error_event, counter="sequence_number")
+ANTHROPIC = Wire(_anthropic_error, _named_event, ping=_named_event({"type": "ping"}))
+OLLAMA = Wire(
+    lambda error: {"error": error.message},
+    lambda data: f"{_padded(data)}\n",
+    "application/x-ndjson",
+    ping=" ",
+    streams_unasked=True,
+)
 LLAMA = Wire(_llama_error, lambda data: f"data: {_padded(data)}\n\n")
 
 _BY_FIRST_PART = {"api": OLLAMA, "messages": ANTHROPIC, "responses": RESPONSES}
