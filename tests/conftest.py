@@ -34,6 +34,8 @@ SLOW = (
         for name in ("anthropic", "clients", "cluster", "guards", "models", "ollama", "page", "responses", "stress")
     ),
     *(f"released/test_{name}" for name in ("commands", "server")),
+    "server/test_agents",
+    "server/test_connect",
     "backends/test_weights_file",
     "bench/",
     "runtime/test_disk_cache",

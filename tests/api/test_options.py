@@ -266,3 +266,11 @@ def test_a_cancelled_task_and_a_closed_stream_stop_their_work(tmp_path):
         await asyncio.to_thread(until, lambda: not llm._runner.busy)
 
     asyncio.run(main())
+
+
+def test_a_stream_gives_each_call_as_soon_as_it_is_whole(puppet):
+    stream, seen = puppet.stream(user(say(f"So.\n{CALL}\n{CALL}")), 300, tools=[weather]), []
+    stream.on_tool_call = lambda call: seen.append((call, stream.output))
+    assert "".join(stream) == "So."
+    assert seen == [(call, None) for call in stream.output.tool_calls]
+    assert [call.arguments for call, _ in seen] == [{"city": "Paris"}] * 2

@@ -1,13 +1,16 @@
 """Every chat template in llama.cpp's source."""
 
 import json
+import random
 
 import pytest
 from support.chats import request_of, tool
 from support.llama_templates import templates
+from support.tool_schemas import STYLES, random_tool
 
 from forerun.chat.render import Renderer
 from forerun.chat.template import ChatTemplate
+from forerun.config import EFFORTS
 from forerun.text.special import SpecialTokens
 
 # These are for speech and for translation between named languages, and have no conversation to show.
@@ -71,6 +74,7 @@ def check_shown(renderer, messages, *words, **fields):
         "system user assistant user",
         "system system user user assistant assistant user",
         "system assistant user assistant system user",
+        "system",
     ],
 )
 def test_no_message_is_refused_or_left_out(roles):
@@ -105,6 +109,31 @@ def test_tools_calls_and_results_are_all_shown():
         assert ("You can call these functions" in prompt.text) == (not form or "Hermes-" in name)
 
     assert failures(check) == ""
+
+
+@pytest.mark.parametrize("roles", ["system call tool", "user tool", "system user call tool system", "user call user"])
+def test_a_history_that_was_summarised_or_interrupted_is_shown(roles):
+    calling = {"role": "assistant", "content": "", "tool_calls": [call(1, "Oslo")]}
+    messages = [calling if one["role"] == "call" else one for one in said(*roles.split())]
+    assert failures(lambda name, renderer: check_shown(renderer, messages, tools=TOOLS)) == ""
+
+
+def test_no_effort_and_no_schema_is_refused():
+    def check(name, renderer):
+        for effort in EFFORTS:
+            check_shown(renderer, said("user"), reasoning_effort=effort)
+        for seed in range(9):
+            schema, _ = random_tool(random.Random(f"{name} {seed}"), STYLES[seed % 3])
+            check_shown(renderer, said("user"), "random_one", tools=[tool("random_one", **schema)])
+
+    assert failures(check) == ""
+
+
+@pytest.mark.parametrize(("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")])
+def test_an_effort_becomes_the_nearest_that_the_template_knows(asked, given):
+    source = """{% if reasoning_effort is defined and reasoning_effort not in ('xhigh', 'medium', 'low') %}
+        {{ raise_exception('no such effort') }}{% endif %}[{{ reasoning_effort }}] {{ messages[-1].content }}"""
+    check_shown(renderer_of(source), said("user"), f"[{given}]", reasoning_effort=asked)
 
 
 def test_a_call_that_was_cut_off_can_be_sent_back():

@@ -93,6 +93,7 @@ def test_a_call_that_is_cut_off_anywhere_is_not_passed_off_as_whole(chats, famil
         ("gpt-oss", ' to=functions.draw<|channel|>commentary json<|message|>{"height": 1}<|call|>more'),
         ("gpt-oss", ' to=functions.draw<|channel|>commentary<|message|>{"height": 1}'),
         ("gpt-oss", '<|channel|>commentary to=functions.draw<|constrain|>json<|message|>{"height": 1}'),
+        ("gpt-oss", '<|channel|>analysis to=functions.draw code<|message|>{"height": 1}'),
         ("nemo", '[TOOL_CALLS] [{"name": "draw", "arguments": {"height": 1}, "id": "a1B2c3D4e"}]'),
         ("minicpm5", '<function name="draw"><param name="height">1</param></function><|im_end|>more'),
         ("gemma4", "<|tool_call>call:draw{height:1}<tool_call|><|tool_response>more"),

@@ -38,7 +38,8 @@ def test_a_schema_that_takes_too_long_is_refused(small):
 
 def test_a_tool_s_schema_has_the_same_guard(small):
     function = {"name": "f", "parameters": chain(5000, anchors=True)}
-    assert "limit" in refusal(small, tools=[{"type": "function", "function": function}])
+    assert "limit" in refusal(small, tools=[{"type": "function", "function": function | {"strict": True}}])
+    assert small.chat("hi", max_tokens=2, tools=[{"type": "function", "function": function}]).choices
 
 
 def test_the_deepest_schema_that_is_taken_is_answered(small):

@@ -74,12 +74,13 @@ class _Tokens:
 
     eos_token_id, bos_token_id = 0, None
 
-    def __init__(self, tokenizer: "Tokenizer", size: int) -> None:
+    def __init__(self, tokenizer: "Tokenizer", size: int, plain_tags: Collection[str]) -> None:
         _ = tokenizer.unspaced  # the wrapper would swallow an interrupt while it is built
         self.tokens, self._encode = token_bytes(tokenizer), tokenizer.encode_within
         self.tokens += (_SPECIAL + b"<[%d]>" % number for number in range(len(self.tokens), size))
         for token, number in tokenizer.special.ids.items():
-            self.tokens[number] = _SPECIAL + tokenizer.special.alias(token).encode()
+            is_text = token in plain_tags
+            self.tokens[number] = token.encode() if is_text else _SPECIAL + tokenizer.special.alias(token).encode()
 
     def __call__(self, text: bytes | str) -> list[int]:
         return self._encode(text if isinstance(text, str) else text.decode())
@@ -88,12 +89,13 @@ class _Tokens:
 class Vocabulary:
     """A model's tokens as llguidance sees them: with aliases, so that no text that it forces becomes a special one."""
 
-    def __init__(self, tokenizer: "Tokenizer", size: int, end_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", size: int, end_ids: Collection[int], plain_tags: Collection[str] = ()) -> None:
         self.size, self.ends = size, sorted(token for token in end_ids if 0 <= token < size)
         self.slow_lane = threading.Lock()  # slow grammars take turns, and leave the other cores to the model
         self._names = {number: token.encode() for token, number in tokenizer.special.ids.items()}
         # Given the tokenizer's JSON instead, llguidance would take seconds to build it again.
-        self._core = LLTokenizer(TokenizerWrapper(tokens := _Tokens(tokenizer, size)), eos_token=self.ends or None)
+        tokens = _Tokens(tokenizer, size, plain_tags)
+        self._core = LLTokenizer(TokenizerWrapper(tokens), eos_token=self.ends or None)
         tokens.tokens.clear()
 
     def bytes_of(self, token: int) -> bytes:

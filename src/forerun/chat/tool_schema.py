@@ -35,6 +35,8 @@ def normalised(schema: Schema, *, strict: bool) -> Schema:
     while len(definitions) < len(walk.kept):
         name, target = walk.kept[len(definitions)]
         definitions[name] = walk.node(target, (id(target),))
+    if not (strict or _can_end(root, definitions)):
+        return loosened(root)
     return schema if strict and not walk.is_exact else root | ({"$defs": definitions} if definitions else {})
 
 
@@ -45,6 +47,26 @@ def loosened(schema: Schema) -> Schema:
         for name, node in schema.get("properties", {}).items()
     }
     return {"type": "object", "properties": typed, "additionalProperties": True}
+
+
+def _can_end(root: Any, definitions: dict[str, Any]) -> bool:
+    """False if every value would hold itself, so that the model could never finish one."""
+    ending: set[str] = set()
+
+    def ends(node: Any) -> bool:
+        if not isinstance(node, dict):
+            return True
+        if "$ref" in node and node["$ref"].removeprefix("#/$defs/") not in ending:
+            return False
+        if (choices := node.get("anyOf") or node.get("oneOf")) and not any(map(ends, choices)):
+            return False
+        needed = [node.get("properties", {}).get(name) for name in node.get("required", ())]
+        needed += [node.get("items")] * bool(node.get("minItems"))
+        return isinstance(node.get("type"), list) or all(map(ends, needed))
+
+    while found := {name for name in reversed(definitions) if name not in ending and ends(definitions[name])}:
+        ending |= found
+    return ends(root) and len(ending) == len(definitions)
 
 
 class _Walk:

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from forerun.chat import json_strings
@@ -131,7 +132,7 @@ class Values:
         least, most = node.get("minItems", 0), node.get("maxItems", _LONGEST)
         if not (prefix == prefix_items(node) and type(least) is type(most) is int and 0 <= least <= most):
             return False
-        return isinstance(items, dict) or (items is False and least <= len(prefix))
+        return isinstance(items, dict) or items is True or (items is False and least <= len(prefix))
 
     def leaf(self, node: Any) -> str:
         if node is True or (isinstance(node, dict) and not keywords(node)):
@@ -316,9 +317,12 @@ def _searching(pattern: str) -> str | None:
     """A schema's pattern may match anywhere, unless it is anchored."""
     from llguidance import regex_to_lark  # slow to import
 
-    if "|" in pattern and re.search(r"\$\||\|\^", pattern):
+    outline = re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]", "a", pattern)
+    starts, ends = outline.startswith("^"), outline.endswith("$")
+    depths = accumulate((one == "(") - (one == ")") for one in outline)
+    has_branches = any(one == "|" and not depth for one, depth in zip(outline, depths, strict=True))
+    if {"^", "$"}.intersection(outline if has_branches else outline[starts : len(outline) - ends]):
         return None
-    starts, ends = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith("\\$")
     inner = f"/{regex_to_lark(pattern[starts : len(pattern) - ends], 'dw')}/"
     lexeme = f"({ANY_TEXT * (not starts)} {inner} {ANY_TEXT * (not ends)})"
     return None if _fault(f"start: TEXT\nTEXT: {lexeme}") else lexeme

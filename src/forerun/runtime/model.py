@@ -102,7 +102,7 @@ class Model:
     def vocabulary(self) -> "Vocabulary":
         from forerun.chat.grammar import Vocabulary  # slow to import
 
-        return Vocabulary(self.tokenizer, self.backend.vocab_size, self.end_ids)
+        return Vocabulary(self.tokenizer, self.backend.vocab_size, self.end_ids, self.renderer.plain_tags)
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self.tokenize(self.renderer.prompt(prompt))

@@ -11,7 +11,7 @@ from typing import Any
 from forerun.chat.request import Tool, ToolUse, WrittenCall
 from forerun.chat.rules import SPACE, Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
-from forerun.chat.schema import keywords
+from forerun.chat.schema import keywords, values_of
 from forerun.chat.tool_formats.base import ToolFormat
 from forerun.chat.tool_formats.literals import read_bracketed
 from forerun.chat.values import Member, Values, object_members
@@ -39,10 +39,13 @@ class _Values(Values):
         return one_of([super().other_name(taken), self.rules.lexeme(rf"/'[^'\\]*': ?/{others}")])
 
     def leaf(self, node: Any) -> str:
-        """One with further keywords is held to JSON's spelling."""
+        """One with a pattern or a length is held to JSON's spelling."""
         if isinstance(node, dict) and keywords(node) == {"type"} and str(node["type"]) in _LEAVES:
             return one_of(_LEAVES[node["type"]])
-        return super().leaf(node)
+        listed = (values_of(node) or ()) if isinstance(node, dict) else ()
+        in_python = [quoted(repr(one)) for one in listed if one is None or isinstance(one, bool | str)]
+        in_python = [one for one in in_python if "\\" not in one]
+        return one_of([super().leaf(node), *in_python])
 
 
 class Pythonic(ToolFormat):

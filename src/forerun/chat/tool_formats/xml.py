@@ -66,7 +66,7 @@ class Xml(ToolFormat):
         values = Values(rules, tool.parameters or {}, strict=tool.strict)
 
         def value(node: Any) -> str:
-            choices = alternatives(values.schema, node)
+            choices = alternatives(values.schema, node) or [{}] * (not tool.strict)
             return self.value_rule(values, choices, tool.strict) if choices else values.rule(False)
 
         declared, others = object_members(values, tool)
@@ -104,7 +104,7 @@ class Arguments:
         self._scanner.arguments(f"{self._before}{json.dumps(name, ensure_ascii=False)}: ")
         self._before, self.awaited = ", ", [other for other in self.awaited if other != name]
         others = "patternProperties" in self._schema or self._schema.get("additionalProperties")
-        return alternatives(self.tool.parameters or {}, self._members.get(name, (others, False))[0])
+        return alternatives(self.tool.parameters or {}, self._members.get(name, (others, False))[0]) or [{}]
 
     def close(self) -> None:
         self._scanner.arguments("{}" if self._before == "{" else "}")
