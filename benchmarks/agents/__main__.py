@@ -1,7 +1,7 @@
 """Real coding agents against the server, unmodified, with the settings that `forerun connect` prints. For Linux.
 
     npm install --ignore-scripts --prefix DIR @openai/codex opencode-ai @continuedev/cli
-    python benchmarks/agents DIR SmolLM3-Q4_K_M.gguf
+    python benchmarks/agents DIR --model SmolLM3-Q4_K_M.gguf
 
 Each reads a file, edits it, calls an MCP tool and views a picture. Then the server restarts, with its disk cache, and
 the agent resumes. All of it runs in a network namespace that has only loopback, with a home folder of its own.
@@ -27,8 +27,12 @@ from mcp_server import PICTURE
 from setups import AGENTS
 from support.chats import FAMILIES
 from support.llama_templates import real_template
+from support.models import write_model
 from support.servers import serving
 from support.tool_calls import as_hermes, as_xml
+
+from forerun.checkpoint.files import ModelFiles
+from forerun.text.tokenizer import Tokenizer
 
 PORT = 8000
 WRITERS = {"own": as_hermes, "qwen3": as_hermes, "qwen3.5": as_xml}
@@ -37,6 +41,15 @@ WISHES = "Order pears in place of apples, see how many we have, and look at the 
 
 def steered(*arguments):
     return [sys.executable, Path(__file__).with_name("steered.py"), *map(str, arguments)]
+
+
+def tiny_model(folder):
+    tokenizer = Tokenizer(ModelFiles(FAMILIES["smollm3"].template))
+    size, end = tokenizer.core.get_vocab_size(), tokenizer.special.ids["<|im_end|>"]
+    write_model(folder, vocab_size=size, eos_token_id=end, max_position_embeddings=65_536)
+    (folder / "tokenizer.json").write_text(tokenizer.core.to_str(), "utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": tokenizer.chat_template}))
+    return folder
 
 
 def lines_of(path):
@@ -84,7 +97,7 @@ def session(agent, template, home, options):
 
 def figures(project, served, log):
     last = json.dumps(lines_of(served / "bodies.jsonl")[-1])
-    missing = [text for text in ("for Thursday", "4711 pears on shelf B", "base64") if text not in last]
+    missing = [text for text in ("for Thursday", "4711 pears on shelf B", PICTURE[:11]) if text not in last]
     missing += ["the edit"] * ("three pears" not in (project / "order.txt").read_text())
     turns = lines_of(served / "turns.jsonl")
     turns = [turn for turn in turns if turn["prompt"] > turns[-1]["prompt"] / 2]  # the others are for titles
@@ -103,20 +116,25 @@ def figures(project, served, log):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("packages", type=lambda path: Path(path).resolve())
-    parser.add_argument("model", help="a file or a folder, of a model that has the tokens of Qwen's templates")
+    parser.add_argument(
+        "--model", help="a file or a folder of SmolLM3's (default: its tokens, and tiny random weights)"
+    )
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
     parser.add_argument("--templates", nargs="+", choices=WRITERS, default=["own", "qwen3.5"])
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the logs and the requests here")
     results.add_option(parser)
     options = parser.parse_args()
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        real_template(FAMILIES["qwen3"].template)  # fetched while there is a network
+        for family in "qwen3", "smollm3":  # fetched while there is a network
+            real_template(FAMILIES[family].template)
+        os.environ["HF_HUB_OFFLINE"] = "1"
         inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, *sys.argv]
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", *inside])
 
     rows = []
     # Codex refuses a home folder among the temporary files.
     with tempfile.TemporaryDirectory(dir=Path.home()) as scratch:
+        options.model = options.model or tiny_model(Path(scratch, "tiny"))
         for agent in map(AGENTS.get, options.agents):
             package = json.loads((options.packages / "node_modules" / agent.package / "package.json").read_text())
             for template in options.templates:

@@ -20,7 +20,9 @@ def result_of(method, given):
         return {"tools": [tool | {"annotations": {"readOnlyHint": True}}]}
     if method == "tools/call":
         text = f"There are 4711 {given['arguments']['label']} on shelf {given['arguments']['filter']['shelf']}."
-        return {"content": [{"type": "text", "text": text}, {"type": "image", "mimeType": "image/png", "data": PICTURE}]}
+        return {
+            "content": [{"type": "text", "text": text}, {"type": "image", "mimeType": "image/png", "data": PICTURE}]
+        }
     return None
 
 

@@ -31,6 +31,19 @@ def test_a_system_message_after_each_result_keeps_the_thoughts_and_the_prefix(ch
     assert prompts[2].startswith(prompts[1])
 
 
+def test_a_result_s_picture_in_a_message_of_its_own_keeps_the_thoughts(chats):
+    parts = [{"type": "text", "text": "Attached media from tool result:"}, {"type": "image_url", "image_url": {}}]
+    prompt = chats("qwen3.5").prompt([*user("Go."), *round_of(0, thought="thought0"), *user(parts)], tools=TOOLS)
+    assert all(text in prompt for text in ("thought0", "result0", "image left out"))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "smollm3", "qwen2.5"])
+def test_arguments_that_a_client_has_packed_are_shown_as_the_model_wrote_them(chats, family):
+    packed = round_of(0)
+    packed[0]["tool_calls"][0]["function"]["arguments"] = '{"path":"file0"}'
+    assert '{"path": "file0"}' in chats(family).prompt([*user("Go."), *packed], tools=TOOLS)
+
+
 def test_after_text_a_call_and_its_result_gemma_s_turn_is_still_open(chats):
     prompt = chats("gemma4").prompt([*user("Go."), *round_of(0, text="Let me look.")], tools=TOOLS)
     turn = prompt.rpartition("<|turn>model")[2]

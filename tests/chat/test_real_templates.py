@@ -129,7 +129,9 @@ def test_no_effort_and_no_schema_is_refused():
     assert failures(check) == ""
 
 
-@pytest.mark.parametrize(("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")])
+@pytest.mark.parametrize(
+    ("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")]
+)
 def test_an_effort_becomes_the_nearest_that_the_template_knows(asked, given):
     source = """{% if reasoning_effort is defined and reasoning_effort not in ('xhigh', 'medium', 'low') %}
         {{ raise_exception('no such effort') }}{% endif %}[{{ reasoning_effort }}] {{ messages[-1].content }}"""

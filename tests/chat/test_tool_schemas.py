@@ -10,8 +10,6 @@ from support.servers import user
 from support.tool_calls import FORMS, WRITERS
 from support.tool_schemas import STYLES, random_tool
 
-from forerun import InputError
-
 COUNT = int(os.environ.get("FORERUN_TEST_SCHEMAS", "100"))  # for each form
 
 

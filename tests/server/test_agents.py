@@ -80,7 +80,13 @@ def test_anthropic_s_tools_can_be_added_and_removed(puppet):
     def answer(*blocks):
         messages = [*user("a"), {"role": "system", "content": list(blocks)}, *user(say(CALL))]
         other = {"name": "other", "input_schema": {"type": "object"}}
-        fields = {"model": "any", "max_tokens": 99, "messages": messages, "tools": [other], "tool_choice": {"type": "any"}}
+        fields = {
+            "model": "any",
+            "max_tokens": 99,
+            "messages": messages,
+            "tools": [other],
+            "tool_choice": {"type": "any"},
+        }
         return puppet.anthropic.messages.create(**fields).content[0].name
 
     addition = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": ITS_TOOL}}
@@ -92,17 +98,23 @@ _USE = {"type": "tool_use", "id": "c", "name": "weather", "input": {}}
 _IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 _CALLED = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "weather", "arguments": {}}}]}
 _ITEM = {"type": "function_call", "call_id": "c", "name": "weather", "arguments": "{}"}
+_OUTPUT = {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image", "image_url": PICTURE}]}
+_RESULT = {"type": "tool_result", "tool_use_id": "c", "content": [_IMAGE]}
+_PART = {"type": "image_url", "image_url": {"url": PICTURE}}
 PICTURES = {
-    RESPONSES: [_ITEM, {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image", "image_url": PICTURE}]}],
-    MESSAGES: [{"role": "assistant", "content": [_USE]}, *user([{"type": "tool_result", "tool_use_id": "c", "content": [_IMAGE]}])],
-    CHAT: [_CALLED, {"role": "tool", "tool_call_id": "c", "content": [{"type": "image_url", "image_url": {"url": PICTURE}}]}],
+    RESPONSES: [_ITEM, _OUTPUT],
+    MESSAGES: [{"role": "assistant", "content": [_USE]}, *user([_RESULT])],
+    CHAT: [_CALLED, {"role": "tool", "tool_call_id": "c", "content": [_PART]}],
     "/api/chat": [_CALLED, {"role": "tool", "content": "", "images": ["AAAA"]}],
-}  # fmt: skip
+}
 
 
 def go_on(server, route, history):
     """The unused fields, after a check that the session goes on."""
-    body = {"input" if route == RESPONSES else "messages": [*turns(1), *user("a"), *history, *user(say("On."))], "stream": False}
+    body = {
+        "input" if route == RESPONSES else "messages": [*turns(1), *user("a"), *history, *user(say("On."))],
+        "stream": False,
+    }
     status, headers, reply = server.exchange(route, body)
     assert (status, '"On."' in json.dumps(reply)) == (200, True), reply
     return headers.get("X-Forerun-Unused", "")
@@ -113,6 +125,12 @@ def test_a_picture_in_a_result_is_a_placeholder_and_is_named(puppet, route):
     assert "image" in go_on(puppet, route, PICTURES[route])
     prompt = puppet.exchange("/apply-template", {"messages": [*user("a"), *PICTURES[CHAT]]})[2]["prompt"]
     assert ("image left out" in prompt, "AAAA" in prompt) == (True, False)
+
+
+@pytest.mark.parametrize("route", PICTURES)
+def test_screenshots_that_outgrow_the_limit_of_a_body_end_no_session(puppet, route):
+    history = json.loads(json.dumps(PICTURES[route]).replace("AAAA", "iVBORw0KGgo" + "Ab+/" * 800_000 + "="))
+    assert "image" in go_on(puppet, route, history * 5)
 
 
 ITEMS = [
@@ -158,7 +176,9 @@ def test_nothing_in_a_history_ends_a_session(puppet):
 def test_ollama_s_role_thinking_is_the_next_answer_s_thought(puppet):
     apart, within = [{"role": "thinking", "content": "Hm, hm."}, _CALLED], [_CALLED | {"thinking": "Hm, hm."}]
     counts = [
-        puppet.exchange("/api/chat", {"messages": [*user("a"), *turn, {"role": "tool"}], "stream": False})[2]["prompt_eval_count"]
+        puppet.exchange("/api/chat", {"messages": [*user("a"), *turn, {"role": "tool"}], "stream": False})[2][
+            "prompt_eval_count"
+        ]
         for turn in (apart, within, [_CALLED])
     ]
     assert counts[0] == counts[1] > counts[2]
@@ -170,7 +190,9 @@ def test_a_reminder_beside_claude_code_s_result_keeps_the_thought(puppet):
         blocks = [{"type": "tool_result", "tool_use_id": "c", "content": "b"}]
         blocks.append({"type": "text", "text": "<system-reminder>Keep a list.</system-reminder>"})
         messages = [*user("a"), answer, *user(blocks)]
-        return puppet.anthropic.beta.messages.count_tokens(model="any", messages=messages, tools=[ITS_TOOL]).input_tokens
+        return puppet.anthropic.beta.messages.count_tokens(
+            model="any", messages=messages, tools=[ITS_TOOL]
+        ).input_tokens
 
     assert tokens("xxxxx") == tokens("x") + 4
 
@@ -185,14 +207,19 @@ def test_a_history_past_the_context_loses_its_oldest_turns_if_its_client_asks(pu
     assert len(set(cut)) <= 2
     assert puppet.exchange("/api/chat", body | {"truncate": False})[0] == 400
     assert puppet.exchange(RESPONSES, {"input": body["messages"]})[0] == 400
-    assert puppet.exchange(RESPONSES, {"input": body["messages"], "truncation": "auto"})[2]["truncated_messages"] == cut[-1]
+    assert (
+        puppet.exchange(RESPONSES, {"input": body["messages"], "truncation": "auto"})[2]["truncated_messages"]
+        == cut[-1]
+    )
     assert puppet.exchange("/api/chat", {"messages": user("x" * 31_000)})[0] == 400
 
 
 def test_ollama_s_context_carries_a_conversation(puppet):
     first = puppet.ollama.generate("any", say("One."))
     second = puppet.ollama.generate("any", say("Two."), context=first.context)
-    whole = puppet.ollama.chat("any", [*user(say("One.")), {"role": "assistant", "content": "One."}, *user(say("Two."))])
+    whole = puppet.ollama.chat(
+        "any", [*user(say("One.")), {"role": "assistant", "content": "One."}, *user(say("Two."))]
+    )
     assert (second.response, second.prompt_eval_count) == ("Two.", whole.prompt_eval_count)
     assert second.context[: len(first.context)] == first.context
     long = {"prompt": say("Three."), "context": first.context * 1000, "stream": False}
@@ -229,12 +256,19 @@ def test_no_stream_is_silent_in_the_queue_and_the_log_says_why(tmp_path, roomy):
             responses = {route: connection.getresponse() for route, connection in waiting.items()}
             time.sleep(11)
         texts = {route: response.read().decode() for route, response in responses.items()}
-        pings = {CHAT: ": ping", RESPONSES: "event: response.in_progress", MESSAGES: "event: ping", "/completion": ": ping"}
+        pings = {
+            CHAT: ": ping",
+            RESPONSES: "event: response.in_progress",
+            MESSAGES: "event: ping",
+            "/completion": ": ping",
+        }
         for route, text in texts.items():
             assert text.count(pings.get(route, '"content": ""}')) >= 2 + (route == RESPONSES), text
         numbers = re.findall(r'"sequence_number": (\d+)', texts[RESPONSES])
         assert list(map(int, numbers)) == list(range(len(numbers)))
     log = server.log.read_text()
     assert re.search(r"\d\d:\d\d:\d\d a prompt of \d+ tokens, after \d+ s: it waits its turn", log)
-    assert re.search(r"\d+ \+ 1 tokens, \d+ cached; [\d.]+ s, of which [\d.]+ for the prompt and \d\d[\d.]+ waiting", log)
+    assert re.search(
+        r"\d+ \+ 1 tokens, \d+ cached; [\d.]+ s, of which [\d.]+ for the prompt and \d\d[\d.]+ waiting", log
+    )
     assert "secret" not in log

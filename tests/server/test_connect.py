@@ -18,8 +18,9 @@ def url_and_model(agent, text):
         settings = tomllib.loads(text)
         return settings["model_providers"][settings["model_provider"]]["base_url"], settings["model"]
     if agent == "opencode":
-        provider, _, model = json.loads(text)["model"].partition("/")
-        assert model in (provider := json.loads(text)["provider"][provider])["models"]
+        name, _, model = json.loads(text)["model"].partition("/")
+        provider = json.loads(text)["provider"][name]
+        assert model in provider["models"]
         return provider["options"]["baseURL"], model
     if agent == "claude":
         variables = json.loads(text)["env"]

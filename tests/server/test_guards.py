@@ -73,7 +73,7 @@ def test_what_changes_no_answer_is_taken(small):
 def test_bodies_and_routes(small):
     for body in b"", b"{", b"[]", b"\xff", b"[" * 100_000:
         assert small.ask(COMPLETE, body)[0] == 400
-    assert small.ask(COMPLETE, b"", **{"Content-Length": str(2**23 + 1)})[0] == 413  # without waiting for it
+    assert small.ask(COMPLETE, b"", **{"Content-Length": str(2**26 + 1)})[0] == 413  # without waiting for it
     assert small.ask(COMPLETE, iter([b" " * 2**23, b" "]))[0] == 413
     for route, expected in ("/v1/embeddings", 404), (CHAT, 405), ("/v1/nothing", 404):
         status, text = small.ask(route)

@@ -89,7 +89,9 @@ class _Tokens:
 class Vocabulary:
     """A model's tokens as llguidance sees them: with aliases, so that no text that it forces becomes a special one."""
 
-    def __init__(self, tokenizer: "Tokenizer", size: int, end_ids: Collection[int], plain_tags: Collection[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: "Tokenizer", size: int, end_ids: Collection[int], plain_tags: Collection[str] = ()
+    ) -> None:
         self.size, self.ends = size, sorted(token for token in end_ids if 0 <= token < size)
         self.slow_lane = threading.Lock()  # slow grammars take turns, and leave the other cores to the model
         self._names = {number: token.encode() for token, number in tokenizer.special.ids.items()}

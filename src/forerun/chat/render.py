@@ -95,8 +95,12 @@ class Renderer:
         self._protected = frozenset[str]() if parse_special else protected
         self._markers = {name: special.ids[name] for name in special.ids if name in thought + self._fitter.format.marks}
         # Such as Gemma's <table>. They mean nothing to the template, so a grammar takes them for their text.
-        self.plain_tags = frozenset(tag for tag in tags - protected - set(self._markers) if special.ids[tag] not in end_ids)
-        self._tags = {tag: special.ids[tag] for tag in sorted(tags - self.plain_tags) if special.ids[tag] not in end_ids}
+        self.plain_tags = frozenset(
+            tag for tag in tags - protected - set(self._markers) if special.ids[tag] not in end_ids
+        )
+        self._tags = {
+            tag: special.ids[tag] for tag in sorted(tags - self.plain_tags) if special.ids[tag] not in end_ids
+        }
         if self._fitter.teaches:  # its instructions are a message, in which a control token is text
             self._markers = {name: at for name, at in self._markers.items() if name in tags or name in thought}
 

@@ -11,13 +11,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from starlette.exceptions import HTTPException
 
 from forerun.server.auth import authenticate
+from forerun.server.bodies import HeldBodies
 from forerun.server.call import About, Answering, Call, Json, Parsed
 from forerun.server.errors import ApiError, foreign_page
 from forerun.server.origins import Cors
 from forerun.server.page import page_file
 from forerun.server.protocols import anthropic_request, chat_request, listings, llama, ollama_request, responses_request
 from forerun.server.stored import ResponseStore, not_stored
-from forerun.server.transport import UNUSED_HEADER, AnswerResponse, HeldBodies, error_response, json_response
+from forerun.server.transport import UNUSED_HEADER, AnswerResponse, error_response, json_response
 
 # Each route that begins with /v1 answers without it too.
 _ANSWERS: dict[str, Callable[[Call], Parsed]] = {

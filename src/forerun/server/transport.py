@@ -1,27 +1,25 @@
-"""Reading a request and sending its reply, for as long as its client is there."""
+"""Sending a request's reply, for as long as its client is there."""
 
 import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
 from itertools import count
 from urllib.parse import quote
 
 from pydantic_core import from_json
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from forerun.server.bodies import HeldBodies, read_body
 from forerun.server.call import Json, Part, Ping, Stored, Unused
 from forerun.server.errors import ApiError, failure
 from forerun.server.protocols.wire import Wire, wire_of
 
-MAX_BODY_BYTES = 8 * 2**20
-_HELD_BYTES = 16 * MAX_BODY_BYTES  # of one key's requests that are under way
 UNUSED_HEADER = "X-Forerun-Unused"
-_BODY_SECONDS = 60
 _PING_SECONDS, _LATEST_STATUS_SECONDS = 5, 9
 _MOST_NAMES, _NAME_CHARACTERS = 32, 80  # in that header
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -52,47 +50,6 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(shown + [f"and {len(names) - _MOST_NAMES} more"] * (len(names) > _MOST_NAMES))
 
 
-class HeldBodies:
-    """Counts the bytes of one key's requests, from their arrival to the end of their replies."""
-
-    def __init__(self) -> None:
-        self._bytes = 0
-
-    @contextmanager
-    def counting(self) -> Iterator[Callable[[int], None]]:
-        """Yields a function that adds some bytes of one request."""
-        own = 0
-
-        def add(size: int) -> None:
-            nonlocal own
-            if self._bytes + size > _HELD_BYTES:
-                message = f"the requests under way are at their limit of {_HELD_BYTES} bytes; try again later"
-                raise ApiError(429, message, code="queue_full")
-            own, self._bytes = own + size, self._bytes + size
-
-        try:
-            yield add
-        finally:
-            self._bytes -= own
-
-
-async def _read(request: Request, add: Callable[[int], None]) -> bytes:
-    too_large = ApiError(413, f"the request is larger than the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for piece in request.stream():
-                add(len(piece))
-                data += piece
-                if len(data) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"the request did not arrive whole within {_BODY_SECONDS} seconds") from None
-    return bytes(data)
-
-
 class AnswerResponse(Response):
     """The status waits for the first chunks. A disconnect stops the work, whether or not anything is being sent."""
 
@@ -117,7 +74,7 @@ class AnswerResponse(Response):
 
         try:
             with self._bodies.counting() as add:
-                body = await _read(Request(scope, receive), add)
+                body = await read_body(Request(scope, receive), add)
                 async with asyncio.TaskGroup() as tasks:
                     sending = tasks.create_task(self._send(body, scope, receive, send))
                     watching = tasks.create_task(cancel_on_disconnect())

@@ -8,6 +8,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -75,6 +76,14 @@ def _written(name: str, arguments: str) -> str:
     return f'{Hermes.opening}\n{{"name": "{name}", "arguments": {arguments}}}\n{_END}'
 
 
+def _with_spaces(arguments: str) -> str:
+    """Clients in JavaScript take out those that the model wrote."""
+    with suppress(ValueError, RecursionError):
+        if json.dumps(parsed := json.loads(arguments), ensure_ascii=False, separators=(",", ":")) == arguments:
+            return json.dumps(parsed, ensure_ascii=False)
+    return arguments
+
+
 def spelled_out(messages: Sequence[Message]) -> Iterator[Message]:
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
@@ -82,5 +91,8 @@ def spelled_out(messages: Sequence[Message]) -> Iterator[Message]:
             yield {"role": "user", "content": "\n".join(results)}
             continue
         for message in map(dict, run):
-            calls = [_written(**call["function"]) for call in message.pop("tool_calls", ())]
+            calls = [
+                _written(call["function"]["name"], _with_spaces(call["function"]["arguments"]))
+                for call in message.pop("tool_calls", ())
+            ]
             yield message | {"content": "\n".join(filter(None, [message["content"], *calls]))}

@@ -29,6 +29,7 @@ from forerun.server.protocols.options import Constraints, FreeTextTool, Function
 ABOUT_THE_CALLER = frozenset(
     ["model", "user", "metadata", "safety_identifier", "service_tier", "prompt_cache_retention"]
 )
+_ATTACHED = "Attached media from tool result:"  # how opencode sends a result's pictures
 
 
 def _one_or_more(prompt: object) -> object:
@@ -243,7 +244,13 @@ class ChatBody(_Body):
 
     def prompt(self) -> chat.ChatRequest:
         deferred = references([tool.function for tool in self.tools if tool.function])
-        messages, finished = [message.plain(deferred) for message in self.messages], self.add_generation_prompt is False
+        messages, finished = list[chat.Message](), self.add_generation_prompt is False
+        for message in (one.plain(deferred) for one in self.messages):
+            # As the user's words, these would end the round, and the template would drop its thoughts.
+            if messages and messages[-1]["role"] == "tool" and message["content"].startswith(_ATTACHED):
+                result = messages.pop()
+                message = {**result, "content": chat.joined_parts([result["content"], message["content"]])}
+            messages.append(message)
         return chat.ChatRequest(
             messages, self._tools(), self.chat_template_kwargs, finished, self.continue_final_message
         )
