@@ -34,7 +34,8 @@ _ATTACHED = "Attached media from tool result:"  # how opencode sends a result's 
 
 def _one_or_more(prompt: object) -> object:
     is_one = not isinstance(prompt, list) or any(isinstance(part, int) for part in prompt)
-    return [prompt] if is_one else prompt
+    prompts: Any = [prompt] if is_one else prompt
+    return [one["prompt_string"] if isinstance(one, dict) and [*one] == ["prompt_string"] else one for one in prompts]
 
 
 RawPrompts = Annotated[Items[str | Items[StrictInt | str]], BeforeValidator(_one_or_more), Field(min_length=1)]
