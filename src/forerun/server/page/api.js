@@ -33,7 +33,7 @@ export async function streamAnswer(request, key, signal, onTokens) {
     const events = (unread + part.value).split("\n\n");
     unread = events.pop();
     const chunks = events
-      .filter((event) => event !== "data: [DONE]")
+      .filter((event) => event.startsWith("data: {"))
       .map((event) => JSON.parse(event.slice("data: ".length)));
     const choices = chunks.flatMap((chunk) => chunk.choices ?? []);
     onTokens(
