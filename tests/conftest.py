@@ -12,7 +12,7 @@ if not os.path.exists("/dev/nvidiactl"):
 
 # With `-n`, the longest files go first, so that all workers end together.
 LONGEST = ("backends/test_sanitizers", "backends/test_other_cpus", "server/test_cluster", "backends/test_contract")
-LONGEST += ("train/", "safe_defaults/", "backends/test_t", "checkpoint/test_hub", "cli/", "server/")
+LONGEST += ("batch/", "train/", "safe_defaults/", "backends/test_t", "checkpoint/test_hub", "cli/", "server/")
 
 # Left out of `pytest -m "not slow"`: compilers, clusters, training, PyTorch, real models, and other processes.
 SLOW = (
@@ -36,6 +36,8 @@ SLOW = (
     *(f"released/test_{name}" for name in ("commands", "server")),
     "server/test_agents",
     "server/test_connect",
+    "server/test_several_models",
+    "batch/",
     "backends/test_weights_file",
     "bench/",
     "runtime/test_disk_cache",

@@ -21,7 +21,7 @@ from forerun.server.call import About, Call, Part
 from forerun.server.errors import ApiError, failure
 from forerun.server.gateway import Gateway
 from forerun.server.origins import allowed_origins
-from forerun.server.service import Service
+from forerun.server.router import Router
 
 __all__ = ["build"]
 
@@ -40,19 +40,25 @@ class _ClusterConfig(ServerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.keep_alive is not None or self.memory_gb:
+            raise InputError("a replica keeps its one model loaded, so it takes neither keep_alive nor memory_gb")
         if self.max_replicas is not None:
             check_integer("max_replicas", self.max_replicas, self.min_replicas)
 
 
 class _Replica:
     def __init__(self, config: ServerConfig) -> None:
-        self._service = Service(config)
+        self._service = Router(config)
 
     async def check_health(self) -> None:
         await self._service.describe()
 
-    async def describe(self) -> About:
-        return await self._service.describe()
+    async def describe(self, name: str) -> About | ApiError:
+        await self.check_health()
+        try:
+            return await self._service.describe(name)
+        except ApiError as error:
+            return error
 
     async def metrics(self, tenant: str | None) -> tuple[str, list[Metric]]:
         return serve.get_replica_context().replica_id.unique_id, await self._service.metrics(tenant)

@@ -6,7 +6,7 @@ A field that has a help text is also a flag: `top_k` becomes `--top-k`, and `mtp
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -159,8 +159,23 @@ class ServerConfig(EngineConfig):
     think: bool = option(True, bool, "let the model think only for a request that asks it to")
     strict: bool = option(False, bool, "refuse a request that has a field which would not be used")
     max_queue: int = option(256, int, "answers that may wait", 0, 100_000)
+    keep_alive: float | None = option(
+        None,
+        float,
+        "seconds after which an idle model is unloaded; -1 is never (default: 300, if there are several)",
+        -1,
+        1e9,
+    )
+    memory_gb: float | None = option(
+        None, float, "for all the models together (default: three quarters of the memory)", 0, 100_000, above_low=True
+    )
     # Supervisors commonly kill after 30.
     drain_seconds: int = option(25, int, "how long open requests may go on after SIGTERM", 1, 86_400)
+
+    def for_another(self, model: str | Path) -> Self:
+        """Without the options that can suit only one model."""
+        own: dict[str, Any] = dict.fromkeys(("alias", "revision", "lora", "draft_model", "chat_template"))
+        return replace(self, model=model, heads=False if self.heads is False else None, **own)
 
 
 @dataclass(frozen=True, kw_only=True)

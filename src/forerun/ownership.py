@@ -14,6 +14,7 @@ from typing import BinaryIO, NamedTuple
 from forerun.errors import InputError
 
 PLOT_MARK = "Drawn by forerun bench"
+BATCH_ID = "batch_req_forerun1_"
 _START_BYTES = 1 << 20
 _JSON_BYTES = 1 << 28
 _LABEL = r"[\w.-]*-[0-9a-f]{12}"  # a model's name, and a digest of where it lies
@@ -103,6 +104,10 @@ SAVED_CHAT = Kind("a saved conversation", _json_with("version messages", version
 BENCH_REPORT = Kind(
     "a report of forerun bench",
     _json_with("version model backend quant machine settings results all_equal", "step_seconds"),
+)
+BATCH_RESULTS = Kind(
+    "a batch's results",  # of which a kill may have left only the first bytes
+    lambda file: f'{{"id": "{BATCH_ID}'.encode().startswith(file.read(len(BATCH_ID) + 8)),
 )
 BENCH_PLOT = Kind("a plot of forerun bench", _holds(PLOT_MARK.encode()))
 

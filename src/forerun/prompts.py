@@ -71,13 +71,16 @@ def read_prompts(path: Path) -> list[TaskPrompt]:
     return read_records(path, task_prompt)
 
 
+def is_jsonl(path: Path, start: str) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json") or bool(re.match(r'{\s*"', start))
+
+
 def read_records(path: Path, parse: Callable[[dict[str, Any], int], _Record]) -> list[_Record]:
     """`parse` gets each line's fields and number, and may raise a ValueError. A line of plain text is a "prompt"."""
     lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if not lines:
         raise InputError(f"{path} holds no prompts")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'{\s*"', lines[0][1])
-    records = []
+    is_json, records = is_jsonl(path, lines[0][1]), []
     for number, line in lines:
         try:
             records.append(parse(fields_of(json.loads(line)) if is_json else {"prompt": line}, number))

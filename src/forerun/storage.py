@@ -108,6 +108,25 @@ def replacing(
             partial.unlink()
 
 
+@contextmanager
+def appending(path: Path, kind: Kind) -> Iterator[BinaryIO]:
+    """A file of the user's that grows, with the usual permissions. Only one process has it at a time."""
+    with writable_target(path, kind).open("ab") as file:
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                os.lseek(file.fileno(), 1 << 40, os.SEEK_SET)  # nobody could read the byte that is locked
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise FileInUseError(f"{path} is being written by another process") from None
+        yield file
+
+
 def publish(path: Path, kind: Kind, content: bytes, *, private: bool = False) -> None:
     """Writes a result for the user, whole or not at all, and with the usual permissions unless it is `private`."""
     if is_stream(path):

@@ -274,3 +274,22 @@ def test_a_stream_gives_each_call_as_soon_as_it_is_whole(puppet):
     assert "".join(stream) == "So."
     assert seen == [(call, None) for call in stream.output.tool_calls]
     assert [call.arguments for call, _ in seen] == [{"city": "Paris"}] * 2
+
+
+def test_answers_come_as_they_finish_and_an_error_is_one_prompt_s_alone(puppet):
+    taken = []
+
+    def prompts():
+        for index, prompt in enumerate([user(say("x" * 200)), [], user("y" * 40_000), *[user(say("a"))] * 200]):
+            taken.append(index)
+            yield prompt
+
+    answers = puppet.generate_as_completed(prompts(), max_tokens=300, draft=False)
+    results = [next(answers) for _ in range(3)]
+    assert len(taken) < 40
+    results = dict([*results, *answers])
+    assert (sorted(results), list(results).index(0) > 2) == (taken, True)
+    assert (results[0].text, {results[index].text for index in taken[3:]}) == ("x" * 200, {"a"})
+    assert ("no messages" in str(results[1]), isinstance(results[2], InputError)) == (True, True)
+    with pytest.raises(InputError, match="temperature"):
+        puppet.generate_as_completed([], temperature=-1)

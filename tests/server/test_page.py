@@ -1,7 +1,6 @@
 """The page at /, in a real browser."""
 
 import json
-import os
 import re
 import shutil
 from contextlib import closing
@@ -10,13 +9,13 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.models import REAL_MODEL
 from support.scripted import FAILS, say
-from support.servers import CHAT, COMPLETE, until, user
+from support.servers import CHAT, COMPLETE, serving, until, user
 
 from forerun.server.auth import authenticate
 from forerun.server.errors import ApiError
 from forerun.server.origins import allowed_origins
 
-BROWSER = next(filter(None, map(shutil.which, [os.environ.get("BROWSER", ""), "chromium", "google-chrome"])), None)
+BROWSERS = {"chromium": ["chromium", "google-chrome"], "firefox": ["firefox-esr", "firefox"]}
 MARKDOWN = """## Title
 Some **bold *and* slanted** words, `a<b`, snake_case_name, 2 * 3 * 4 and ~~less~~.
 
@@ -39,20 +38,32 @@ Some **bold *and* slanted** words, `a<b`, snake_case_name, 2 * 3 * 4 and ~~less~
 Done."""
 AS_HTML = (
     "<h4>Title</h4><p>Some <strong>bold <em>and</em> slanted</strong> words, <code>a&lt;b</code>, snake_case_name, "
-    '2 * 3 * 4 and <del>less</del>.</p><ol><li value="1"><p>one</p><ul><li><p>inner</p></li></ul></li>'
-    '<li value="2"><p>two</p></li></ol><blockquote><p>quoted</p></blockquote><table><tr><th>a</th>'
-    '<th class="right">b</th></tr><tr><td>1</td><td class="right">2</td></tr></table>'
-    "<pre><code>&lt;b&gt;*as it is*&lt;/b&gt;\n</code></pre><hr><p>Done.</p>"
+    "2 * 3 * 4 and <s>less</s>.</p><ol><li><p>one</p><ul><li><p>inner</p></li></ul></li><li><p>two</p></li></ol>"
+    '<blockquote><p>quoted</p></blockquote><table><thead><tr><th>a</th><th class="right">b</th></tr></thead><tbody><tr>'
+    '<td>1</td><td class="right">2</td></tr></tbody></table><div class="code"><button class="copy" type="button">Copy'
+    "</button><pre><code>&lt;b&gt;*as it is*&lt;/b&gt;\n</code></pre></div><hr><p>Done.</p>"
 )
+DRAW = """async ([text, size]) => {
+    const markdown = new (await import("./page/markdown.js")).GrowingMarkdown();
+    for (let at = 0; at < text.length; at += size) markdown.append(text.slice(at, at + size));
+    return [markdown.node.innerHTML, markdown.node.textContent];
+}"""
+ENDLESS = {"ignore_eos": True, "max_tokens": -1, "temperature": 1}
+PHONE = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
+only_chromium = pytest.mark.parametrize("browser", ["chromium"], indirect=True)  # Firefox cannot play a phone
 expect.set_options(timeout=60_000)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not BROWSER:
-        pytest.skip("Chromium is not installed")
+@pytest.fixture(scope="module", params=BROWSERS)
+def browser(request):
+    if not (program := next(filter(None, map(shutil.which, BROWSERS[request.param])), None)):
+        pytest.skip(f"{request.param} is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=BROWSER, args=["--disable-quic", "--no-proxy-server"])
+        if request.param == "chromium":
+            yield playwright.chromium.launch(executable_path=program, args=["--disable-quic", "--no-proxy-server"])
+        else:  # the channel is for a Firefox as Mozilla makes it
+            offline = {"network.dns.disabled": True, "network.proxy.type": 0}
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=program, firefox_user_prefs=offline)
 
 
 @pytest.fixture
@@ -63,7 +74,7 @@ def visit(browser):
     def open_page(server, key=None, **device):
         contexts.append(browser.new_context(**device))
         page, url = contexts[-1].new_page(), f"http://127.0.0.1:{server.port}/"
-        own = re.compile(re.escape(url) + r"(page/\w+\.\w+|v1/models|v1/chat/completions)?")
+        own = re.compile(re.escape(url) + r"(page/[\w-]+\.\w+|v1/models|v1/chat/completions)?")
         page.on("request", lambda request: own.fullmatch(request.url) or problems.append(request.url))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: "Policy" in message.text and problems.append(message.text))
@@ -93,28 +104,72 @@ def answered(page, count=1):
 def test_a_key_markdown_and_a_folded_thought(visit, puppet):
     page = visit(puppet, key="wrong")
     expect(page.get_by_text("That key is wrong")).to_be_visible()
-    page.get_by_label("API key").fill("ann")
-    page.keyboard.press("Enter")
+    page.keyboard.type("ann\n")
     ask(page, say(f"<think>\nLet me see\n</think>\n\n{MARKDOWN}"))
     answered(page)
     assert page.locator(".text").inner_html() == AS_HTML
     expect(page.get_by_text("Let me see")).to_be_hidden()
     page.get_by_text("Thought").press("Enter")
     expect(page.get_by_text("Let me see")).to_be_visible()
+    page.get_by_label("Colour by drafter").check()
+    page.get_by_label("Message", exact=True).fill("a draft")
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("Temperature").fill("0.3")
     page.reload()
     expect(page.locator("#model")).to_have_text("puppet")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("a draft")
+    expect(page.get_by_label("Temperature")).to_have_value("0.3")
+    expect(page.get_by_label("Colour by drafter")).to_be_checked()
 
 
 def test_markdown_is_the_same_however_it_arrives_and_odd_text_ends(visit, small):
-    draw = """async ([text, size]) => {
-        const markdown = new (await import("./page/markdown.js")).GrowingMarkdown();
-        for (let at = 0; at < text.length; at += size) markdown.append(text.slice(at, at + size));
-        return markdown.node.innerHTML;
-    }"""
     page = visit(small)
-    assert [page.evaluate(draw, [MARKDOWN, size]) for size in (1, 2, 7, 50)] == [AS_HTML] * 4
-    for piece in "> ", "- ", "**a ", "`a ``", "[", "[a](", "_a ", "|-", " ", "1. x\n":
-        assert page.evaluate(draw, [piece * 20_000 + "end", 10**6]).count("end") == 1
+    for text in MARKDOWN, MARKDOWN.replace("\n", "\r\n"):
+        assert [page.evaluate(DRAW, [text, size])[0] for size in (1, 2, 7, 50)] == [AS_HTML] * 4
+    for piece in "> ", "- ", "**a ", "`a ``", "[", "[a](", "_a ", "|-", " ", "1. x\n", "$a ", "\\(":
+        assert page.evaluate(DRAW, [piece * 20_000 + "end", 10**6])[1].count("end") == 1
+
+
+def test_maths_and_code_stay_as_they_are_written(visit, small):
+    page, block = visit(small), "$$\na_1 * b_2\n- c\n+ d\n$$"
+    for text in (
+        "2**3 + 4**2",
+        "(a+b)*(c+d)*(e+f)",
+        "__init__ of x**-1 * y**-1",
+        r"\(a_1 *b* c_2\) or $*x* \{y\}$",
+        block,
+    ):
+        assert [page.evaluate(DRAW, [text, size])[1] for size in (1, 99)] == [text] * 2
+    assert "<code>x = *a*</code>" in page.evaluate(DRAW, ["So:\n\n    x = *a*", 3])[0]
+    assert "<strong>or</strong>" in page.evaluate(DRAW, ["$5 **or** $6", 3])[0]
+    assert page.evaluate(DRAW, ["[a](b%20é) ![c](d) [e](e)", 3])[1] == "a (b%20é) c (d) e"
+
+
+def test_a_selection_outlasts_the_text_that_follows(visit, small):
+    select = """async () => {
+        const markdown = new (await import("./page/markdown.js")).GrowingMarkdown();
+        turns.append(markdown.node);
+        markdown.append("One\\n\\n```\\nsome co");
+        const [first, code] = ["p", "code"].map((tag) => markdown.node.querySelector(tag).firstChild);
+        getSelection().setBaseAndExtent(first, 1, code, 4);
+        for (const piece of ["de\\nmore", "\\n```\\n\\nTwo", "\\n\\nThree"]) markdown.append(piece);
+        return getSelection().getRangeAt(0).toString();
+    }"""
+    assert visit(small).evaluate(select) == "neCopysome"
+
+
+def test_code_and_the_raw_text_are_copied_by_keyboard(visit, puppet):
+    page, text = visit(puppet, key="ann"), "**So**:\n\n```\nif a:\n    b\n```"
+    ask(page, say(text))
+    answered(page)
+    message = page.get_by_label("Message", exact=True)
+    for place, copied in enumerate(["if a:\n    b", text]):
+        page.get_by_role("button", name=re.compile("^Cop")).nth(place).press("Enter")
+        message.fill("")
+        message.press("Control+v")
+        expect(message).to_have_value(copied)
+    page.get_by_role("button", name="Raw text").press("Enter")
+    assert page.locator(".tokens").text_content() == text
 
 
 def test_the_model_s_text_is_never_markup_and_loads_nothing(visit, puppet):
@@ -153,6 +208,8 @@ def test_colours_and_a_comparison_by_keyboard_alone(visit, real):
         .message.content
     )
     assert plain.bounding_box()["y"] == drafted.bounding_box()["y"]
+    counts = re.findall(r"(\d+) [a-z]", page.locator(".legend").last.text_content())
+    expect(page.locator(".speed").last).to_contain_text(f"{sum(map(int, counts))} tokens in")
     colours = "spans => new Set(spans.map(span => getComputedStyle(span).backgroundColor)).size"
     assert plain.locator("span").evaluate_all(colours) == 1 < drafted.locator("span").evaluate_all(colours)
 
@@ -174,8 +231,7 @@ def test_a_comparison_that_differs_says_so(visit, puppet):
 )
 def test_an_answer_streams_and_stop_ends_the_work(visit, small, stop):
     page = visit(small)
-    endless = {"ignore_eos": True, "max_tokens": -1, "temperature": 1}
-    page.route("**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | endless))
+    page.route("**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | ENDLESS))
     ask(page, "hi")
     expect(page.locator(".text")).not_to_be_empty()
     assert not small.idle
@@ -200,11 +256,84 @@ def test_a_conversation_goes_on_after_an_error_and_no_text_is_lost(visit, puppet
     assert [[message["content"] for message in body] for body in bodies[2:]] == [["one", "Hi", "two"], ["three"]]
 
 
+def test_a_comparison_with_nothing_drafted_says_so_and_the_view_follows_both(visit, puppet):
+    page, held = visit(puppet, key="ann", viewport={"width": 1200, "height": 400}), []
+
+    def undrafted(route):
+        route.continue_() if "draft" in route.request.post_data_json else held.append(route)
+
+    page.route("**/chat/completions", undrafted)
+    page.get_by_label("Compare with drafting off").check()
+    ask(page, say("a\n\n" * 60))
+    expect(page.locator(".speed").first).to_contain_text("tokens/s")
+    expect(page.get_by_text("Drafting on")).to_be_in_viewport()
+    until(lambda: page.wait_for_timeout(20) or held)
+    held[0].continue_(post_data=held[0].request.post_data_json | {"draft": False})
+    expect(page.locator(".verdict")).to_contain_text("Nothing was drafted")
+    expect(page.locator(".verdict")).to_be_in_viewport()
+
+
+def test_a_double_click_neither_stops_nor_sends(visit, small):
+    page = visit(small)
+    page.route("**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | ENDLESS))
+    expect(page.locator("#model")).not_to_be_empty()
+    (message := page.get_by_label("Message", exact=True)).fill("hi")
+    page.get_by_role("button", name="Send").dblclick(delay=30)
+    expect(page.locator(".text")).not_to_be_empty()
+    message.fill("later")
+    page.get_by_role("button", name="Stop").dblclick(delay=30)
+    expect(page.get_by_text("Stopped.")).to_be_visible()
+    expect(message).to_have_value("later")
+
+
+def test_a_full_context_says_so_and_the_older_half_can_be_forgotten(visit, puppet):
+    page = visit(puppet, key="ann")
+    for count in 1, 2:
+        ask(page, "x" * 14_000)
+        answered(page, count)
+    ask(page, "y" * 3000)
+    expect(page.locator("#problem")).to_contain_text("more than the model can read")
+    page.get_by_role("button", name="Forget the older half").click()
+    answered(page, 3)
+    expect(page.get_by_text("no longer sees this turn")).to_have_count(1)
+
+
+def test_a_choice_of_model_and_a_server_that_dies_and_returns_with_another(visit, tmp_path, roomy, tiny):
+    with serving(tmp_path, roomy, tiny, "--threads", 1) as server:
+        page, asked = visit(server), []
+
+        def endless_at_first(route):
+            asked.append(body := route.request.post_data_json)
+            route.continue_(post_data=body | (ENDLESS if len(asked) == 2 else {"max_tokens": 5, "ignore_eos": True}))
+
+        page.route("**/chat/completions", endless_at_first)
+        page.get_by_label("Model").select_option(tiny.name)
+        ask(page, "one")
+        answered(page)
+        page.get_by_label("Model").select_option(roomy.name)
+        ask(page, "two")
+        expect(page.locator(".text").nth(1)).not_to_be_empty()
+        server.process.kill()
+        expect(page.get_by_text("The answer broke off")).to_be_visible()
+        expect(page.locator("#problem")).to_contain_text("cannot be reached")
+    with serving(tmp_path, tiny, "--alias", "new", "--port", server.port, "--threads", 1):
+        page.get_by_role("button", name="Retry", exact=True).click()
+        answered(page, 2)
+    expect(page.locator("#problem")).to_contain_text(f"no longer has {roomy.name}, so new answers")
+    assert [(body["model"], len(body["messages"])) for body in asked] == [(tiny.name, 1), (roomy.name, 3), ("new", 3)]
+
+
+@only_chromium
 def test_on_a_phone_in_the_dark(visit, puppet):
-    phone = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
-    page = visit(puppet, key="ann", **phone)
+    page = visit(puppet, key="ann", **PHONE)
+    expect(page.locator("#model")).not_to_be_empty()
+    assert page.locator("header").bounding_box()["height"] < 64
+    page.get_by_role("button", name="Settings").tap()
     page.get_by_label("Compare with drafting off").tap()
-    page.get_by_label("Message", exact=True).fill(say(f"{'w' * 90}\n```\n{'x' * 90}\n```"))
+    page.get_by_role("button", name="Done").tap()
+    (message := page.get_by_label("Message", exact=True)).fill(text := say(f"{'w' * 90}\n```\n{'x' * 90}\n```"))
+    message.press("Enter")
+    expect(message).to_have_value(f"{text}\n")
     page.get_by_role("button", name="Send").tap()
     expect(page.locator(".verdict")).to_be_in_viewport()
     expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)

@@ -50,7 +50,7 @@ class ScriptedBackend(FakeBackend):
     name = summary = "scripted"
     max_context = 30_000
 
-    def __init__(self, config, checkpoint):
+    def __init__(self, config, checkpoint, cpu):
         super().__init__()
         self._core = Tokenizer(checkpoint.files).core
         self.vocab_size, self._end = self._core.get_vocab_size(), self._core.token_to_id("</s>")

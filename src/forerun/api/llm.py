@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import fields
 from functools import cached_property, partial
@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from forerun.api.call import ApiCall
+from forerun.api.completed import as_completed
 from forerun.api.options import EngineOptions, GenerationOptions, KeywordOptions, Stop, TemplateOptions, check_names
 from forerun.api.streams import AsyncStream, Stream
 from forerun.api.translate import request_of
 from forerun.chat.events import Finished, Output, Token
 from forerun.chat.request import Message
 from forerun.config import AnswerTokens, EngineConfig, default_model
+from forerun.errors import ForerunError, InputError
 from forerun.progress import progress_bar
 from forerun.runtime.build import Builder
 from forerun.runtime.job import Job, JobMaker
@@ -98,6 +100,18 @@ class LLM:
         outputs = call.outputs(self._ends(jobs, progress))
         call.warn()
         return outputs
+
+    def generate_as_completed(
+        self, prompts: Iterable[Prompt], **options: Unpack[GenerationOptions]
+    ) -> Generator[tuple[int, Output | ForerunError], None, None]:
+        """Yields each prompt's index with its answer, or with its own error, as soon as that is there.
+
+        Prompts are taken only as there is room for them. Closing it stops the work.
+        """
+        if isinstance(prompts, str):
+            raise InputError("generate_as_completed takes several prompts, not one string")
+        self._call("a" if options.get("suffix") else [], options)  # an option's fault is no one prompt's
+        return as_completed(self._runner, self._maker, partial(self._call, options=options), prompts)
 
     def stream(
         self,

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import _native
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
+from forerun.backends.native.plan import plan_parts
+from forerun.checkpoint.safetensors_file import weight_files
 from forerun.config import EngineConfig, LoadConfig
 from forerun.core.protocols import Backend
 from forerun.errors import InputError, ModelError, UnsupportedError
@@ -59,7 +62,22 @@ def check_backend(config: LoadConfig, is_gguf: bool, has_adapter: bool = False) 
     instruction_set()
 
 
-def load_backend(config: LoadConfig, checkpoint: Checkpoint) -> Backend[Any]:
+def _quant(config: LoadConfig, checkpoint: Checkpoint) -> str:
+    return config.quant or ("none" if checkpoint.files.is_gguf else "q8")
+
+
+def weights_bytes(config: LoadConfig, checkpoint: Checkpoint) -> int:
+    """Before they are loaded. On a CPU, PyTorch may widen them to twice their files' size."""
+    if not _needs_torch(config):
+        try:
+            return sum(part.size for part in plan_parts(checkpoint, _quant(config, checkpoint)).values())
+        except UnsupportedError:
+            if checkpoint.files.is_gguf or not _has_torch():
+                raise
+    return 2 * sum(file.size for file in weight_files(checkpoint.files))
+
+
+def load_backend(config: LoadConfig, checkpoint: Checkpoint, cpu: _native.Cpu | None = None) -> Backend[Any]:
     check_backend(config, is_gguf := checkpoint.files.is_gguf, bool(checkpoint.lora))
     needs_native = native_wish(config, is_gguf, bool(checkpoint.lora))
     if _needs_torch(config):
@@ -70,15 +88,15 @@ def load_backend(config: LoadConfig, checkpoint: Checkpoint) -> Backend[Any]:
         except MemoryError as error:
             warnings.warn(f"{error}, so it runs on the CPU", stacklevel=4)
     try:
-        quant = config.quant or ("none" if is_gguf else "q8")
         return NativeBackend(
             checkpoint,
-            quant,
+            _quant(config, checkpoint),
             instruction_set(),
             thread_count(config.threads),
             config.progress,
             converted=config.converted,
             cache_type=config.cache_type,
+            cpu=cpu,
         )
     except UnsupportedError as error:
         if needs_native or not _has_torch():

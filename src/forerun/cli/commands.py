@@ -28,16 +28,20 @@ class _Version(argparse.Action):
 
 
 def _answering(parser: Parser) -> None:
-    add = parser.add_argument
     add_flags(parser, EngineConfig, but=["max_batch"])
     add_prompt_flags(parser, max_tokens=AnswerTokens(1024))
+    _asking(parser)
+    parser.add_argument("--explain", action="store_true", help="colour each token by where it came from")
+
+
+def _asking(parser: Parser) -> None:
+    add = parser.add_argument
     add_sampling_flags(parser, sparse=True)
     add("--system", metavar="TEXT", help="the system message")
     add("--schema", type=Path, metavar="FILE", help="hold the answer to this JSON schema")
     add("--think", action=argparse.BooleanOptionalAction, help="whether the model thinks first (default: if it can)")
     add("--reasoning-effort", type=str.lower, choices=EFFORTS, help="how hard it thinks")
     add("--thinking-budget", type=int, metavar="N", help="the most tokens in a thought")
-    add("--explain", action="store_true", help="colour each token by where it came from")
 
 
 def _run(parser: Parser) -> None:
@@ -58,9 +62,22 @@ def _chat(parser: Parser) -> None:
     _answering(parser)
 
 
+def _batch(parser: Parser) -> None:
+    add = parser.add_argument
+    add("requests", type=Path, metavar="FILE", help="JSONL in OpenAI's batch format or of prompts, or plain text")
+    add("--out", type=Path, required=True, metavar="FILE", help="the results, as JSONL; they are added as they finish")
+    add_flags(parser, EngineConfig)
+    add_prompt_flags(parser, max_tokens="the rest of the context")
+    _asking(parser)
+    add("--ray", nargs="?", const="auto", metavar="ADDRESS", help="run on a Ray cluster (default: this machine's)")
+    add("--gpus", type=float, default=0, metavar="N", help="for each worker there; --threads gives its CPUs")
+    parser.set_defaults(max_tokens=None)
+
+
 def _serve(parser: Parser) -> None:
     add = parser.add_argument
-    add_model(parser, "named_model", nargs="?", help="as --model")
+    add_model(parser, "further_models", nargs="*", help="one or several; the first answers for any other name")
+    add("--all", action="store_true", help="serve every model that `forerun list` shows")
     add_flags(parser, ServerConfig)
     add("--host", default="127.0.0.1", help=_DEFAULT)
     add("--port", type=int, default=8000, help=f"0 takes a free one ({_DEFAULT})")
@@ -71,6 +88,7 @@ def _serve(parser: Parser) -> None:
 def _connect(parser: Parser) -> None:
     parser.add_argument("agent", type=str.lower, choices=AGENTS)
     parser.add_argument("--url", default="http://127.0.0.1:8000", help=f"the server's ({_DEFAULT})")
+    add_model(parser, "-m", "--model", dest="served", help="one of those that it serves (default: its first)")
 
 
 def _pull(parser: Parser) -> None:
@@ -161,6 +179,7 @@ def _completion(parser: Parser) -> None:
 _COMMANDS: dict[str, tuple[str, Callable[[Parser], None] | None, str]] = {
     "run": ("run.run", _run, "Answer one prompt."),
     "chat": ("chat.chat", _chat, "Hold a conversation. /help lists its commands."),
+    "batch": ("batch.batch", _batch, "Answer a file of prompts or requests. Run it again to resume."),
     "serve": (
         "serve.serve",
         _serve,
@@ -205,8 +224,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         more = Parser(prog=own.prog, add_help=False)
         more.add_argument("words", nargs="*")
         options.words += more.parse_args(rest).words
+    elif rest and "further_models" in options and not any(word.startswith("-") for word in rest):
+        options.further_models += rest
     elif rest:
         own.error(f"unrecognized arguments: {' '.join(rest)}")
+    if vars(options).get("further_models") and "model" not in options:
+        options.model = options.further_models.pop(0)
     if len(words := vars(options).get("words", [])) > 2:
         own.error(f"unrecognized arguments: {' '.join(words[2:])}; put the prompt in quotes")
     if named := words.pop(0) if len(words) == 2 else vars(options).pop("named_model", None):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any, NamedTuple
 from urllib.error import HTTPError
+from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
 from forerun.cli.terminal import note
@@ -112,16 +113,18 @@ RECIPES = {
 }
 
 
-def _properties(url: str, key: str) -> Any:
+def _properties(url: str, model: str | None, key: str) -> Any:
     """None if the key is refused."""
-    request = Request(f"{url}/props")
+    request = Request(f"{url}/props?{urlencode({'model': model or ''})}")
     request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
-        with build_opener(ProxyHandler({})).open(request, timeout=30) as response:
+        with build_opener(ProxyHandler({})).open(request, timeout=_LONGEST_WAIT_SECONDS) as response:
             return json.load(response)
     except HTTPError as error:
         if error.code == 401:
             return None
+        if error.code == 404 and model:
+            raise InputError(f"the server at {url} does not serve {model}") from None
         raise ForerunError(f"the server at {url} answers with the status {error.code}") from None
     except (OSError, HTTPException, ValueError):
         raise ForerunError(f"no Forerun answers at {url}; start `forerun serve`, or give its --url") from None
@@ -131,14 +134,16 @@ def connect(options: argparse.Namespace) -> None:
     url, recipe = options.url.rstrip("/").removesuffix("/v1"), RECIPES[options.agent]
     if not re.fullmatch(r"https?://[^\s@?#]+", url, re.IGNORECASE):
         raise InputError(f"--url must be like http://127.0.0.1:8000, not {options.url!r}")
-    keyless = _properties(url, "")
-    match _properties(url, os.environ.get(KEY_VARIABLE, "").strip()) if keyless is None else keyless:
+    keyless = _properties(url, options.served, "")
+    match _properties(url, options.served, os.environ.get(KEY_VARIABLE, "").strip()) if keyless is None else keyless:
         case {"model_alias": str(model), "default_generation_settings": {"n_ctx": int(context)}, "disk_cache": keeps}:
             print(recipe.settings(Server(url, model, context, keyless is None)), end="", flush=True)
         case None:
             raise InputError(f"the server at {url} needs a key; set {KEY_VARIABLE} to one of its own")
         case _:
             raise ForerunError(f"the server at {url} is not Forerun, or is an older one")
+    if options.served and options.served.lower() != model.lower():
+        note(f"For {options.served}, the server answers with {model}.")
     note(recipe.use + f"\nThe agent reads your key from {recipe.key_variable}." * (keyless is None))
     if context < _LEAST_CONTEXT:
         warnings.warn(f"a context of {context} tokens is too short for most agents", stacklevel=1)

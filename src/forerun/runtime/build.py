@@ -95,11 +95,13 @@ class Builder:
         prefix_gb: float = 0,
         whole_pages: bool = False,
         alone_gb: float | None = None,
+        paces_prompts: bool = True,
         new_drafter: Callable[[bool], Drafter] | None = None,
     ) -> Runner:
         """A `threaded` runner steps by itself, for any number of callers. Any other is stepped by its one caller.
 
-        `prefix_gb` of the cache may hold prefixes; `whole_pages` is as in PrefixCache. The default cache bounds
+        `prefix_gb` of the cache may hold prefixes; `whole_pages` and `paces_prompts` are as in Limits.
+        The default cache bounds
         only a batch, so `alone_gb` may bound a request that runs alone. `new_drafter` replaces the config's drafter
         with one that is there to learn, and so is never skipped. It is told whether there is room for a table.
         """
@@ -126,7 +128,7 @@ class Builder:
             max_batch=config.max_batch,
             cache_tokens=cache_tokens,
             prefix_tokens=1e9 * prefix_gb / token_bytes,
-            paces_prompts=threaded,
+            paces_prompts=threaded and paces_prompts,
             whole_pages=whole_pages,
         )
         recorder = FeatureRecorder(_tappable(backend), 1e9 * config.record_gb) if config.record else None

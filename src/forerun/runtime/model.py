@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import _native
 from forerun.backends.choice import check_backend, load_backend
 from forerun.chat.defaults import Defaults
 from forerun.chat.render import RenderedPrompt, Renderer, end_tokens, tokens_of
@@ -47,11 +48,16 @@ def _defaults(checkpoint: Checkpoint, sampling: str | None, options: Mapping[str
 
 class Model:
     def __init__(
-        self, config: LoadConfig, sampling: str | None = None, defaults: Mapping[str, Any] = {}, refresh: bool = False
+        self,
+        config: LoadConfig,
+        sampling: str | None = None,
+        defaults: Mapping[str, Any] = {},
+        refresh: bool = False,
+        loads: bool = True,
     ) -> None:
         """`sampling` is that option, where the user could have set it. The model's advice comes before `defaults`.
 
-        With `refresh`, the hub is asked for its newest revision.
+        With `refresh`, the hub is asked for its newest revision. Unless it `loads`, the weights wait for `load`.
         """
         check_backend(config, names_gguf(config.model, config.revision))
         own_template = None if config.chat_template is None else read_template(Path(config.chat_template))
@@ -60,27 +66,37 @@ class Model:
         self.name, self.public_name = checkpoint.named.name, checkpoint.named.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer_files)
         self.table_name = TableName(checkpoint.files.label, tokenizer.digest, tokenizer.core)
-        self.backend = load_backend(config, checkpoint)
         source = own_template or tokenizer.chat_template or built_in_template(checkpoint, tokenizer.special.ids)
         self.template = template = ChatTemplate(source, tokenizer.named_tokens)
         self.end_ids = checkpoint.end_ids | tokenizer.end_ids | end_tokens(template, tokenizer.special)
         self.renderer = Renderer(template, tokenizer.special, self.end_ids, config.parse_special, left_out)
-        self._suppressed = Suppressed(
-            self._known(checkpoint.suppressed), self._known(checkpoint.suppressed | checkpoint.suppressed_at_first)
-        )
-        checkpoint.remember()
+        self._sampling = sampling
         if checkpoint.files.ollama and not template.source:
             warnings.warn(
                 f"the file of {checkpoint.files.ollama.name} holds no chat template, and no built-in one fits it; "
                 "give the model's Jinja template with --chat-template FILE",
                 stacklevel=3,
             )
+        if loads:
+            self.load(config)
+
+    def load(self, config: LoadConfig, cpu: _native.Cpu | None = None) -> None:
+        """`cpu` has the threads that it shares with other models."""
+        checkpoint, sampling = self.checkpoint, self._sampling
+        self.backend = load_backend(config, checkpoint, cpu)
+        self._suppressed = Suppressed(
+            self._known(checkpoint.suppressed), self._known(checkpoint.suppressed | checkpoint.suppressed_at_first)
+        )
+        checkpoint.remember()
         if config.progress:
             print(f"{self.backend.name} back end: {self.backend.summary}", file=sys.stderr, flush=True)
         if config.progress and sampling and checkpoint.advice:
             listed = ", ".join(f"{name} {value!a}" for name, value in checkpoint.advice.items())
             used = "these are the defaults" if sampling == "model" else 'the sampling "model" takes that'
             print(f"the model advises {listed}; {used}", file=sys.stderr, flush=True)
+
+    def unload(self) -> None:
+        vars(self).pop("backend", None)
 
     def _known(self, tokens: set[int]) -> NDArray[np.intp]:
         return np.array([token for token in tokens if 0 <= token < self.backend.vocab_size], np.intp)

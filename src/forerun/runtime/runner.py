@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from forerun.chat.events import Aborted, Event, Finished, Progress, Token
 from forerun.core.engine import Engine
@@ -18,9 +19,11 @@ from forerun.runtime.disk_cache.store import DiskPrefixes
 from forerun.runtime.job import Job
 from forerun.runtime.recorder import FeatureRecorder
 from forerun.runtime.tenants import Loaded, Tenants
+from forerun.runtime.turns import Turns
 
 Sink = Callable[[list[Event]], object]  # called on the thread that steps, so it must not wait for anything
 
+_Arrival = TypeVar("_Arrival")
 _POLL_SECONDS = 0.001  # while every job waits for its grammar, its table or the disk
 
 
@@ -35,6 +38,8 @@ def without_aborts(events: Iterable[Event]) -> Iterator[Token | Finished]:
 
 class Runner:
     """Its caller steps it. A job's error ends that job alone."""
+
+    turns: Turns | None = None  # that a threaded one takes with others
 
     def __init__(
         self,
@@ -110,7 +115,7 @@ class Runner:
             self.submit(jobs, sink)
             unfinished = len(jobs)
             while unfinished:
-                for event in without_aborts([self._next(arrived)]):
+                for event in without_aborts([self.next_event(arrived)]):
                     unfinished -= isinstance(event, Finished)
                     yield event
         finally:
@@ -154,7 +159,8 @@ class Runner:
     def close(self) -> None:
         self.save()
 
-    def _next(self, arrived: SimpleQueue[Event]) -> Event:
+    def next_event(self, arrived: SimpleQueue[_Arrival]) -> _Arrival:
+        """Waits for what a sink puts there."""
         while arrived.empty():
             self.step()
         return arrived.get()

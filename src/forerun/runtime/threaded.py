@@ -6,16 +6,17 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
-from forerun.chat.events import Event
 from forerun.errors import ForerunError
 from forerun.runtime.job import Job
 from forerun.runtime.runner import Runner, Sink
 from forerun.runtime.tenants import SAVE_SECONDS
 
+_Arrival = TypeVar("_Arrival")
 _WAKE_SECONDS = 0.1 if sys.platform == "win32" else None  # there, Ctrl-C does not end a wait
 
 
@@ -90,17 +91,10 @@ class ThreadedRunner(Runner):
     def _run(self) -> None:
         try:
             while not self._stopped:
-                with self._turnstile:
-                    self._stepping.acquire()
-                try:
-                    if self._tenants:
-                        self._tenants.follow_if_due()
-                    self.step()
-                    if self._tenants and not self._live:
-                        self._tenants.save_if_due()
-                finally:
-                    self._stepping.release()
+                with self.turns.taken_by(self) if self.turns and self.busy else nullcontext():
+                    self._step_unless_paused()
                 if not (self.busy or self._stopped):
+                    self._leave_turns()
                     self._await_message(SAVE_SECONDS / 2)
         except BaseException as error:
             self._stopped = EngineStoppedError(f"the engine has stopped after an error ({type(error).__name__})")
@@ -109,6 +103,23 @@ class ThreadedRunner(Runner):
             self._submitted += [([job], sink) for job, sink in self._live.values()]
             self._live = {}
             self._abort_submitted()
+            self._leave_turns()
+
+    def _step_unless_paused(self) -> None:
+        with self._turnstile:
+            self._stepping.acquire()
+        try:
+            if self._tenants:
+                self._tenants.follow_if_due()
+            self.step()
+            if self._tenants and not self._live:
+                self._tenants.save_if_due()
+        finally:
+            self._stepping.release()
+
+    def _leave_turns(self) -> None:
+        if self.turns:
+            self.turns.leave(self)
 
     def _abort_submitted(self) -> None:
         assert self._stopped
@@ -116,10 +127,10 @@ class ThreadedRunner(Runner):
             while True:
                 self._abort(*self._submitted.popleft(), self._stopped)
 
-    def _next(self, arrived: SimpleQueue[Event]) -> Event:
+    def next_event(self, arrived: SimpleQueue[_Arrival]) -> _Arrival:
         # After the pause at exit, another exit handler may still want an answer.
         if self._paused_by == threading.get_ident():
-            return super()._next(arrived)
+            return super().next_event(arrived)
         while True:
             with suppress(Empty):
                 return arrived.get(timeout=_WAKE_SECONDS)

@@ -11,9 +11,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from starlette.exceptions import HTTPException
 
 from forerun.server.auth import authenticate
-from forerun.server.bodies import HeldBodies
+from forerun.server.bodies import HeldBodies, read_body
 from forerun.server.call import About, Answering, Call, Json, Parsed
 from forerun.server.errors import ApiError, foreign_page
+from forerun.server.isolation import SMALL_BODY_BYTES
+from forerun.server.names import wish_in
 from forerun.server.origins import Cors
 from forerun.server.page import page_file
 from forerun.server.protocols import anthropic_request, chat_request, listings, llama, ollama_request, responses_request
@@ -39,20 +41,17 @@ _INSPECTIONS: dict[str, Callable[[Call], Parsed]] = {
     "/detokenize": llama.parse_detokenize,
     "/apply-template": llama.parse_apply_template,
 }
-_LISTINGS: dict[str, Callable[[About], Json]] = {
-    "GET /v1/models": listings.models,
-    "GET /v1/models/{name:path}": listings.model,
-    "GET /props": listings.llama_props,
-    "GET /api/tags": listings.ollama_tags,
-    "GET /api/ps": listings.ollama_running,
-    "GET /api/version": listings.ollama_version,
-    "POST /api/show": listings.ollama_show,
+_LISTINGS: dict[str, Callable[[list[About]], Json]] = {
+    "/v1/models": listings.models,
+    "/api/tags": listings.ollama_tags,
+    "/api/ps": listings.ollama_running,
+    "/api/version": listings.ollama_version,
 }
 _NOT_OUR_JOB = {
     r"(/v1|/api)?/embed(dings?)?": "embeddings are not supported: this server only generates text",
     r"(/v[12])?/rerank(ing)?": "reranking is not supported: this server only generates text",
     r"(/v1)?/(images|audio|videos)/.*": "images, audio and video are not supported: this server only generates text",
-    r"/api/(pull|push|create|copy|delete)": "this server runs the one model that --model names, and manages no others",
+    r"/api/(pull|push|create|copy|delete)": "this server runs the models that --model or --all name, and manages none",
 }
 
 
@@ -85,9 +84,25 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
         keep = partial(store.keep, tenant)
         return AnswerResponse(lambda body: service.answer(call_of(body)), keep, bodies[tenant], may_stream=not inspects)
 
-    async def describe(listing: Callable[[About], Json], request: Request) -> Response:
+    async def list_models(listing: Callable[[list[About]], Json], request: Request) -> Response:
         tenant_of(request)
-        return json_response(listing(await service.describe()))
+        return json_response(listing(await service.models()))
+
+    async def one_model(request: Request) -> Response:
+        tenant_of(request)
+        return json_response(listings.model(await service.describe(request.path_params["name"])))
+
+    async def llama_props(request: Request) -> Response:
+        tenant_of(request)
+        name = request.query_params.get("model", "")
+        return json_response(listings.llama_props(await service.describe(name, loads=True)))
+
+    async def ollama_show(request: Request) -> Response:
+        with bodies[tenant_of(request)].counting() as add:
+            body = await read_body(request, add)
+        if len(body) > SMALL_BODY_BYTES:
+            raise ApiError(413, f"the request is larger than this route's limit of {SMALL_BODY_BYTES} bytes")
+        return json_response(listings.ollama_show(await service.describe(wish_in(body, by_name=True).model)))
 
     async def stored_response(request: Request) -> Response:
         tenant, name = tenant_of(request), request.path_params["name"]
@@ -99,7 +114,7 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
         return json_response({"id": name, "object": "response.deleted", "deleted": True})
 
     async def health(request: Request) -> Response:
-        await service.describe()
+        await service.models()
         return json_response({"status": "ok"})
 
     async def home(request: Request) -> Response:
@@ -121,9 +136,11 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
 
     for path, parse in (_ANSWERS | _INSPECTIONS).items():
         route("POST", path, partial(answer, parse, path in _INSPECTIONS))
-    for name, listing in _LISTINGS.items():
-        method, path = name.split()
-        route(method, path, partial(describe, listing))
+    for path, listing in _LISTINGS.items():
+        route("GET", path, partial(list_models, listing))
+    route("GET", "/v1/models/{name:path}", one_model)
+    route("GET", "/props", llama_props)
+    route("POST", "/api/show", ollama_show)
     route("GET DELETE", "/v1/responses/{name}", stored_response)
     route("GET", "/v1/health", health)
     route("GET", "/", home)

@@ -1,5 +1,6 @@
 """One HTTP request on its way through the server, and what a protocol must supply for it."""
 
+import math
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -40,11 +41,17 @@ class Call:
     created: int = field(default_factory=lambda: int(time.time()))
     spare_seed: int = field(default_factory=lambda: secrets.randbits(62))
     cut: int | None = None  # where its conversation begins, once that has been decided
+    unused: Sequence[str] = ()  # fields that its protocol takes, and the router cannot follow
+    honoured: Sequence[str] = ()  # and the other way round
 
     @property
     def size(self) -> int:
         """The bytes that parsing it may read."""
         return len(self.body) + sum(len(one.response) + len(one.items) for one in self.stored.values())
+
+    def all_unused(self, names: Sequence[str]) -> list[str]:
+        """With its protocol's."""
+        return [*self.unused, *(name for name in names if name not in self.honoured)]
 
 
 class Chunk(NamedTuple):
@@ -127,21 +134,25 @@ class About(NamedTuple):
     architecture: str
     file_format: str
     bytes: int  # of its files
-    template: str
-    thinks: bool
-    infills: bool
     parameters: int  # 0 if that is not known
     quantisation: str
-    defaults: Json  # of sampling, and stop strings
-    system: str
     disk_cache: bool
+    expires: float | None = math.inf  # when it will be unloaded; None if it is not loaded
+    template: str | None = None  # None until its tokenizer has been read, which tells the rest too
+    thinks: bool = False
+    infills: bool = False
+    defaults: Json = {}  # noqa: RUF012 (of sampling, and stop strings)
+    system: str = ""
 
 
 class Answering(Protocol):
-    """What the routes stand in front of: one engine, or a cluster."""
+    """What the routes stand in front of: one process's models, or a cluster."""
 
-    async def describe(self) -> About:
+    async def models(self) -> list[About]:
         """Raises an ApiError if nothing can answer."""
+
+    async def describe(self, name: str = "", *, loads: bool = False) -> About:
+        """The one that would answer for this name, with its template. Its context is exact once it `loads`."""
 
     async def metrics(self, tenant: str | None) -> "list[Metric]":
         """The tenant's own, and those of the process."""

@@ -15,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from forerun.server.call import About, Call, Chunk, Part
 from forerun.server.errors import ApiError, queue_is_full
 from forerun.server.isolation import SMALL_BODY_BYTES, Workers, reading_seconds
+from forerun.server.metrics import merged
 from forerun.server.prepare import conversation_of
 
 _ATTEMPTS = 4
@@ -32,16 +33,16 @@ class Gateway:
     def __init__(self, replicas: DeploymentHandle[Any], max_queue: int) -> None:
         self._replicas, self._max_queue, self._workers = replicas, max_queue, Workers()
 
-    async def describe(self) -> About:
-        return About(*(await self._ask_all("describe"))[0])
+    async def models(self) -> list[About]:
+        return [await self.describe()]
+
+    async def describe(self, name: str = "", *, loads: bool = False) -> About:
+        if isinstance(about := (await self._ask_all("describe", name))[0], ApiError):
+            raise about
+        return About(*about)
 
     async def metrics(self, tenant: str | None) -> list[Metric]:
-        merged: dict[str, Metric] = {}
-        for replica, metrics in await self._ask_all("metrics", tenant):
-            for metric in metrics:
-                family = merged.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
-                family.samples += [one._replace(labels=one.labels | {"replica": replica}) for one in metric.samples]
-        return list(merged.values())
+        return merged("replica", await self._ask_all("metrics", tenant))
 
     async def answer(self, call: Call) -> AsyncGenerator[Part, None]:
         """If a replica dies, another gives the same answer, and what the client already has is left out."""

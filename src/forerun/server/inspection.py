@@ -50,6 +50,7 @@ class Inspector:
 
     def keep_and_do(self, work: "Callable[[Inspector, Call], _Result]", call: Call) -> _Result:
         """Only in a worker, which keeps this for `do_again`."""
+        _IN_THIS_WORKER.clear()  # a server may have many models
         _IN_THIS_WORKER[self.key] = self
         return work(self, call)
 

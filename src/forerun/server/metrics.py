@@ -1,8 +1,9 @@
 """What /metrics and the log report. None of it is derived from anyone's text, beyond counts and times."""
 
 import logging
+from collections.abc import Iterable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 from forerun.chat.events import Aborted, Finished
 from forerun.core.request import named_drafters
@@ -13,10 +14,22 @@ _SPEEDS = (1, 2, 5, 10, 20, 35, 50, 100, 200, 500, 1000)
 _STEPS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 6, 10)
 
 
+def merged(label: str, parts: Iterable[tuple[str, Iterable[Metric]]]) -> list[Metric]:
+    """Each part has its value of the label."""
+    families: dict[str, Metric] = {}
+    for value, metrics in parts:
+        for metric in metrics:
+            family = families.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+            family.samples += [one._replace(labels=one.labels | {label: value}) for one in metric.samples]
+    return list(families.values())
+
+
 class Metrics:
     """Of one tenant's requests."""
 
-    def __init__(self, scheduler: Scheduler, tenant: str | None) -> None:
+    def __init__(self, scheduler: Scheduler, label: str, tenant: str | None) -> None:
+        """`label` begins its lines in the log."""
+        self._label = label
         self.registry = registry = CollectorRegistry()
         self._answers = Counter("forerun_answers", "Answers by how they ended", ["outcome"], registry=registry)
         self._tokens = Counter(
@@ -51,7 +64,7 @@ class Metrics:
             self._step.observe(stats.tokens_per_step)
         waited = max(seconds - stats.prefill_seconds - stats.decode_seconds, 0)
         logging.getLogger("forerun").info(
-            f"{outcome}: {stats.prompt_tokens} + {tokens} tokens, {stats.cached_tokens} cached; "
+            f"{self._label}{outcome}: {stats.prompt_tokens} + {tokens} tokens, {stats.cached_tokens} cached; "
             f"{seconds:.1f} s, of which {stats.prefill_seconds:.1f} for the prompt and {waited:.1f} waiting; "
             f"{stats.tokens_per_second:.1f} tokens/s, {stats.tokens_per_step:.2f} tokens/step{named_drafters(stats)}"
         )

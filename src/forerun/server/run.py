@@ -7,17 +7,16 @@ import re
 import signal
 import socket
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from forerun.config import ServerConfig
 from forerun.errors import ForerunError, check_integer
 from forerun.runtime.confinement import STOP_SIGNALS
 from forerun.server.app import create_app
-from forerun.server.service import Service
+from forerun.server.router import Router
 
 _HEADER_SECONDS = 10
 
@@ -60,22 +59,29 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(config: ServerConfig, host: str, port: int, tenants: Collection[str], origins: re.Pattern[str]) -> None:
+def run(
+    new_router: Callable[[], Router],
+    host: str,
+    port: int,
+    tenants: Collection[str],
+    origins: re.Pattern[str],
+    drain_seconds: int,
+) -> None:
     log = logging.getLogger("forerun")
     log.addHandler(handler := logging.StreamHandler())
     log.setLevel(logging.INFO)
     # The port is taken first, so that a clash shows before a long download.
-    with _listen(host, port) as listener, closing(Service(config)) as service:
+    with _listen(host, port) as listener, closing(new_router()) as router:
         address, port = listener.getsockname()[:2]
         if not (tenants or ipaddress.ip_address(address).is_loopback):
             warnings.warn(
                 f"anyone who reaches {address} can use the model, and probe what it has learned; see --api-key",
                 stacklevel=1,
             )
-        app, drain = create_app(service, tenants, origins), config.drain_seconds
+        app = create_app(router, tenants, origins)
         server = uvicorn.Server(
             uvicorn.Config(
-                app, http=_Connection, log_level="warning", access_log=False, timeout_graceful_shutdown=drain
+                app, http=_Connection, log_level="warning", access_log=False, timeout_graceful_shutdown=drain_seconds
             )
         )
         # uvicorn raises the signal again once it has drained, which by default would end the process unsaved.

@@ -15,9 +15,10 @@ from functools import cache, partial
 from itertools import islice
 from typing import TypeVar
 
-from prometheus_client import Metric, ProcessCollector
+from prometheus_client import Metric
 
 from forerun import _native
+from forerun.backends.native.cpu import new_cpu
 from forerun.chat.events import Aborted, Event, Finished, Progress, Token
 from forerun.chat.request import ChatRequest
 from forerun.config import ServerConfig
@@ -28,7 +29,9 @@ from forerun.runtime.confinement import STACK_BYTES
 from forerun.runtime.job import Job, JobMaker
 from forerun.runtime.model import Model
 from forerun.runtime.runner import without_aborts
-from forerun.server.call import About, Call, Generate, Inspect, Part, Ping, ReplyContext, Unused
+from forerun.runtime.turns import Turns
+from forerun.server.about import about_model
+from forerun.server.call import Call, Generate, Inspect, Part, Ping, ReplyContext, Unused
 from forerun.server.errors import ApiError, failure, queue_is_full, refusal
 from forerun.server.inspection import Inspector, do_again
 from forerun.server.isolation import SMALL_BODY_BYTES, Threads, Workers, reading_seconds
@@ -54,17 +57,33 @@ _Result = TypeVar("_Result")
 _log = logging.getLogger("forerun")
 
 
-class Service:
-    """Its coroutines belong on one event loop."""
+class Shared:
+    """What the models of one process have in common."""
 
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, *, swaps: bool, offline: bool) -> None:
+        """If it `swaps`, models come and go. If it is `offline`, nobody waits for any one answer."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         threading.stack_size(4 * STACK_BYTES)  # so that a grammar which a worker survived is safe here
         _native.return_large_blocks()
-        self._config = config
-        builder = Builder(config)
-        defaults = {"temperature": 1.0} | ({} if config.think else {"think": False})
-        self._model = model = Model(config, config.sampling, defaults)
+        self.offline, self.turns, self.cpu = (
+            offline,
+            Turns() if swaps else None,
+            new_cpu(config.threads) if swaps else None,
+        )
+        self.threads, self.workers, self.inspecting = Threads(), Workers(), Workers(1)
+
+    def model(self, config: ServerConfig) -> Model:
+        """Not yet loaded."""
+        defaults = ({} if self.offline else {"temperature": 1.0}) | ({} if config.think else {"think": False})
+        return Model(config, config.sampling, defaults, loads=False)
+
+
+class Service:
+    """Its coroutines belong on one event loop."""
+
+    def __init__(self, config: ServerConfig, shared: Shared, model: Model) -> None:
+        self._config, self._model, builder = config, model, Builder(config)
+        model.load(config, shared.cpu)
         with suppress(InputError):  # a request that needs it gets the error
             _ = model.vocabulary  # building it later would stall every stream
         _ = model.tokenizer.aliased  # likewise
@@ -73,52 +92,46 @@ class Service:
             model.table_name,
             threaded=True,
             prefix_gb=math.inf,
-            whole_pages=True,
+            whole_pages=not shared.offline,
             alone_gb=spare_gb(model.backend),
+            paces_prompts=not shared.offline,
         )
-        scheduler = runner.engine.scheduler
-        _log.info("a cache of %d tokens; at most %d for one request", scheduler.limits.cache_tokens, runner.max_context)
+        runner.turns, scheduler = shared.turns, runner.engine.scheduler
+        if config.progress:
+            _log.info(
+                "a cache of %d tokens; at most %d for one request", scheduler.limits.cache_tokens, runner.max_context
+            )
+        self.about = about_model(model, config, runner.max_context)
+        self._label = f"{self.about.name}: " * bool(shared.turns)
         self._maker = JobMaker(model, runner.max_context, bounds_predictions=True)
-        self._metrics_of, self._process = cache(partial(Metrics, scheduler)), ProcessCollector(registry=None)
-        self._threads, self._workers, self._inspecting = Threads(), Workers(), Workers(1)
+        self._metrics_of = cache(partial(Metrics, scheduler, self._label))
+        self._threads, self._workers, self._inspecting = shared.threads, shared.workers, shared.inspecting
         self._load = Counter[str | None]()  # each tenant's answers, from their arrival to their end
         self._model_lost = False
-        architecture, file_format, size = model.checkpoint.summary
-        self._about = About(
-            name=config.alias or model.public_name,
-            created=int(time.time()),
-            max_context=runner.max_context,
-            max_batch=config.max_batch,
-            architecture=architecture,
-            file_format=file_format,
-            bytes=size,
-            template=model.template.source or "",
-            thinks=bool(model.renderer.thought),
-            infills=bool(model.renderer.infill),
-            parameters=model.checkpoint.parameters,
-            quantisation=model.checkpoint.quantisation or getattr(model.backend, "quant", "").upper(),
-            defaults={**(model.defaults.advice or {}), "stop": model.defaults.options.get("stop")},
-            system=model.defaults.system,
-            disk_cache=bool(config.disk_cache_gb),
-        )
         size = model.backend.vocab_size
         self._context = context = Context(runner.max_context, _exchange_tokens(model))
-        self._inspector = Inspector(self._about.name, model.renderer, model.tokenizer, size, model.end_ids, context)
+        self._inspector = Inspector(self.about.name, model.renderer, model.tokenizer, size, model.end_ids, context)
 
-    async def describe(self) -> About:
-        self._check_alive()
-        return self._about
+    @property
+    def is_alive(self) -> bool:
+        return self._runner.alive and not self._model_lost
 
-    async def metrics(self, tenant: str | None) -> list[Metric]:
-        return [*self._process.collect(), *self._metrics_of(tenant).registry.collect()]
+    @property
+    def kept_bytes(self) -> float:
+        """Of the prefixes in its cache."""
+        scheduler = self._runner.engine.scheduler
+        return 1e9 * (self._config.cache_gb or 0) * scheduler.kept_tokens / scheduler.limits.cache_tokens
+
+    def metrics(self, tenant: str | None) -> list[Metric]:
+        return list(self._metrics_of(tenant).registry.collect())
 
     async def answer(self, call: Call) -> AsyncGenerator[Part, None]:
         arrived = time.monotonic()
-        self._check_alive()
+        self.check_alive()
         if call.inspects and call.size > SMALL_BODY_BYTES:
             with self._admitted(call.tenant):
                 unused, body = await self._inspected(Inspector.inspect, call)
-                self._check_unused(unused)
+                self._check_unused(unused := call.all_unused(unused))
             yield Unused(unused)
             yield body
             return
@@ -169,8 +182,8 @@ class Service:
     def close(self) -> None:
         self._runner.close()
 
-    def _check_alive(self) -> None:
-        if self._model_lost or not self._runner.alive:
+    def check_alive(self) -> None:
+        if not self.is_alive:
             raise ApiError(503, "the engine has stopped; restart the server")
 
     def _reserve(self, tenant: str | None, answers: int) -> None:
@@ -190,7 +203,7 @@ class Service:
             yield
         except ContextError as error:
             name, tokens, room = error.args
-            bound = "the server's --cache-gb" if self._config.cache_gb else "the server's memory"
+            bound = "the server's --cache-gb" if self._config.cache_gb and not self._label else "the server's memory"
             cause = "the model's context" if room == self._model.backend.max_context else bound
             message = f"the {name} has {tokens} tokens, and {cause} holds {room} with the answer"
             raise ApiError(400, message, code="context_length_exceeded") from None
@@ -222,6 +235,7 @@ class Service:
 
     def _jobs(self, call: Call, prepared: Prepared) -> tuple[Prepared, list[Job], ReplyContext]:
         model, request = self._model, prepared.request
+        prepared = prepared._replace(unused=call.all_unused(prepared.unused))
         self._check_unused(prepared.unused)
         if isinstance(prepared.plan, Inspect):
             jobs, prompts = [], list(map(model.tokenize, request.prompts))
@@ -242,7 +256,7 @@ class Service:
                 raise ApiError(400, f"echo asks for {scores} scores ({counted}); the limit is {_MAX_PROMPT_SCORES}")
         stats = [job.request.stats for job in jobs]
         context = reply_context(
-            call, request, self._about.name, model.tokenizer, lambda: model.vocabulary, prompts, stats
+            call, request, self.about.name, model.tokenizer, lambda: model.vocabulary, prompts, stats
         )
         return prepared, jobs, context._replace(truncated=prepared.truncated)
 

@@ -8,6 +8,7 @@ from forerun._native import Kept
 from forerun.backends.native.adapter import packed_adapters
 from forerun.backends.native.assistant import NativeAssistant
 from forerun.backends.native.block import NativeBlock
+from forerun.backends.native.cpu import new_cpu
 from forerun.backends.native.drafter_weights import Host
 from forerun.backends.native.head import NativeHead
 from forerun.backends.native.output import CopiedRows, rows_in
@@ -16,7 +17,6 @@ from forerun.backends.native.plan import plan_parts
 from forerun.backends.native.weights import PackedWeights
 from forerun.core.prefixes import PAGE_TOKENS, pages_for
 from forerun.core.protocols import Backend, Logits, ModelIdentity, Pass, PassResult, StateNeeds, States, TopK
-from forerun.errors import InputError
 from forerun.heads.assistant import AssistantWeights
 from forerun.heads.block import BlockWeights
 from forerun.heads.published.base import Weights
@@ -50,10 +50,7 @@ class NativeBackend(Backend[_native.KvCache]):
         self.short_context = config.attention.rotary.short_context
         self.isa, self.threads, self._converted = isa, threads, converted
         self._checkpoint, self.quant, self._shortlist = checkpoint, quant, shortlist
-        try:
-            self.cpu = cpu or _native.Cpu(isa, threads)
-        except RuntimeError as error:
-            raise InputError(f"cannot start {threads} threads: {error}") from None
+        self.cpu = cpu or new_cpu(threads, isa)
         label, parts = checkpoint.weights_label, plan_parts(checkpoint, quant)
         self.weights = weights = PackedWeights(label, quant, parts, checkpoint.tensors, self.cpu, progress, converted)
         if checkpoint.lora:
@@ -127,7 +124,7 @@ class NativeBackend(Backend[_native.KvCache]):
     def load_draft_model(self, checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool) -> "NativeBackend":
         quant = "none" if checkpoint.files.gguf else _DRAFT_QUANT
         shortlist = shortlist[shortlist < checkpoint.config.vocab_size]
-        return NativeBackend(
+        draft = NativeBackend(
             checkpoint,
             quant,
             self.isa,
@@ -137,6 +134,8 @@ class NativeBackend(Backend[_native.KvCache]):
             cpu=self.cpu,
             shortlist=shortlist,
         )
+        self.weights.drafter_bytes += len(draft.weights.bytes)
+        return draft
 
     def open(self) -> _native.KvCache:
         return self._model.open()

@@ -33,6 +33,13 @@ def thread_count(threads: int | None) -> int:
     return cores_worth_using(*_native.core_counts()) or os.cpu_count() or 1
 
 
+def new_cpu(threads: int | None, isa: str | None = None) -> _native.Cpu:
+    try:
+        return _native.Cpu(isa or instruction_set(), count := thread_count(threads))
+    except RuntimeError as error:
+        raise InputError(f"cannot start {count} threads: {error}") from None
+
+
 def cores_worth_using(cores: int, performance_cores: int) -> int:
     """Every loop of a pass would end by waiting for an efficiency core."""
     return performance_cores if performance_cores >= _LEAST_PERFORMANCE_CORES else cores

@@ -63,7 +63,7 @@ class Planner:
     def converted(self, stored_as: tuple[str, str] | None, progress: bool, *unplanned: str) -> PackedWeights:
         self.tensors.check_all_used({*unplanned, *tensors_in(self.parts)})
         host, (label, kind) = self.host, stored_as or ("", "")
-        return PackedWeights(
+        packed = PackedWeights(
             label,
             f"{self.quant}-{kind}",
             self.parts,
@@ -73,6 +73,8 @@ class Planner:
             host.converted if label else "memory",
             beside=host.weights.bytes_read(1),
         )
+        host.weights.drafter_bytes += len(packed.bytes)
+        return packed
 
 
 def head_weights(host: Host, head: HeadWeights, progress: bool) -> PackedWeights:

@@ -50,6 +50,7 @@ class PackedWeights(PackedParts):
         A drafter's weights must fit in memory `beside` so many bytes of its model's.
         """
         self._label, self._parts, self._tensors = label, parts, tensors
+        self.drafter_bytes = 0  # of the networks that have been loaded beside these
         offsets: dict[str, int] = {}
         self._size = _ALIGNMENT
         for name, part in self._parts.items():

@@ -1,13 +1,13 @@
 // One answer on the page: its thought, its text or its coloured tokens, and its speed.
-import { element } from "./dom.js";
+import { button, copy, element } from "./dom.js";
 import { GrowingMarkdown } from "./markdown.js";
 
 const SOURCES = {
-  recycled: "recycled",
-  copied: "copied",
-  predicted: "predicted",
-  heads: "from heads",
-  forced: "forced",
+  recycled: "recycled from the model's earlier predictions",
+  copied: "copied from the conversation",
+  predicted: "from the request's prediction",
+  heads: "from a draft network",
+  forced: "forced by a grammar",
   draft_model: "from a draft model",
   model: "not drafted",
 };
@@ -25,17 +25,29 @@ export class Answer {
   ended = false;
   result = null; // once it has ended by itself
   #drawn = 0;
-  #inColour = false;
+  #view = "markdown";
+  #wantsColour = false;
   #markdown;
   #thought = element("div");
   #fold = element("details", "thought", element("summary", "", "Thought"), this.#thought);
   #body = element("div");
   #legend = element("p", "legend");
   #speed = element("p", "speed", "Waiting…");
+  #copy = button("Copy");
+  #raw = button("Raw text");
+  #actions = element("p", "actions", this.#copy, this.#raw);
 
   constructor(title) {
-    this.node.append(title ? element("h2", "", title) : "", this.#fold, this.#body, this.#legend, this.#speed);
-    this.#restart(false);
+    const heading = title ? element("h2", "", title) : "";
+    this.node.append(heading, this.#fold, this.#body, this.#legend, this.#speed, this.#actions);
+    this.#actions.hidden = true;
+    this.#raw.ariaPressed = "false";
+    this.#copy.addEventListener("click", () => copy(this.joined("text"), this.#copy));
+    this.#raw.addEventListener("click", () => {
+      this.#raw.ariaPressed = String(this.#raw.ariaPressed === "false");
+      this.draw(this.#wantsColour);
+    });
+    this.#restart("markdown");
   }
 
   joined(part, from = 0) {
@@ -47,7 +59,9 @@ export class Answer {
 
   // Shows the tokens that have come since the last time.
   draw(inColour) {
-    if (inColour !== this.#inColour) this.#restart(inColour);
+    const view = inColour ? "colour" : this.#raw.ariaPressed === "true" ? "raw" : "markdown";
+    this.#wantsColour = this.#raw.hidden = inColour;
+    if (view !== this.#view) this.#restart(view);
     if (this.#drawn === this.tokens.length) return;
     const thought = this.joined("thought", this.#drawn);
     if (thought) this.#fold.hidden = false;
@@ -58,7 +72,7 @@ export class Answer {
       }
     } else {
       if (thought) this.#thought.append(thought);
-      this.#markdown.append(this.joined("text", this.#drawn));
+      (view === "raw" ? this.#body : this.#markdown).append(this.joined("text", this.#drawn));
     }
     if (!this.ended) this.say(this.joined("text") ? "" : "Thinking…");
     this.#drawn = this.tokens.length;
@@ -69,12 +83,13 @@ export class Answer {
     if (this.#speed.textContent !== text) this.#speed.textContent = text;
   }
 
-  // Without a result, it was stopped.
-  end(result) {
+  // Without a result, the remark says why it has ended.
+  end(result, remark = "") {
     this.ended = true;
     this.result = result;
+    this.#actions.hidden = !this.tokens.length;
     this.#drawLegend();
-    if (!result) return this.say("Stopped.");
+    if (!result) return this.say(remark);
     const {
       predicted_n: count,
       predicted_ms: time,
@@ -83,23 +98,22 @@ export class Answer {
       prompt_ms: prompt,
     } = result.timings;
     const perStep = steps ? `, ${((count - 1) / steps).toFixed(2)} tokens a step` : "";
-    const cutOff = result.reason === "length" ? " Cut off at the limit of tokens." : "";
     this.say(
       `${count} tokens in ${(time / 1000).toFixed(2)} s: ${speed.toFixed(1)} tokens/s${perStep}. ` +
-        `The prompt took ${(prompt / 1000).toFixed(2)} s.${cutOff}`,
+        `The prompt took ${(prompt / 1000).toFixed(2)} s. ${remark}`.trim(),
     );
   }
 
-  #restart(inColour) {
-    [this.#inColour, this.#drawn, this.#markdown] = [inColour, 0, new GrowingMarkdown()];
+  #restart(view) {
+    [this.#view, this.#drawn, this.#markdown] = [view, 0, new GrowingMarkdown()];
     this.#fold.hidden = true;
     this.#thought.replaceChildren();
-    this.#body.className = inColour ? "tokens" : "";
-    this.#body.replaceChildren(inColour ? "" : this.#markdown.node);
+    this.#body.className = view === "markdown" ? "" : "tokens";
+    this.#body.replaceChildren(view === "markdown" ? this.#markdown.node : "");
   }
 
   #drawLegend() {
-    this.#legend.hidden = !(this.#inColour && this.ended);
+    this.#legend.hidden = !(this.#view === "colour" && this.ended);
     if (this.#legend.hidden) return;
     const counts = Object.keys(SOURCES).map((name) => [
       name,
@@ -108,6 +122,8 @@ export class Answer {
     const entries = counts
       .filter(([, count]) => count)
       .map(([name, count]) => coloured(`${count} ${SOURCES[name]}`, name));
+    const shown = this.tokens.filter((token) => token.source).length;
+    if (this.result?.timings.predicted_n > shown) entries.push(element("span", "", "1 that ends the answer"));
     this.#legend.replaceChildren(...entries.flatMap((entry) => [entry, " "]));
   }
 }
@@ -122,9 +138,9 @@ export function verdictOn(plain, drafted) {
     "p",
     "verdict",
     element("strong", equal ? "" : "differs", equal ? "The same tokens" : "The tokens differ"),
-    slow && fast
-      ? `, and ${ratio} with drafting: ${(slow / 1000).toFixed(2)} s against ${(fast / 1000).toFixed(2)} s.`
-      : ".",
+    !drafted.result.timings.draft_n
+      ? ". Nothing was drafted, so there is no speed to compare."
+      : `, and ${ratio} with drafting: ${(slow / 1000).toFixed(2)} s against ${(fast / 1000).toFixed(2)} s.`,
     element(
       "small",
       "",

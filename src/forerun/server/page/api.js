@@ -3,9 +3,10 @@
 const INTERVAL_MS = 200; // each arrival, and its drawing, takes a core from the model
 
 export class Refusal extends Error {
-  constructor(status, message) {
-    super(message);
+  constructor(status, error) {
+    super(error?.message ?? `its status is ${status}`);
     this.status = status;
+    this.code = error?.code;
   }
 }
 
@@ -14,11 +15,11 @@ async function ask(path, key, options = {}) {
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `the server answered ${response.status}`);
+  throw new Refusal(response.status, body?.error);
 }
 
-export async function modelName(key) {
-  return (await (await ask("v1/models", key)).json()).data[0].id;
+export async function modelNames(key) {
+  return (await (await ask("v1/models", key)).json()).data.map((model) => model.id);
 }
 
 // Gives the tokens to `onTokens`, several at a time. Resolves to the answer's timings, and the reason for its end.
@@ -45,8 +46,8 @@ export async function streamAnswer(request, key, signal, onTokens) {
     );
     reason = choices.at(-1)?.finish_reason ?? reason;
     const last = chunks.at(-1);
-    if (last?.error) throw new Refusal(500, last.error.message);
+    if (last?.error) throw new Refusal(500, last.error);
     if (last?.usage) return { timings: last.timings, reason };
   }
-  throw new Refusal(500, "the answer broke off");
+  throw new Error("the stream has ended early");
 }

@@ -1,103 +1,116 @@
-// The conversation, and the page's controls.
+// The conversation.
 import { Answer, verdictOn } from "./answer.js";
-import { modelName, Refusal, streamAnswer } from "./api.js";
+import { modelNames, Refusal, streamAnswer } from "./api.js";
+import { askForKey, keep, offerModels, settings, ui } from "./controls.js";
 import { element } from "./dom.js";
 
-const KEY = "forerun-key";
+const NEAR_PIXELS = 60;
 
-const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
-let messages = [];
-let answers = [];
+let turns = []; // each has a question's text, its answers, its elements, and whether the model still sees it
 let running = null; // the AbortController of the turn under way
+let unanswered = ""; // a question that has gone back to be mended or sent again
 
-// Changes the conversation, and keeps its end in view if the reader is there.
-function show(change) {
-  const { scroller } = ui;
-  const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
+const below = (node) => node.getBoundingClientRect().bottom - ui.scroller.getBoundingClientRect().bottom;
+const isAtEndOf = (node) => below(node) < NEAR_PIXELS && below(node) > -ui.scroller.clientHeight;
+
+// Changes the conversation. If the reader is at the end of one element, they are kept at that of the next.
+function show(change, followed, next = followed) {
+  const follows = isAtEndOf(followed);
   change();
-  if (follows) scroller.scrollTop = scroller.scrollHeight;
+  if (follows) next.scrollIntoView({ block: below(next) > 0 ? "end" : "nearest" });
 }
 
-function draw() {
-  show(() => answers.forEach((answer) => answer.draw(ui.colour.checked)));
+function tell(problem, isFull = false) {
+  ui.problem.textContent = problem;
+  ui.retry.hidden = Boolean(running) || !(turns.length || unanswered);
+  ui.shorten.hidden = !(isFull && remembered().length > (unanswered ? 0 : 1));
 }
 
 function report(error) {
-  const needsKey = error.status === 401;
-  ui.problem.textContent =
-    error instanceof Refusal ? `The server says: ${error.message}` : "The server cannot be reached.";
-  ui["key-problem"].textContent = !needsKey
-    ? ""
-    : ui.key.value
-      ? "That key is wrong."
-      : "This server needs an API key.";
-  if (needsKey && !ui.settings.open) ui.settings.showModal();
+  if (error.status === 401) askForKey();
+  if (error.code === "context_length_exceeded") {
+    const older = remembered().length ? "Let it forget the older half, start a new chat, or shorten" : "Shorten";
+    tell(`This is more than the model can read at once. ${older} your message.`, true);
+  } else if (error instanceof Refusal) tell(`The server says: ${error.message}`);
+  else tell("The server cannot be reached. Once it runs again, retry.");
 }
 
+const remembered = () => turns.filter((turn) => !turn.isForgotten);
+
+// Gives a remark if the server has come back without the chosen model.
 async function connect() {
-  try {
-    ui.model.textContent = await modelName(ui.key.value.trim());
-    ui.problem.textContent = ui["key-problem"].textContent = "";
-  } catch (error) {
-    report(error);
-  }
+  const lost = offerModels(await modelNames(ui.key.value.trim()));
+  ui["key-problem"].textContent = "";
+  return lost && `The server no longer has ${lost}, so ${ui.model.value} answers.`;
 }
 
-function requestFor(question) {
-  const number = (input) => (input.value && input.validity.valid ? input.valueAsNumber : undefined);
+function messagesFor(text) {
   const system = ui.system.value.trim() ? [{ role: "system", content: ui.system.value }] : [];
-  return {
-    messages: [...system, ...messages, question],
-    temperature: number(ui.temperature),
-    max_tokens: number(ui["max-tokens"]),
-    think: ui.think.value ? ui.think.value === "true" : undefined,
-    seed: crypto.getRandomValues(new Uint32Array(1))[0], // both sides of a comparison need the same
-  };
+  const earlier = remembered().flatMap(({ text, answers: [first] }) => [
+    { role: "user", content: text },
+    { role: "assistant", content: first.joined("text"), reasoning_content: first.joined("thought") },
+  ]);
+  return [...system, ...earlier, { role: "user", content: text }];
 }
 
+// Gives whether the context is full.
 async function fill(answer, request, signal) {
   const result = await streamAnswer(request, ui.key.value.trim(), signal, (tokens) => {
     for (const token of tokens) answer.tokens.push(token);
-    draw();
+    show(() => answer.draw(ui.colour.checked), answer.node);
   });
-  show(() => answer.end(result));
+  const isCut = result.reason === "length";
+  const isFull = isCut && result.timings.predicted_n !== request.max_tokens;
+  const remark = isFull ? "Cut off at the end of the context." : isCut ? "Cut off at the limit in Settings." : "";
+  show(() => answer.end(result, remark), answer.node);
+  return isFull;
 }
 
-async function answerTurn(text, signal) {
-  const question = { role: "user", content: text };
-  const request = requestFor(question);
-  const own = ui.compare.checked ? [new Answer("Drafting off"), new Answer("Drafting on")] : [new Answer()];
-  const [first, second] = own;
-  const asked = element("div", "question", element("p", "", text));
-  const reply = second ? element("div", "comparison", first.node, second.node) : first.node;
-  const conversation = messages;
-  answers.push(...own);
-  ui.turns.append(asked, reply);
+async function answer(turn, messages, signal) {
+  const [first, second] = turn.answers;
+  const remark = await connect();
+  // Both sides of a comparison need the same seed.
+  const request = { ...settings(), messages, seed: crypto.getRandomValues(new Uint32Array(1))[0] };
+  tell(remark);
+  // The drafter learns nothing from an answer with drafting off, so that one comes first.
+  const isFull = await fill(first, second ? { ...request, draft: false } : request, signal);
+  if (second) {
+    show(() => {}, first.node, second.node);
+    await fill(second, request, signal);
+    show(() => turn.nodes[1].append(verdictOn(first, second)), second.node, turn.nodes[1]);
+  }
+  return () => tell(isFull ? "The model's context is full. Start a new chat, or let it forget." : remark, isFull);
+}
+
+async function ask(text) {
+  const answers = ui.compare.checked ? [new Answer("Drafting off"), new Answer("Drafting on")] : [new Answer()];
+  const nodes = answers.map((one) => one.node);
+  const reply = nodes.length > 1 ? element("div", "comparison", nodes) : nodes[0];
+  const turn = { text, answers, nodes: [element("div", "question", element("p", "", text)), reply] };
+  const messages = messagesFor(text);
+  const { signal } = setRunning(new AbortController());
+  turns.push(turn);
+  unanswered = ui.announcement.textContent = "";
+  tell("");
+  ui.turns.append(...turn.nodes);
   ui.scroller.scrollTop = ui.scroller.scrollHeight;
-  try {
-    // The drafter learns nothing from an answer with drafting off, so that one comes first.
-    await fill(first, second ? { ...request, draft: false } : request, signal);
-    if (second) {
-      await fill(second, request, signal);
-      show(() => reply.append(verdictOn(first, second)));
-    }
-  } catch (error) {
-    if (!signal.aborted) report(error);
-    for (const answer of own) if (!answer.ended) answer.end(null);
+  const conclude = await answer(turn, messages, signal).catch((error) => {
+    for (const one of answers) if (!one.ended) one.end(null, signal.aborted ? "Stopped." : "The answer broke off.");
+    return () => (signal.aborted ? tell("") : report(error));
+  });
+  if (!answers[0].tokens.length && turns.includes(turn)) {
+    drop(turn);
+    ui.prompt.value = [(unanswered = text), ui.prompt.value].filter(Boolean).join("\n");
+    keep();
   }
-  if (first.tokens.length) {
-    conversation.push(question, {
-      role: "assistant",
-      content: first.joined("text"),
-      reasoning_content: first.joined("thought"),
-    });
-    ui.announcement.textContent = first.joined("text");
-  } else {
-    // Nothing came, so the question goes back to be mended or sent again.
-    asked.remove();
-    reply.remove();
-    ui.prompt.value = [text, ui.prompt.value].filter(Boolean).join("\n");
-  }
+  ui.announcement.textContent = answers[0].joined("text");
+  setRunning(null);
+  show(conclude, reply);
+}
+
+function drop(turn) {
+  turns = turns.filter((other) => other !== turn);
+  for (const node of turn.nodes) node.remove();
 }
 
 function setRunning(controller) {
@@ -106,22 +119,34 @@ function setRunning(controller) {
   ui.send.hidden = Boolean(controller);
   ui.stop.hidden = !controller;
   if (hadFocus) (controller ? ui.stop : ui.send).focus();
+  return controller;
 }
 
-ui.composer.addEventListener("submit", async (event) => {
-  event.preventDefault();
+function send() {
   const text = ui.prompt.value;
   if (running || !text.trim()) return;
-  ui.prompt.value = ui.problem.textContent = ui.announcement.textContent = "";
-  setRunning(new AbortController());
-  await answerTurn(text, running.signal);
-  setRunning(null);
-});
+  ui.prompt.value = "";
+  keep();
+  ask(text);
+}
 
-ui.prompt.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+function retry(forgets) {
+  const last = unanswered ? null : turns.at(-1);
+  if (running || !(last || unanswered)) return;
+  if (last) drop(last);
+  for (const turn of forgets ? remembered().slice(0, Math.ceil(remembered().length / 2)) : []) {
+    turn.isForgotten = true;
+    for (const node of turn.nodes) node.classList.add("forgotten");
+    turn.nodes[0].append(element("p", "speed", "The model no longer sees this turn."));
+  }
+  if (!last && !ui.prompt.value.trim()) ui.prompt.value = unanswered;
+  ui.prompt.focus();
+  return last ? ask(last.text) : send();
+}
+
+ui.composer.addEventListener("submit", (event) => {
   event.preventDefault();
-  ui.composer.requestSubmit();
+  send();
 });
 
 document.addEventListener("keydown", (event) => {
@@ -130,21 +155,22 @@ document.addEventListener("keydown", (event) => {
 
 ui.clear.addEventListener("click", () => {
   running?.abort();
-  [messages, answers] = [[], []];
-  ui.turns.replaceChildren();
-  ui.problem.textContent = "";
+  turns.forEach(drop);
+  tell((unanswered = ""));
   ui.prompt.focus();
 });
 
 ui.settings.addEventListener("close", () => {
-  sessionStorage.setItem(KEY, ui.key.value);
   ui.prompt.focus();
-  if (ui.key.value || !ui["key-problem"].textContent) connect();
+  if (ui.key.value && (ui["key-problem"].textContent || !ui.model.value)) connect().then(tell, report);
+});
+
+ui.colour.addEventListener("change", () => {
+  show(() => turns.forEach((turn) => turn.answers.forEach((one) => one.draw(ui.colour.checked))), ui.turns);
 });
 
 ui.stop.addEventListener("click", () => running?.abort());
-ui.colour.addEventListener("change", draw);
-ui["open-settings"].addEventListener("click", () => ui.settings.showModal());
+ui.retry.addEventListener("click", () => retry(false));
+ui.shorten.addEventListener("click", () => retry(true));
 
-ui.key.value = sessionStorage.getItem(KEY) ?? "";
-connect();
+connect().catch(report);

@@ -22,7 +22,7 @@ _UNREADABLE = re.compile("^(type|data|blob|signature|cache_control)$|encrypted|(
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
 
 
-def _whole_characters(data: bytes) -> str:
+def whole_characters(data: bytes) -> str:
     """A client that shortens a text may cut a character in half, and then sends that half with every turn."""
     text = data.decode("utf-8-sig", "replace")
     if "\\ud" in text or "\\uD" in text:
@@ -42,7 +42,7 @@ class Fields(BaseModel):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         try:
-            return cls.model_validate_json(_whole_characters(data))
+            return cls.model_validate_json(whole_characters(data))
         except ValidationError as invalid:
             error = max(invalid.errors(include_input=False), key=lambda error: len(error["loc"]))
         param = ".".join(str(part) for part in error["loc"] if "[" not in str(part))[:200] or None

@@ -1,4 +1,4 @@
-"""The one model, as each protocol describes it."""
+"""The models, as each protocol describes them."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from forerun.server.protocols.ollama_reply import timestamp
 _OLLAMA_VERSION = "0.13.4"  # whose API this follows. Clients compare it with the least that they need
 _OLLAMA_NAMES = {"repetition_penalty": "repeat_penalty", "repetition_window": "repeat_last_n"}
 _TAKES_A_SUFFIX = "{# {{ .Suffix }} -#}"  # editors look for this in the template, where it is a comment
-_NEVER = "2318-01-01T00:00:00Z"
+_NEVER = 10_981_785_600  # the year 2318
 
 
 def model(about: About) -> Json:
@@ -20,8 +20,9 @@ def model(about: About) -> Json:
     return listed | {"max_model_len": about.max_context}
 
 
-def models(about: About) -> Json:
-    return {"object": "list", "data": [model(about)], "has_more": False, "first_id": about.name, "last_id": about.name}
+def models(every: list[About]) -> Json:
+    ends = {"has_more": False, "first_id": every[0].name, "last_id": every[-1].name}
+    return {"object": "list", "data": list(map(model, every))} | ends
 
 
 def llama_props(about: About) -> Json:
@@ -50,12 +51,18 @@ def _ollama_model(about: About) -> Json:
     return {"name": about.name, "model": about.name, "size": about.bytes, "digest": digest, "details": _details(about)}
 
 
-def ollama_tags(about: About) -> Json:
-    return {"models": [_ollama_model(about) | {"modified_at": timestamp(about.created)}]}
+def ollama_tags(every: list[About]) -> Json:
+    return {"models": [_ollama_model(about) | {"modified_at": timestamp(about.created)} for about in every]}
 
 
-def ollama_running(about: About) -> Json:
-    return {"models": [_ollama_model(about) | {"expires_at": _NEVER, "context_length": about.max_context}]}
+def ollama_running(every: list[About]) -> Json:
+    loaded = [
+        _ollama_model(about)
+        | {"expires_at": timestamp(int(min(about.expires, _NEVER))), "context_length": about.max_context}
+        for about in every
+        if about.expires is not None
+    ]
+    return {"models": loaded}
 
 
 def ollama_show(about: About) -> Json:
@@ -69,7 +76,7 @@ def ollama_show(about: About) -> Json:
         if one is not None
     ]
     return {
-        "template": _TAKES_A_SUFFIX * about.infills + about.template,
+        "template": _TAKES_A_SUFFIX * about.infills + (about.template or ""),
         "parameters": "\n".join(parameters),
         "system": about.system,
         "details": _details(about),
@@ -79,5 +86,5 @@ def ollama_show(about: About) -> Json:
     }
 
 
-def ollama_version(about: About) -> Json:
+def ollama_version(every: list[About]) -> Json:
     return {"version": _OLLAMA_VERSION, "forerun": version("forerun")}

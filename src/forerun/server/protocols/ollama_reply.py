@@ -13,14 +13,18 @@ def timestamp(seconds: int) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
 
-def _part(chats: bool, context: ReplyContext, text: str = "", **others: object) -> Json:
+def _part(chats: bool, model: str, created: int, text: str = "", **others: object) -> Json:
     others = {name: value for name, value in others.items() if value}
     said = {"message": {"role": "assistant", "content": text} | others} if chats else {"response": text} | others
-    return {"model": context.model, "created_at": timestamp(context.created), **said, "done": False}
+    return {"model": model, "created_at": timestamp(created), **said, "done": False}
+
+
+def without_answer(chats: bool, model: str, created: int, reason: str) -> Json:
+    return _part(chats, model, created) | {"done": True, "done_reason": reason}
 
 
 def loaded(chats: bool, context: ReplyContext) -> Json:
-    return _part(chats, context) | {"done": True, "done_reason": "load"}
+    return without_answer(chats, context.model, context.created, "load")
 
 
 class OllamaReply(Reply):
@@ -62,7 +66,8 @@ class OllamaReply(Reply):
 
     def _part(self, text: str, tokens: list[Token], **others: object) -> Json:
         scores = logprob_entries(tokens, self._context)
-        return _part(self._chats, self._context, text, **others) | ({"logprobs": scores} if scores else {})
+        part = _part(self._chats, self._context.model, self._context.created, text, **others)
+        return part | ({"logprobs": scores} if scores else {})
 
     def _calls(self, end: Finished) -> list[Json]:
         return [

@@ -1,5 +1,6 @@
 """The requests of Ollama's /api/chat and /api/generate."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -19,9 +20,10 @@ from forerun.server.protocols.fields import (
     check_first_question,
     left_out,
 )
-from forerun.server.protocols.ollama_reply import OllamaReply, loaded
+from forerun.server.protocols.ollama_reply import OllamaReply, loaded, without_answer
 from forerun.server.protocols.options import Function, Options, tool_use
 
+_EMPTY_BYTES = 4096
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool", "thinking")} | {"developer": "system"}
 
 
@@ -150,3 +152,10 @@ def parse_generate(call: Call) -> Parsed:
         opening = [{"role": "system", "content": body.system}] if body.system else []
         prompt = chat.ChatRequest([*opening, {"role": "user", "content": body.prompt}], after=body.context)
     return body.parsed(call, prompt, chats=False)
+
+
+def unloaded(call: Call, model: str) -> bytes | None:
+    """The reply, if the call has no prompt. With a keep_alive of 0, that is how Ollama's clients stop a model."""
+    if call.parse not in (parse_chat, parse_generate) or call.size > _EMPTY_BYTES or call.parse(call).request.prompts:
+        return None
+    return json.dumps(without_answer(call.parse is parse_chat, model, call.created, "unload")).encode()

@@ -19,7 +19,7 @@ from forerun.server.protocols.fields import FREE_TEXT, Fields, Items, Schema
 
 _UNSIGNED_RANDOM_SEED = 2**32 - 1  # llama-server's clients send either
 # The first that is given counts.
-_LIMITS = ("max_completion_tokens", "max_output_tokens", "n_predict", "num_predict", "max_tokens")
+LIMITS = ("max_completion_tokens", "max_output_tokens", "n_predict", "num_predict", "max_tokens")
 _SYNONYMS = {
     "repeat_penalty": "repetition_penalty",
     "repeat_last_n": "repetition_window",
@@ -75,7 +75,7 @@ class Options(_EngineOptions):
         if not isinstance(given, dict):
             return given
         given = dict(given)
-        if limit := next((name for name in _LIMITS if given.get(name) is not None), None):
+        if limit := next((name for name in LIMITS if given.get(name) is not None), None):
             value, other = given.pop(limit), given.pop("max_tokens", None)
             given |= {"max_tokens": value} | ({} if other in (None, value) else {"max_tokens (overridden)": other})
         for synonym, name in _SYNONYMS.items():
