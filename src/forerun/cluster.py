@@ -25,6 +25,7 @@ from forerun.server.router import Router
 
 __all__ = ["build"]
 
+_HEAD_NODE = "node:__internal_head__"
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 
@@ -111,7 +112,10 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     ingress = serve.deployment(
         serve.ingress()(_Ingress),
         name="door",
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={
+            "num_cpus": 0,
+            "resources": {_HEAD_NODE: 0.001},
+        },  # so that no other node's loss ends a stream
         max_ongoing_requests=2 * (most * given.max_batch + given.max_queue) + 64,  # so that the refusal is ours, a 429
         graceful_shutdown_timeout_s=given.drain_seconds,
     )

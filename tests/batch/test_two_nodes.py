@@ -15,8 +15,9 @@ from forerun import LLM
 AS_ROOT = ["unshare", "--map-root-user", *two_nodes.IN_NAMESPACES]
 
 
+@pytest.mark.nodes
 def test_the_answers_are_those_of_one_machine(tmp_path):
-    trial = [*AS_ROOT, "sh", "-c", "ip link add a type veth peer name b && ip link add c type bridge"]
+    trial = [*AS_ROOT, "sh", "-c", "ip link add near type veth peer name far && ip link add nodes type bridge"]
     if not shutil.which("unshare") or subprocess.run(trial).returncode:
         pytest.skip("this system makes no network namespaces for its users")
     model = write_model(tmp_path / "model", max_position_embeddings=8000)

@@ -48,6 +48,17 @@ DRAW = """async ([text, size]) => {
     for (let at = 0; at < text.length; at += size) markdown.append(text.slice(at, at + size));
     return [markdown.node.innerHTML, markdown.node.textContent];
 }"""
+# Keeps the bodies that the page sends, and lets `change` add to them. Firefox shows a test no request's body.
+WATCH = """{
+    const send = fetch;
+    [window.sent, window.change] = [[], () => ({})];
+    window.fetch = async (path, options) => {
+        if (!options.body) return send(path, options);
+        const body = JSON.parse(options.body);
+        sent.push(body);
+        return send(path, { ...options, body: JSON.stringify({ ...body, ...(await change(body)) }) });
+    };
+}"""
 ENDLESS = {"ignore_eos": True, "max_tokens": -1, "temperature": 1}
 PHONE = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
 only_chromium = pytest.mark.parametrize("browser", ["chromium"], indirect=True)  # Firefox cannot play a phone
@@ -78,6 +89,7 @@ def visit(browser):
         page.on("request", lambda request: own.fullmatch(request.url) or problems.append(request.url))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: "Policy" in message.text and problems.append(message.text))
+        page.add_init_script(WATCH)
         page.goto(url)
         if key:
             expect(page.get_by_text("needs an API key")).to_be_visible()
@@ -94,6 +106,10 @@ def ask(page, text):
     expect(page.locator("#model")).not_to_be_empty()
     page.get_by_label("Message", exact=True).fill(text)
     page.keyboard.press("Enter")
+
+
+def change(page, fields, where="true"):
+    page.evaluate(f"(fields) => {{ window.change = (body) => ({where} ? fields : {{}}); }}", fields)
 
 
 def answered(page, count=1):
@@ -182,13 +198,14 @@ def test_the_model_s_text_is_never_markup_and_loads_nothing(visit, puppet):
         assert not page.locator("main :is(img, script, a, [href], [src], [onerror])").count()
         expect(page.locator(".answer")).to_contain_text(f"<img src={own} onerror=alert(1)><script>alert(1)</script>")
         page.get_by_label("Colour by drafter").click()
-    with pytest.raises(Exception, match="TrustedHTML"):
-        page.evaluate("document.body.innerHTML = '<b>'")
+    blank = page.context.new_page()  # which may have errors
+    blank.goto(page.url)
+    with pytest.raises(Exception, match=r"TrustedHTML|blocked by CSP"):
+        blank.evaluate("document.body.innerHTML = '<b>'")
 
 
 def test_colours_and_a_comparison_by_keyboard_alone(visit, real):
-    page, bodies = visit(real), []
-    page.on("request", lambda request: request.post_data and bodies.append(request.post_data_json))
+    page = visit(real)
     expect(page.locator("#model")).to_have_text(REAL_MODEL)
     for key in ["Shift+Tab"] * 3 + ["Enter", "Tab", "Tab", "Control+a", "1", "Tab", "Control+a", "4", "0", "Enter"]:
         page.keyboard.press(key)
@@ -197,6 +214,7 @@ def test_colours_and_a_comparison_by_keyboard_alone(visit, real):
         page.keyboard.press(key)
     page.keyboard.type("Repeat this three times: the quick brown fox jumps over the lazy dog.\n")
     expect(page.locator(".verdict")).to_contain_text(re.compile(r"The same tokens, and .* \d\.\d\d s against"))
+    bodies = page.evaluate("JSON.parse(JSON.stringify(sent))")
     assert bodies[0] == bodies[1] | {"draft": False}
     assert (bodies[1]["temperature"], bodies[1]["max_tokens"]) == (1, 40)
     plain, drafted = page.locator(".tokens").all()
@@ -215,12 +233,8 @@ def test_colours_and_a_comparison_by_keyboard_alone(visit, real):
 
 
 def test_a_comparison_that_differs_says_so(visit, puppet):
-    def alter(route):
-        body = route.request.post_data_json
-        route.continue_(post_data=body if "draft" in body else body | {"messages": user(say("No"))})
-
     page = visit(puppet, key="ann")
-    page.route("**/chat/completions", alter)
+    change(page, {"messages": user(say("No"))}, "body.draft !== false")
     page.get_by_label("Compare with drafting off").check()
     ask(page, say("Yes"))
     expect(page.locator(".verdict")).to_contain_text("The tokens differ")
@@ -231,7 +245,7 @@ def test_a_comparison_that_differs_says_so(visit, puppet):
 )
 def test_an_answer_streams_and_stop_ends_the_work(visit, small, stop):
     page = visit(small)
-    page.route("**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | ENDLESS))
+    change(page, ENDLESS)
     ask(page, "hi")
     expect(page.locator(".text")).not_to_be_empty()
     assert not small.idle
@@ -241,8 +255,7 @@ def test_an_answer_streams_and_stop_ends_the_work(visit, small, stop):
 
 
 def test_a_conversation_goes_on_after_an_error_and_no_text_is_lost(visit, puppet):
-    page, bodies = visit(puppet, key="ann"), []
-    page.on("request", lambda request: request.post_data and bodies.append(request.post_data_json["messages"]))
+    page = visit(puppet, key="ann")
     ask(page, "one")
     answered(page)
     ask(page, say(FAILS))
@@ -253,29 +266,25 @@ def test_a_conversation_goes_on_after_an_error_and_no_text_is_lost(visit, puppet
     page.get_by_text("New chat").click()
     ask(page, "three")
     answered(page)
-    assert [[message["content"] for message in body] for body in bodies[2:]] == [["one", "Hi", "two"], ["three"]]
+    texts = [[message["content"] for message in body["messages"]] for body in page.evaluate("sent")]
+    assert texts[2:] == [["one", "Hi", "two"], ["three"]]
 
 
 def test_a_comparison_with_nothing_drafted_says_so_and_the_view_follows_both(visit, puppet):
-    page, held = visit(puppet, key="ann", viewport={"width": 1200, "height": 400}), []
-
-    def undrafted(route):
-        route.continue_() if "draft" in route.request.post_data_json else held.append(route)
-
-    page.route("**/chat/completions", undrafted)
+    page = visit(puppet, key="ann", viewport={"width": 1200, "height": 400})
+    page.evaluate("() => { change = (body) => body.draft ?? new Promise((resolve) => (window.release = resolve)); }")
     page.get_by_label("Compare with drafting off").check()
     ask(page, say("a\n\n" * 60))
     expect(page.locator(".speed").first).to_contain_text("tokens/s")
     expect(page.get_by_text("Drafting on")).to_be_in_viewport()
-    until(lambda: page.wait_for_timeout(20) or held)
-    held[0].continue_(post_data=held[0].request.post_data_json | {"draft": False})
+    page.evaluate("release({ draft: false })")
     expect(page.locator(".verdict")).to_contain_text("Nothing was drafted")
     expect(page.locator(".verdict")).to_be_in_viewport()
 
 
 def test_a_double_click_neither_stops_nor_sends(visit, small):
     page = visit(small)
-    page.route("**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | ENDLESS))
+    change(page, ENDLESS)
     expect(page.locator("#model")).not_to_be_empty()
     (message := page.get_by_label("Message", exact=True)).fill("hi")
     page.get_by_role("button", name="Send").dblclick(delay=30)
@@ -300,27 +309,25 @@ def test_a_full_context_says_so_and_the_older_half_can_be_forgotten(visit, puppe
 
 def test_a_choice_of_model_and_a_server_that_dies_and_returns_with_another(visit, tmp_path, roomy, tiny):
     with serving(tmp_path, roomy, tiny, "--threads", 1) as server:
-        page, asked = visit(server), []
-
-        def endless_at_first(route):
-            asked.append(body := route.request.post_data_json)
-            route.continue_(post_data=body | (ENDLESS if len(asked) == 2 else {"max_tokens": 5, "ignore_eos": True}))
-
-        page.route("**/chat/completions", endless_at_first)
+        page = visit(server)
+        change(page, brief := {"max_tokens": 5, "ignore_eos": True})
         page.get_by_label("Model").select_option(tiny.name)
         ask(page, "one")
         answered(page)
         page.get_by_label("Model").select_option(roomy.name)
+        change(page, ENDLESS)
         ask(page, "two")
         expect(page.locator(".text").nth(1)).not_to_be_empty()
         server.process.kill()
         expect(page.get_by_text("The answer broke off")).to_be_visible()
         expect(page.locator("#problem")).to_contain_text("cannot be reached")
     with serving(tmp_path, tiny, "--alias", "new", "--port", server.port, "--threads", 1):
+        change(page, brief)
         page.get_by_role("button", name="Retry", exact=True).click()
         answered(page, 2)
     expect(page.locator("#problem")).to_contain_text(f"no longer has {roomy.name}, so new answers")
-    assert [(body["model"], len(body["messages"])) for body in asked] == [(tiny.name, 1), (roomy.name, 3), ("new", 3)]
+    asked = [(body["model"], len(body["messages"])) for body in page.evaluate("sent")]
+    assert asked == [(tiny.name, 1), (roomy.name, 3), ("new", 3)]
 
 
 @only_chromium

@@ -7,6 +7,7 @@ kills the second node in the middle of each.
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ def shell(text):
 def ray_start(address, *options):
     sizes = "--num-cpus=1", "--object-store-memory=100000000"
     return [
+        *("env", f"NODE_ADDRESS={address}"),
         sys.executable,
         __file__,
         "start",
@@ -105,16 +107,20 @@ def run_server(model):
 
 
 def main(folder, model):
-    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/dev/shm"}
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/dev/shm", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = (
+        "0"  # or a process looks for its address by the way to a public one
+    )
     # By default, Ray takes a minute to give a silent node up.
     os.environ |= {f"RAY_health_check_{name}_ms": "1000" for name in ("initial_delay", "period")}
     os.environ |= {"RAY_health_check_timeout_ms": "3000", "RAY_health_check_failure_threshold": "3"}
     shell("mount -t tmpfs memory /dev/shm; ip link set lo up")
     shell(f"ip link add nodes type bridge; ip address add {HEAD}/24 dev nodes; ip link set nodes up")
-    subprocess.Popen(ray_start(HEAD, "--head", "--include-dashboard=false"))
+    head = subprocess.Popen(ray_start(HEAD, "--head", "--include-dashboard=false"))
     import ray
 
-    until(lambda: Path("/dev/shm/ray/ray_current_cluster").exists(), 120)
+    until(lambda: Path("/dev/shm/ray/ray_current_cluster").exists() or head.poll() is not None, 120)
+    assert head.poll() is None
     ray.init(f"{HEAD}:6379", log_to_driver=False)
     (folder / "report.json").write_text(json.dumps({"batch": run_batch(folder, model), "server": run_server(model)}))
     os._exit(0)  # the namespaces take the cluster with them
@@ -124,7 +130,11 @@ if __name__ == "__main__" and sys.argv[1] == "start":
     from ray.scripts.scripts import cli
 
     # Ray's dashboard process asks the clouds' metadata addresses where it runs, even with its statistics turned off.
-    with mock.patch("ray._private.node.Node.start_api_server", autospec=True):
+    with (
+        mock.patch("ray._private.node.Node.start_api_server", autospec=True),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True),
+        mock.patch("ray._private.services.get_node_ip_address", return_value=os.environ["NODE_ADDRESS"]),
+    ):
         cli()
 elif __name__ == "__main__":
     main(Path(sys.argv[1]), sys.argv[2])

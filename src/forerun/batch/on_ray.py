@@ -45,6 +45,7 @@ def results_on_ray(
     except ConnectionError as error:
         raise ForerunError(f"no Ray cluster answers at {address}: {error}") from None
     try:
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]

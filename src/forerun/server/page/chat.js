@@ -79,7 +79,8 @@ async function answer(turn, messages, signal) {
     await fill(second, request, signal);
     show(() => turn.nodes[1].append(verdictOn(first, second)), second.node, turn.nodes[1]);
   }
-  return () => tell(isFull ? "The model's context is full. Start a new chat, or let it forget." : remark, isFull);
+  const full = isFull ? "The model's context is full. Start a new chat, or let it forget the older half." : "";
+  return () => tell(`${remark} ${full}`.trim(), isFull);
 }
 
 async function ask(text) {
