@@ -34,6 +34,7 @@ def speed(folder, options):
     """Both are loaded before, and they take turns at going first."""
     prompts, seconds = [one.text for one in read_prompts(options.prompts) if len(one.text) < 400], Counter()
     llm, answerer = LLM(options.model), Answerer(ServerConfig(model=options.model, sampling="fixed"))
+    loop = asyncio.Runner()
     for part in range(4):
         texts = prompts[part % 2 :: 2]
         path = write_lines(folder / "speed.jsonl", [request(text, text, max_tokens=TOKENS) for text in texts])
@@ -48,7 +49,7 @@ def speed(folder, options):
             if name == "python":
                 outputs = llm.generate_batch(list(map(user, texts)), TOKENS, progress=False)
             else:
-                asyncio.run(batch())
+                loop.run(batch())
             seconds[name] += time.perf_counter() - start
         assert answers_in(folder / f"{part}") == {text: one.text for text, one in zip(texts, outputs, strict=True)}
     return {"Its speed, as a share of `generate_batch`'s": f"{seconds['python'] / seconds['command']:.2f}x"}

@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import pairwise
@@ -26,6 +27,7 @@ from forerun import LLM, storage
 from forerun.prompts import built_in, read_prompts
 
 TOKENS = 6
+warnings.filterwarnings("ignore", "a string is continued")
 
 
 def mixed_load(home, options):

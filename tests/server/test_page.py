@@ -290,6 +290,7 @@ def test_a_double_click_neither_stops_nor_sends(visit, small):
     page.get_by_role("button", name="Send").dblclick(delay=30)
     expect(page.locator(".text")).not_to_be_empty()
     message.fill("later")
+    page.wait_for_timeout(600)  # or it would be a third click
     page.get_by_role("button", name="Stop").dblclick(delay=30)
     expect(page.get_by_text("Stopped.")).to_be_visible()
     expect(message).to_have_value("later")

@@ -1,6 +1,7 @@
 // The page's controls. Their values outlast a reload, until the tab is closed.
 import { element } from "./dom.js";
 
+const DOUBLE_TAP_MS = 400;
 const KEPT = ["key", "system", "temperature", "max-tokens", "think", "colour", "compare", "prompt"];
 
 export const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
@@ -51,10 +52,14 @@ document.addEventListener("input", keep);
 ui["open-settings"].addEventListener("click", () => ui.settings.showModal());
 
 // Send and Stop take each other's place, so the second click of two would undo the first.
+let clickedAt = -Infinity;
 ui.composer.addEventListener(
   "click",
   (event) => {
-    if (event.detail < 2 || event.target === ui.prompt) return;
+    if (!event.detail || event.target === ui.prompt) return; // a key's click has no count
+    const isSecond = event.detail > 1 || event.timeStamp - clickedAt < DOUBLE_TAP_MS;
+    clickedAt = event.timeStamp;
+    if (!isSecond) return;
     event.preventDefault();
     event.stopPropagation();
   },
