@@ -1,6 +1,6 @@
 """Two models on one server: mixed load with memory for only one, and what one costs the other's stream.
 
-The mixed load swaps FIRST and SECOND under `--memory-gb`. Then STREAMED streams, with drafting off, on a server that has
+The mixed load swaps FIRST and SECOND under `--memory-gb`. Then STREAMED streams, with drafting off, on a server with
 room for all: alone, beside SECOND idle, and while SECOND loads.
 """
 

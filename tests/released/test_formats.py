@@ -1,6 +1,7 @@
 """The files beside this one were stored by a release, for the tiny model. They are never written again."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,10 @@ from support.models import load
 from support.tables import ask, keys_in
 
 from forerun import LLM
+from forerun.batch.lines import Source
+from forerun.batch.plan import Plan, what_answers
+from forerun.batch.results import Results
+from forerun.config import ServerConfig
 from forerun.drafting.network import Query
 from forerun.drafting.tables.store import stored_tables
 from forerun.heads.files import TrainedHeads
@@ -90,3 +95,12 @@ def test_a_prefix_of_format_1_is_still_read(tiny, home):
     shutil.copytree(HERE / "prefixes-1", folder)
     found = answer()
     assert (found.stats.cached_tokens, found.token_ids) == (99, expected.token_ids)
+
+
+def test_a_batch_of_format_1_still_resumes(tmp_path):
+    out = shutil.copy(HERE / "batch-1" / "results.jsonl", tmp_path)
+    with Source(HERE / "batch-1" / "requests.jsonl").opened() as lines:
+        plan = Plan(lines, what_answers(ServerConfig(model="owner/name")))
+        with closing(Results(Path(out), plan)) as results:
+            assert [task.line.custom_id for task in plan.tasks(results.done)] == ["later"]
+    assert Path(out).read_bytes() == (HERE / "batch-1" / "results.jsonl").read_bytes()

@@ -322,6 +322,9 @@ def test_a_choice_of_model_and_a_server_that_dies_and_returns_with_another(visit
         server.process.kill()
         expect(page.get_by_text("The answer broke off")).to_be_visible()
         expect(page.locator("#problem")).to_contain_text("cannot be reached")
+        page.get_by_role("button", name="Retry", exact=True).click()
+        expect(page.locator("#problem")).to_contain_text("cannot be reached")
+        expect(page.locator(".text").nth(1)).not_to_be_empty()
     with serving(tmp_path, tiny, "--alias", "new", "--port", server.port, "--threads", 1):
         change(page, brief)
         page.get_by_role("button", name="Retry", exact=True).click()

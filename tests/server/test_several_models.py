@@ -169,7 +169,7 @@ def refusal_of(*arguments):
 
 def test_keep_alive_is_read_as_ollama_reads_it():
     def seconds(value):
-        return wish_in(json.dumps({"keep_alive": value}).encode()).keep_alive
+        return wish_in(json.dumps({"keep_alive": value}).encode()).seconds
 
     assert list(map(seconds, ["1h30m", "1.5s", "0", "20", 7, None])) == [5400, 1.5, 0, 20, 7, None]
     assert seconds(-1) == seconds("-1m") == float("inf")

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.batch.lines import Line, Lines, Place
+from forerun.config import ServerConfig
 from forerun.errors import InputError
+from forerun.runtime.library import label_of
 
 _LENGTHS = [64 << step for step in range(9)]  # characters of a last message that are compared
 _LEVELS = 2 + len(_LENGTHS)
@@ -23,6 +25,12 @@ def key_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8])
 
 
+def what_answers(config: ServerConfig) -> str:
+    """Drafters, threads and the size of a batch change no token, so they may differ when a batch resumes."""
+    names = "revision", "lora", "quant", "cache_type", "chat_template", "parse_special", "sampling"
+    return json.dumps([label_of(str(config.model)), *(getattr(config, name) for name in names)])
+
+
 class Task(NamedTuple):
     key: int  # of the line and the model, by which its result is known
     line: Line
@@ -30,7 +38,7 @@ class Task(NamedTuple):
 
 class Plan:
     def __init__(self, lines: Lines, model: str) -> None:
-        """`model` stands for all else that decides the answers."""
+        """`model` is `what_answers` them."""
         self._lines, self._model = lines, model
         places, keys, ids, openings = array("q"), array("Q"), array("Q"), array("I")
         for place in lines.places():

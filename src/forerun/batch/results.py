@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,27 +87,28 @@ class Results:
             yield from (line for line in file if line.strip())
 
     def _resume(self, plan: Plan) -> Keys:
-        """Drops the line that a kill has cut short, and the errors of lines that have been changed since."""
-        keys, ids, outcomes, ends_well = array("Q"), array("Q"), array("B"), True
-        kinds = "answered", "cut off", "failed"
+        """Drops the line that a kill has cut short, and the errors, whose cause may have been mended since."""
+        numbers, outcomes, ends_well = array("Q"), list[str](), True
         for number, line in enumerate(self._whole_lines(), 1):
             ends_well = line.endswith(b"\n")
             try:
                 summary = Summary.of(line)
-                keys.append(summary.key), ids.append(summary.id_key), outcomes.append(kinds.index(summary.outcome))  # type: ignore[func-returns-value]
+                numbers.extend([summary.key, summary.id_key])
+                outcomes.append(summary.outcome)
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
                 if ends_well or line[: len(_START)] != _START[: len(line)]:
                     raise ForeignFileError(f"result {number} in {self._path} is not as a batch wrote it") from None
-        done, outcome = np.array(keys, np.uint64), np.array(outcomes, np.uint8)
-        is_current, has_failed = np.isin(done, plan.keys), outcome == kinds.index("failed")
-        if len(others := np.flatnonzero(~is_current & ~has_failed & np.isin(np.array(ids, np.uint64), plan.ids))):
+        keys, ids = np.array(numbers, np.uint64).reshape(-1, 2).T
+        stays, is_asked = np.array([outcome != "failed" for outcome in outcomes], bool), np.isin(keys, plan.keys)
+        if len(others := np.flatnonzero(stays & ~is_asked & np.isin(ids, plan.ids))):
             raise InputError(
                 f"result {others[0] + 1} in {self._path} answers another request with the same custom_id, or is of "
                 "another model or other options; give another --out, or take that result out"
             )
-        if not (stays := is_current | ~has_failed).all() or not ends_well:
+        if not (stays.all() and ends_well):
             self._rewrite(stays.tolist())
-        self.outcomes.update(kinds[kind] for kind in outcome[is_current])
+        self.outcomes.update(compress(outcomes, stays & is_asked))
+        done: Keys = keys[stays]
         return done
 
     def _rewrite(self, stays: list[bool]) -> None:

@@ -3,22 +3,24 @@
 import argparse
 import asyncio
 import json
+import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import aclosing, closing
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
+from forerun.api.schemas import read_format
 from forerun.batch.answering import Answerer
 from forerun.batch.lines import Lines, Source
-from forerun.batch.plan import Plan, Task
+from forerun.batch.plan import Plan, Task, what_answers
 from forerun.batch.results import Results
 from forerun.cli.answering import generation_options, opening
 from forerun.cli.terminal import note
 from forerun.config import ServerConfig
 from forerun.errors import InputError, check_number
 from forerun.progress import progress_bar
-from forerun.runtime.library import label_of
 from forerun.server.names import listed_as
 
 _CPUS_ON_RAY = 4  # for each worker
@@ -29,11 +31,12 @@ def batch(options: argparse.Namespace) -> int:
     given = generation_options(options)
     opening(options.system, options.raw)
     _check_ray(options)
-    source = Source(options.requests, given, options.system, given.pop("response_format"), options.raw)
+    schema, _ = read_format(given.pop("response_format"))
+    source = Source(options.requests, given, options.system, schema, options.raw)
     with source.opened() as lines:
         named = {} if "model" in options else _model_named_in(lines)
         config = ServerConfig.among(vars(options), think=True, **named)
-        plan = Plan(lines, _what_answers(config))
+        plan = Plan(lines, what_answers(config))
         with closing(Results(options.out, plan)) as results:
             if (earlier := results.outcomes.total()) < len(plan.keys):
                 _answer(plan, results, config, options)
@@ -60,10 +63,10 @@ def _model_named_in(lines: Lines) -> dict[str, str]:
     return {"model": listed} if listed else {}
 
 
-def _what_answers(config: ServerConfig) -> str:
-    """Drafters, threads and the size of a batch change no token, so they may differ when a batch resumes."""
-    names = "revision", "lora", "quant", "cache_type", "chat_template", "parse_special", "sampling"
-    return json.dumps([label_of(str(config.model)), *(getattr(config, name) for name in names)])
+def _whole_paths(config: ServerConfig) -> dict[str, Any]:
+    """A worker has another current folder."""
+    given = {name: getattr(config, name) for name in ("model", "lora", "heads", "draft_model", "chat_template")}
+    return {name: os.path.abspath(path) for name, path in given.items() if path and os.path.exists(path)}
 
 
 def _answer(plan: Plan, results: Results, config: ServerConfig, options: argparse.Namespace) -> None:
@@ -83,7 +86,7 @@ def _answer(plan: Plan, results: Results, config: ServerConfig, options: argpars
             return
         from forerun.batch.on_ray import results_on_ray  # slow to import
 
-        own = replace(config, threads=(cpus := config.threads or _CPUS_ON_RAY), progress=False)
+        own = replace(config, threads=(cpus := config.threads or _CPUS_ON_RAY), progress=False, **_whole_paths(config))
         for result in results_on_ray(plan.tasks(results.done), own, options.ray, cpus, options.gpus):
             keep(result)
 

@@ -109,7 +109,10 @@ RECIPES = {
     "claude": Recipe(
         _claude, "Save this as forerun.json, and run: claude --settings forerun.json", "ANTHROPIC_AUTH_TOKEN"
     ),
-    "continue": Recipe(_continue, "Save this as ~/.continue/config.yaml, or add its model to yours"),
+    "continue": Recipe(
+        _continue,
+        "Save this as forerun.yaml, and run: cn --config forerun.yaml; or add its model to ~/.continue/config.yaml",
+    ),
 }
 
 

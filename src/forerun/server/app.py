@@ -102,7 +102,8 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
             body = await read_body(request, add)
         if len(body) > SMALL_BODY_BYTES:
             raise ApiError(413, f"the request is larger than this route's limit of {SMALL_BODY_BYTES} bytes")
-        return json_response(listings.ollama_show(await service.describe(wish_in(body, by_name=True).model)))
+        wish = wish_in(body)
+        return json_response(listings.ollama_show(await service.describe(str(wish.model or wish.name or ""))))
 
     async def stored_response(request: Request) -> Response:
         tenant, name = tenant_of(request), request.path_params["name"]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,41 +17,38 @@ from forerun.server.protocols.fields import whole_characters
 
 _LOOK_SECONDS = 10  # between two looks at the machine's models
 _WITH_QUANT = re.compile(r"([^/]+/[^/]+)/.*[-._]((?:i?q|b?f|mxfp)\d\w*)(?:-\d{5}-of-\d{5})?\.gguf")
+_FOR_EVER = 1e10  # seconds
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+)(ns|us|µs|ms|s|m|h|$)"
 
 
-class _Fields(BaseModel):
-    model: str | None = None
-    name: str | None = None  # as older clients of Ollama have it
-    keep_alive: float | str | None = None
+class Wish(BaseModel):
+    """What a body asks of the router."""
+
+    model: Any = None
+    name: Any = None  # as older clients of Ollama have it, in /api/show
+    keep_alive: Any = None
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.keep_alive in (None, "") else _seconds(self.keep_alive)
 
 
-class Wish(NamedTuple):
-    model: str = ""
-    keep_alive: float | None = None  # seconds
-
-
-def wish_in(body: bytes, *, by_name: bool = False) -> Wish:
+def wish_in(body: bytes) -> Wish:
     """A body that cannot be read is left for its protocol to refuse."""
-    try:
-        given = _Fields.model_validate_json(whole_characters(body))
-    except ValidationError as invalid:
-        if (place := invalid.errors()[0]["loc"][:1]) in (("model",), ("keep_alive",)):
-            raise ApiError(400, f"{place[0]} must be a string", str(place[0])) from None
-        return Wish()
-    name = given.model or (given.name or "") * by_name
-    return Wish(name, None if given.keep_alive in (None, "") else _seconds(given.keep_alive))
+    with suppress(ValidationError):
+        return Wish.model_validate_json(whole_characters(body))
+    return Wish()
 
 
 def _seconds(duration: object) -> float:
     """As Ollama reads it: a number of seconds, or a text such as 1h30m. Below 0 it is for ever."""
-    if isinstance(duration, float) and not math.isnan(duration):
-        return math.inf if duration < 0 else duration
+    if isinstance(duration, int | float) and duration == duration:  # which NaN is not
+        return duration if 0 <= duration < _FOR_EVER else math.inf
     if len(text := str(duration).strip()) > 64 or not re.fullmatch(f"[-+]?({_AMOUNT})+", text):
         raise ApiError(400, 'keep_alive must be a number of seconds, or a duration such as "5m"', "keep_alive")
     seconds = float(sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, text)))
-    return math.inf if seconds and text.startswith("-") else seconds
+    return _seconds(-seconds if text.startswith("-") else seconds)
 
 
 def plain(name: str) -> str:

@@ -82,18 +82,19 @@ class Router:
         self._load[call.tenant] += 1
         try:
             wish = await self._wish(call)
-            model, is_its_name = await self._find(wish.model, call.tenant)
+            model, is_its_name = await self._find(str(wish.model or ""), call.tenant)
+            keep_alive = wish.seconds if self._residents else None
             call = replace(
                 call, unused=("model",) * (not is_its_name), honoured=("keep_alive",) * bool(self._residents)
             )
             if self._config.strict and not is_its_name:
                 raise self._not_served("no model here has this name")
-            if self._residents and wish.keep_alive == 0 and (reply := unloaded(call, model.about.name)):
+            if self._residents and keep_alive == 0 and (reply := unloaded(call, model.about.name)):
                 self._residents.dismiss(model)
                 yield Unused(call.unused)
                 yield reply
                 return
-            async with aclosing(self._answer(model, call, wish)) as parts:
+            async with aclosing(self._answer(model, call, keep_alive)) as parts:
                 async for part in parts:
                     yield part
         finally:
@@ -105,9 +106,9 @@ class Router:
         for service in filter(None, (model.service for model in self._models)):
             service.close()
 
-    def _answer(self, model: Served, call: Call, wish: Wish) -> AsyncGenerator[Part, None]:
+    def _answer(self, model: Served, call: Call, keep_alive: float | None) -> AsyncGenerator[Part, None]:
         async def parts() -> AsyncGenerator[Part, None]:
-            async with self._using(model, wish.keep_alive) as service, aclosing(service.answer(call)) as own:
+            async with self._using(model, keep_alive) as service, aclosing(service.answer(call)) as own:
                 async for part in own:
                     yield part
 

@@ -83,17 +83,17 @@ async function answer(turn, messages, signal) {
   return () => tell(`${remark} ${full}`.trim(), isFull);
 }
 
-async function ask(text) {
+// A turn that it replaces comes back if there is no answer.
+async function ask(text, replaced) {
   const answers = ui.compare.checked ? [new Answer("Drafting off"), new Answer("Drafting on")] : [new Answer()];
   const nodes = answers.map((one) => one.node);
   const reply = nodes.length > 1 ? element("div", "comparison", nodes) : nodes[0];
   const turn = { text, answers, nodes: [element("div", "question", element("p", "", text)), reply] };
   const messages = messagesFor(text);
   const { signal } = setRunning(new AbortController());
-  turns.push(turn);
+  add(turn);
   unanswered = ui.announcement.textContent = "";
   tell("");
-  ui.turns.append(...turn.nodes);
   ui.scroller.scrollTop = ui.scroller.scrollHeight;
   const conclude = await answer(turn, messages, signal).catch((error) => {
     for (const one of answers) if (!one.ended) one.end(null, signal.aborted ? "Stopped." : "The answer broke off.");
@@ -101,12 +101,18 @@ async function ask(text) {
   });
   if (!answers[0].tokens.length && turns.includes(turn)) {
     drop(turn);
-    ui.prompt.value = [(unanswered = text), ui.prompt.value].filter(Boolean).join("\n");
+    if (replaced) add(replaced);
+    else ui.prompt.value = [(unanswered = text), ui.prompt.value].filter(Boolean).join("\n");
     keep();
   }
   ui.announcement.textContent = answers[0].joined("text");
   setRunning(null);
   show(conclude, reply);
+}
+
+function add(turn) {
+  turns.push(turn);
+  ui.turns.append(...turn.nodes);
 }
 
 function drop(turn) {
@@ -142,7 +148,7 @@ function retry(forgets) {
   }
   if (!last && !ui.prompt.value.trim()) ui.prompt.value = unanswered;
   ui.prompt.focus();
-  return last ? ask(last.text) : send();
+  return last ? ask(last.text, last) : send();
 }
 
 ui.composer.addEventListener("submit", (event) => {
