@@ -41,8 +41,12 @@ A, B = ({"type": "object", "properties": {name: {"type": "integer"}}, "required"
         ({"properties": {"a": {"type": "string", "pattern": "^a|b$"}}}, {"a": "ax"}),
         ({"properties": {"a": {"type": "string", "maxLength": 20}}}, {"a": "<b>bold</b>"}),
         ({"properties": {"a": {"type": "array", "items": [{"type": "string"}, A | B]}}}, {"a": ["x", {"b": 1}, 3]}),
+        (
+            {"properties": {"a": {"allOf": [A, B], "not": {"required": ["c"]}, "nullable": True}}},
+            {"a": {"b": 2, "a": 1}},
+        ),
     ],
-    ids=["long", "allOf", "open", "default", "branches", "tag", "tuple"],
+    ids=["long", "allOf", "open", "default", "branches", "tag", "tuple", "condition"],
 )
 def test_schemas_that_once_lost_a_call(chats, family, schema, arguments):
     assert chats(family).calls(WRITERS[family]("f", arguments), tools=[tool(**schema)]) == [("f", arguments)]

@@ -261,6 +261,9 @@ class Values:
     def _one_way(self, node: Schema) -> Schema:
         """Of a node that has both a choice and keywords of its own, only the part that says more."""
         given = keywords(node)
+        if conditions := given & {"if", "not"} if isinstance(node.get("type"), list) else None:
+            self.rules.unenforced |= conditions
+            return {name: node[name] for name in given - conditions}
         choices = sorted(given & {"anyOf", "oneOf", "$ref"})
         if not choices or len(given) == 1:
             return node
