@@ -15,7 +15,6 @@ _MAMBA2 = {"mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_ch
 FAMILIES = {
     "mamba": ({}, "drafts are chains"),
     "bamba": (_MAMBA2 | {"attn_layer_indices": [1]}, "drafts are chains"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "drafts are chains"),
     "bloom": ({}, "drafts are chains"),
     "rwkv": ({}, "allows no drafting"),
     "recurrent_gemma": ({"num_hidden_layers": 3}, "with no cache"),

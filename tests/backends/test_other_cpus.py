@@ -29,7 +29,8 @@ def test_an_older_arm_gets_only_the_kernels_that_it_can_run(arm_build, cpu, name
     assert run("kernel_check", arm_build, ARM, ["qemu-aarch64", "-cpu", cpu], ["quick"])[:-1] == names
 
 
-def test_the_package_runs_on_a_cpu_without_avx(tiny):
+def test_the_package_runs_on_a_cpu_without_avx(tiny, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # which would hold NumPy to the real CPU's kernels
     arguments = "run", "hi", "--model", tiny, "--max-tokens", 10
     assert (
         subprocess.check_output(["qemu-x86_64", "-cpu", "Nehalem", *command(*arguments)]).decode()

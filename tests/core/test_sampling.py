@@ -105,7 +105,7 @@ def test_logits_that_are_not_finite_are_an_error():
         {"frequency_penalty": -3},
         {"seed": 2**64},
         {"seed": True},
-        {"logprobs": 21},
+        {"logprobs": 257},
         {"logit_bias": {5: 1}},
         {"logit_bias": {-1: 1}},
         {"logit_bias": {1: float("inf")}},

@@ -133,9 +133,14 @@ def test_damaged_installed_heads_cost_one_warning(tiny, fingerprint):
     assert len(caught) == 1
 
 
-def test_the_heads_that_ship_are_small_and_hold_nobodys_text():
-    [folder] = installed.SHIPPED.iterdir()
+@pytest.mark.parametrize(("name", "shape"), [("SmolLM2-1.7B-Instruct", "24x2048"), ("SmolLM3-3B", "36x2048")])
+def test_the_heads_that_ship_are_small_and_hold_nobodys_text(name, shape):
+    [folder] = installed.SHIPPED.glob(f"{shape}-*")
     heads = TrainedHeads(folder)
-    assert (heads.model_name, heads.private) == ("HuggingFaceTB/SmolLM2-1.7B-Instruct", False)
-    assert folder.name == f"24x2048-{heads.config['model']['fingerprint']}"
+    assert (heads.model_name, heads.private, len(list(installed.SHIPPED.iterdir()))) == (
+        f"HuggingFaceTB/{name}",
+        False,
+        2,
+    )
+    assert folder.name == f"{shape}-{heads.config['model']['fingerprint']}"
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 16e6

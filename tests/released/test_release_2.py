@@ -116,7 +116,7 @@ def test_a_response_is_stored_until_it_is_deleted(server):
 
 def test_unused_fields_are_named_in_a_header(server):
     status, headers, _ = server.exchange(CHAT, ASKED | {"max_tokens": 1, "novel": 1})
-    assert (status, headers["X-Forerun-Unused"]) == (200, "novel")
+    assert (status, headers["X-Forerun-Unused"]) == (200, "model, novel")
 
 
 def test_a_saved_chat_of_format_1_loads_whole(cli, talker, tmp_path, monkeypatch):

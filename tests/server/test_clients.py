@@ -250,7 +250,7 @@ def test_infill_and_the_flags(tmp_path):
     tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     template.write_bytes(b"\xef\xbb\xbfOwn\r\n" + TEMPLATE.encode())
-    flags = "--strict", "--chat-template", template, "--allow-origin", "https://*.example.com/"
+    flags = "--strict", "--alias", "any", "--chat-template", template, "--allow-origin", "https://*.example.com/"
     with serving(tmp_path, "--model", folder, "--threads", 1, *flags) as server:
         expected = server.complete("<|fim_prefix|>ab<|fim_suffix|>c<|fim_middle|>", max_tokens=8).choices[0].text
         infill = {"input_prefix": "a", "prompt": "b", "input_suffix": "c", "n_predict": 8, "temperature": 0}

@@ -298,10 +298,15 @@ def test_a_double_click_neither_stops_nor_sends(visit, small):
 
 def test_a_full_context_says_so_and_the_older_half_can_be_forgotten(visit, puppet):
     page = visit(puppet, key="ann")
+
+    def paste(text):
+        expect(page.locator("#model")).not_to_be_empty()
+        page.evaluate("(text) => { composer.prompt.value = text; composer.requestSubmit(); }", text)
+
     for count in 1, 2:
-        ask(page, "x" * 14_000)
+        paste("x" * 14_000)
         answered(page, count)
-    ask(page, "y" * 3000)
+    paste("y" * 3000)
     expect(page.locator("#problem")).to_contain_text("more than the model can read")
     page.get_by_role("button", name="Forget the older half").click()
     answered(page, 3)

@@ -17,11 +17,11 @@ _NAMES["lfm2moe"] = {"feed_forward.expert_bias": "exp_probs_b.bias"}
 
 def own_header(architecture, model):
     config = model.config
+    if architecture == "gemma4":
+        return _gemma4_header(model)
     attends = ["full_attention" in kind for kind in getattr(config, "layer_types", None) or ()]
     kv_heads = {"attention.head_count_kv": [(one and config.num_key_value_heads) or 0 for one in attends]}
     match architecture:
-        case "gemma4":
-            return _gemma4_header(model)
         case "smollm3":
             return {"attention.rope_pattern": list(map(bool, config.no_rope_layers))}
         case "mistral3":

@@ -21,6 +21,7 @@ class Terminal:
             env=environment | {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8"} | variables,
             dimensions=(rows, columns),
             encoding="utf-8",
+            codec_errors="replace",  # at Ctrl-C a terminal drops its output, also within a character
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
         )
         self.screen.write_process_input = self.send = self.process.send

@@ -25,6 +25,8 @@ class AnswerForm:
     def rule(self, rules: Rules, content: str | None) -> str:
         """`content` is a rule that the answer's text must follow."""
         tags, in_text = self.thought, self.start is Start.IN_TEXT
+        if self.tools.required:  # a model that would rather not call would spend its tokens on white space
+            rules.most_space = 1
 
         def answer(*not_starting: str) -> str:
             return rules.rule(self.format.answer_rule(rules, self.tools, content, not_starting, in_text))

@@ -10,7 +10,6 @@ from forerun.text.special import pattern_of
 MAX_CHARACTERS = 2**20
 ANY_TEXT = "/(?s:.*)/"
 MOST_SPACE = 32  # characters between the parts of a call. Without a bound, a model could ramble
-SPACE = f"/[ \\t\\n]{{1,{MOST_SPACE}}}/"
 
 
 def quoted(text: str) -> str:
@@ -31,7 +30,12 @@ class Rules:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = self._characters = 0
+        self.most_space = MOST_SPACE
         self.unenforced: set[str] = set()  # keywords of schemas that are left to the model
+
+    @property
+    def space(self) -> str:
+        return f"/[ \\t\\n]{{1,{self.most_space}}}/"
 
     def lark(self, start: str) -> str:
         self.define("start", start)
@@ -74,7 +78,7 @@ class Rules:
 
     def spaced(self, *words: str) -> str:
         """Each may have white space before it."""
-        return " ".join(f"{self.lexeme(SPACE)}? {self.literal(word)}" for word in words)
+        return " ".join(f"{self.lexeme(self.space)}? {self.literal(word)}" for word in words)
 
     def optional(self, closing: str) -> str:
         return f"({self.spaced(closing)})?"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from forerun.chat import json_strings
 from forerun.chat.request import Schema, Tool
-from forerun.chat.rules import ANY_TEXT, SPACE, Rules, one_of, quoted
+from forerun.chat.rules import ANY_TEXT, Rules, one_of, quoted
 from forerun.chat.schema import (
     KEYWORDS,
     OF_ANY_TYPE,
@@ -113,7 +113,9 @@ class Values:
         """A bracket or a comma. In a call, a model may set them as it is used to."""
         if not self._of_tool:
             return quoted(mark.replace(",", ", "))
-        return self.rules.lexeme(f"{SPACE}? {quoted(mark)}" if mark in ")]}" else f"{quoted(mark)} {SPACE}?")
+        return self.rules.lexeme(
+            f"{self.rules.space}? {quoted(mark)}" if mark in ")]}" else f"{quoted(mark)} {self.rules.space}?"
+        )
 
     def other_name(self, taken: Sequence[str]) -> str:
         others = f" & ~{one_of(list(map(self.name, taken)))}" if taken else ""

@@ -4,6 +4,7 @@ import gc
 import logging
 import sys
 import time
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from forerun.server.service import Service, Shared
 from forerun.storage import gb
 
 _BYTES_FOR_A_TOKEN = 2500  # of its vocabulary: two tokenizers, and a grammar's view of them
+_TRIES = 50
 _OTHER_BYTES = 8e7  # a draft table, logits and scratch
 
 
@@ -89,12 +91,17 @@ class Served:
         return self.service
 
     def unload(self) -> None:
+        backend = weakref.ref(self._model.backend) if self._model and self.service else lambda: None
         if self.service:
             self.service.close()
         if self._model:
             self._model.unload()
         self.service, self._model = None, self._model if self.is_named else None
-        gc.collect()  # an engine's parts refer to each other
+        for _ in range(_TRIES):  # the last request may still be letting go of it
+            gc.collect()  # an engine's parts refer to each other
+            if not backend():
+                break
+            time.sleep(0.02)
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
 

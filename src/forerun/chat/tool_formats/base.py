@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from forerun.chat.request import Message, Tool, ToolUse, WrittenCall
-from forerun.chat.rules import SPACE, Rules, one_of
+from forerun.chat.rules import Rules, one_of
 from forerun.chat.scanner import LastCalls, Reading, Scanner
 from forerun.chat.schema import arguments_of, members_of
 
@@ -79,7 +79,7 @@ class ToolFormat(ABC):
         if not use.callable:
             assert content
             return content
-        calls = rules.rule(f"{self.calls_rule(rules, use)} {rules.lexeme(SPACE)}?")
+        calls = rules.rule(f"{self.calls_rule(rules, use)} {rules.lexeme(rules.space)}?")
         rests = {opening: f"{rules.spaced(*words)} {calls}" for opening, words in self.openings.items()}
         if use.required or content:
             choices = [f"{rules.literal(opening)} {rest}" for opening, rest in rests.items()]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.chat.request import Message, Tool, ToolUse
-from forerun.chat.rules import SPACE, Rules, one_of, quoted
+from forerun.chat.rules import Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat, one_call_a_turn
 from forerun.chat.tool_formats.outline import outlined
@@ -43,7 +43,7 @@ class Harmony(ToolFormat):
         """With its header, in which the recipient comes before the channel or after it."""
         recipient, channel = quoted(f" {_TO}{tool.name}"), f'{rules.literal(_CHANNEL)} ("commentary" | "analysis")'
         header = f"({recipient} {channel} | {channel} {recipient}) {self._type_rule(rules)} {rules.literal(_MESSAGE)}"
-        space = f"{rules.lexeme(SPACE)}?"
+        space = f"{rules.lexeme(rules.space)}?"
         return f"{header} {space} {Values.arguments(rules, tool)} {space}"
 
     def answer_rule(

@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any
 
 from forerun.chat.request import Message, Tool, ToolUse, WrittenCall
-from forerun.chat.rules import SPACE, Rules, quoted
+from forerun.chat.rules import Rules, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat
 from forerun.chat.values import Values
@@ -22,11 +22,12 @@ _END = "</tool_call>"
 
 
 class Hermes(ToolFormat):
-    signs, opening, separator = ("<tool_call>", "arguments"), "<tool_call>", "\n"
+    signs, opening, separator = ("<tool_call>",), "<tool_call>", "\n"
     marks = opening + _END
 
     def is_in(self, template: str) -> bool:
-        return super().is_in(template) and not re.search("<function=|<arg_key>|<invoke|<tool_calls>", template)
+        is_another = re.search("<function=|<arg_key>|<invoke|<tool_calls>", template)
+        return super().is_in(template) and bool(re.search("tool_calls|arguments", template)) and not is_another
 
     def written(self, calls: Sequence[WrittenCall]) -> str:
         return self.separator.join(_written(*call) for call in calls)
@@ -47,7 +48,7 @@ class Hermes(ToolFormat):
 def named_rule(rules: Rules, tool: Tool) -> str:
     """The start of a call's object, up to its arguments."""
     words = "{", '"name"', ":", f'"{tool.name}"', ",", '"arguments"', ":"
-    return " ".join(f"{rules.lexeme(SPACE)}? {quoted(word)}" for word in words) + f" {rules.lexeme(SPACE)}?"
+    return " ".join(f"{rules.lexeme(rules.space)}? {quoted(word)}" for word in words) + f" {rules.lexeme(rules.space)}?"
 
 
 def read_named(scanner: Scanner) -> Reading[None]:

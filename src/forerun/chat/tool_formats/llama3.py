@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 
 from forerun.chat.request import Message, Tool, ToolUse
-from forerun.chat.rules import ANY_TEXT, SPACE, Rules, one_of, quoted
+from forerun.chat.rules import ANY_TEXT, Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat, one_call_a_turn
 from forerun.chat.values import Values
@@ -24,8 +24,8 @@ def _heads(tool: Tool) -> list[tuple[str, ...]]:
     ]
 
 
-def _head_pattern(tool: Tool) -> str:
-    return one_of([" ".join(f"{SPACE}? {quoted(word)}" for word in words) for words in _heads(tool)])
+def _head_pattern(rules: Rules, tool: Tool) -> str:
+    return one_of([" ".join(f"{rules.space}? {quoted(word)}" for word in words) for words in _heads(tool)])
 
 
 class Llama3(ToolFormat):
@@ -48,7 +48,10 @@ class Llama3(ToolFormat):
         tag = rules.literal(self.opening) + "?" if rules.begins_with_token(self.opening) else ""
         if use.required or content:
             return f"{tag} {self.any_call_rule(rules, use)}" + ("" if use.required else f" | {content}")
-        heads, space = [rules.lexeme(_head_pattern(tool)) for tool in use.callable], f"{rules.lexeme(SPACE)}?"
+        heads, space = (
+            [rules.lexeme(_head_pattern(rules, tool)) for tool in use.callable],
+            f"{rules.lexeme(rules.space)}?",
+        )
         calls = [
             f"{head} {space} {Values.arguments(rules, tool)}" for head, tool in zip(heads, use.callable, strict=True)
         ]

@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 
 from forerun.chat.request import Schema, Tool, ToolUse
-from forerun.chat.rules import SPACE, Rules, one_of, quoted
+from forerun.chat.rules import Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.literals import read_bracketed
 from forerun.chat.tool_formats.xml import Xml, as_json, types_of, words_of
@@ -22,7 +22,7 @@ class MiniCpmXml(Xml):
     marks = opening + parameter + _WRAPPED + _AFTER_WRAPPED + _LAST
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
-        space = f"{rules.lexeme(SPACE)}?"
+        space = f"{rules.lexeme(rules.space)}?"
         parameters = self.parameters_rule(rules, tool, space)
         return f"{quoted(tool.name + self.after_name)} {space} {parameters} {rules.spaced(_LAST)}"
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from forerun.chat.request import Message, Tool, ToolUse
-from forerun.chat.rules import SPACE, Rules, quoted
+from forerun.chat.rules import Rules, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.base import ToolFormat
 from forerun.chat.tool_formats.hermes import named_rule, read_named
@@ -42,7 +42,7 @@ class Mistral(ToolFormat):
         return list(map(_with_short_ids, messages))
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
-        return f"{rules.literal(tool.name + '[ARGS]')} {rules.lexeme(SPACE)}? {Values.arguments(rules, tool)}"
+        return f"{rules.literal(tool.name + '[ARGS]')} {rules.lexeme(rules.space)}? {Values.arguments(rules, tool)}"
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
         name, end = yield from scanner.collect("[CALL_ID]", "[ARGS]")
@@ -57,7 +57,7 @@ class MistralWithIds(Mistral):
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         head = f"{quoted(tool.name)} ({rules.literal('[CALL_ID]')} {_ID})? {rules.literal('[ARGS]')}"
-        return f"{head} {rules.lexeme(SPACE)}? {Values.arguments(rules, tool)}"
+        return f"{head} {rules.lexeme(rules.space)}? {Values.arguments(rules, tool)}"
 
 
 class MistralList(Mistral):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from forerun.chat.request import Tool, ToolUse, WrittenCall
-from forerun.chat.rules import SPACE, Rules, one_of, quoted
+from forerun.chat.rules import Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.schema import keywords, values_of
 from forerun.chat.tool_formats.base import ToolFormat
@@ -73,7 +73,7 @@ class Pythonic(ToolFormat):
             taken = f" & ~{one_of(list(heads.values()))}" * bool(heads)
             other = f"{rules.lexeme(f'/{_BARE_NAME}=/{taken}')} {values.rule(others)}"
         listed = f"{values.mark('(')} {values.any_order(members, other, values.mark(','))} {values.mark(')')}"
-        return f"{rules.lexeme(SPACE)}? {quoted(tool.name)} {listed}"
+        return f"{rules.lexeme(rules.space)}? {quoted(tool.name)} {listed}"
 
     def calls_rule(self, rules: Rules, use: ToolUse) -> str:
         call = self.any_call_rule(rules, use)

@@ -14,7 +14,7 @@ Whether `</parameter>` ends a text shows only by what follows. So each value's r
 from collections.abc import Mapping, Sequence
 
 from forerun.chat.request import Schema, Tool, ToolUse
-from forerun.chat.rules import ANY_TEXT, SPACE, Rules, one_of, quoted
+from forerun.chat.rules import ANY_TEXT, Rules, one_of, quoted
 from forerun.chat.scanner import Reading, Scanner
 from forerun.chat.tool_formats.literals import read_bracketed
 from forerun.chat.tool_formats.xml import Arguments, Xml, as_json, types_of, words_of
@@ -43,7 +43,7 @@ class QwenXml(Xml):
         return {self.opening: (_FUNCTION,), _FUNCTION: ()}
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
-        last = f"{rules.lexeme(f'{quoted(_LAST)} {SPACE}?')} ({rules.literal(_CLOSING)})?"
+        last = f"{rules.lexeme(f'{quoted(_LAST)} {rules.space}?')} ({rules.literal(_CLOSING)})?"
         return f"{quoted(tool.name + '>')} {rules.spaced('<')} {self.parameters_rule(rules, tool)} {last}"
 
     def name_rule(self, rules: Rules, name: str) -> str:
@@ -94,7 +94,7 @@ def _free_text_rule(rules: Rules) -> str:
     if tag := rules.any_tag(_CLOSING):
         pieces.append(f"{rules.lexeme(_SOME_TEXT)}? {tag}")
     if rules.begins_with_token(_CLOSING):  # which a text may hold too, unless it would close the call
-        before = rules.lexeme(f"{_SOME_TEXT} & ~({quoted(_LAST)} {SPACE}?)")
+        before = rules.lexeme(f"{_SOME_TEXT} & ~({quoted(_LAST)} {rules.space}?)")
         pieces.append(f"{before}? {rules.literal(_CLOSING)}")
     on_its_line = f"{rules.shortest(quoted(_END[1:]))} {rules.spaced('<')}"
     return rules.rule(f"{one_of(pieces)}* ({rules.shortest(closed)} | {line} ({on_its_line})?)")
