@@ -22,6 +22,7 @@ from forerun.server.errors import ApiError
 from forerun.server.names import spellings, wish_in
 
 ENDLESS = {"prompt": "a", "max_tokens": 150_000, "ignore_eos": True}
+LOOKING = threading.Lock()
 ONLY_ONE = "--memory-gb", 0.15
 
 
@@ -67,7 +68,15 @@ def test_every_list_shows_them_and_each_loads_when_it_is_first_asked_for(tmp_pat
 
 
 def maps_of(server):
-    return psutil.Process(server.process.pid).memory_maps()
+    """Of one moment. The list is read piece by piece, and a swap is quicker than that."""
+    process = psutil.Process(server.process.pid)
+    with LOOKING:
+        process.suspend()
+        try:
+            until(lambda: process.status() == psutil.STATUS_STOPPED)
+            return process.memory_maps()
+        finally:
+            process.resume()
 
 
 def test_under_mixed_load_with_memory_for_one_each_answer_is_that_model_s_alone(cramped, folders):
