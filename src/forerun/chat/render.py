@@ -109,7 +109,7 @@ class Renderer:
         if not (with_grammars and request.tools and any(not tool.strict for tool in request.tools.callable)):
             return self._rendered(request, with_grammars)
         with suppress(InputError):
-            return _tried(self._rendered(request, with_grammars=True))
+            return with_grammars_tried(self._rendered(request, with_grammars=True))
         faulty = [tool for tool in request.tools.callable if not (tool.strict or self._can_hold(tool))]
         loose = {tool.name for tool in faulty or request.tools.callable if not tool.strict}
         rendered = self._rendered(replace(request, prompts=[_loosened(one, loose) for one in request.prompts]), True)
@@ -199,7 +199,7 @@ class Renderer:
         return text.rpartition(mark)[2], aliased
 
 
-def _tried(request: RenderedRequest) -> RenderedRequest:
+def with_grammars_tried(request: RenderedRequest) -> RenderedRequest:
     from forerun.chat.grammar import try_grammar  # slow to import
 
     for lark in set(filter(None, request.grammars)):

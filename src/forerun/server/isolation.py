@@ -75,11 +75,11 @@ class Threads:
         await (share := self._tenants[tenant]).acquire()
         running = asyncio.get_running_loop().run_in_executor(self._pool, work)
         running.add_done_callback(lambda _: share.release())
-        running.add_done_callback(_silence)
+        running.add_done_callback(silence)
         return await asyncio.shield(running)
 
 
-def _silence(work: asyncio.Future[Any]) -> None:
+def silence(work: asyncio.Future[Any]) -> None:
     """asyncio logs an error that nobody has looked at, and its message can quote the request."""
     if not work.cancelled():
         work.exception()
@@ -88,7 +88,7 @@ def _silence(work: asyncio.Future[Any]) -> None:
 async def to_the_end(work: Awaitable[_Result], grace_seconds: float = CPU_SECONDS) -> _Result:
     """If its caller is cancelled, it waits a while for the work, so that the worker stays reserved meanwhile."""
     task = asyncio.ensure_future(work)
-    task.add_done_callback(_silence)
+    task.add_done_callback(silence)
     try:
         return await asyncio.shield(task)
     finally:

@@ -10,8 +10,8 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from forerun.chat.grammar import Vocabulary, try_grammar
-from forerun.chat.render import ChatText, RenderedRequest, Renderer, tokens_of
+from forerun.chat.grammar import Vocabulary
+from forerun.chat.render import ChatText, RenderedRequest, Renderer, tokens_of, with_grammars_tried
 from forerun.chat.request import ChatRequest, Infill, Message, Spliced
 from forerun.chat.truncation import cuts, from_cut
 from forerun.config import GenerationConfig
@@ -110,9 +110,7 @@ def prepare(call: Call, renderer: Renderer, context: Context | None = None) -> P
             with cutting(parsed.truncates):
                 context.check(prompt.messages)
     prepared = _rendered(parsed, renderer)._replace(truncated=truncated)
-    for lark in set(filter(None, prepared.request.grammars)):
-        try_grammar(lark)
-    return prepared
+    return prepared._replace(request=with_grammars_tried(prepared.request))
 
 
 def _rendered(parsed: Parsed, renderer: Renderer) -> Prepared:

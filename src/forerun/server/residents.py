@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from forerun.errors import ForerunError
 from forerun.server.errors import ApiError, failure
+from forerun.server.isolation import silence
 from forerun.server.served import Served
 from forerun.server.service import Service
 
@@ -83,7 +84,7 @@ class Residents:
             raise ApiError(500, f"the model {model.about.name} cannot be loaded; the server's log says why")
 
         running = asyncio.get_running_loop().run_in_executor(self._loader, guarded)
-        running.add_done_callback(lambda done: done.cancelled() or done.exception())  # its callers may all have left
+        running.add_done_callback(silence)  # its callers may all have left
         return running
 
     def close(self) -> None:

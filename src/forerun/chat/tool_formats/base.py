@@ -63,6 +63,12 @@ class ToolFormat(ABC):
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
         """What follows the opening."""
 
+    def call_list_rule(self, rules: Rules, use: ToolUse) -> str:
+        """The calls in square brackets, with commas between them."""
+        call = self.any_call_rule(rules, use)
+        further = f"({rules.spaced(',')} {call})*" * use.parallel
+        return f"{rules.spaced('[')} {call} {further} {rules.spaced(']')}"
+
     def any_call_rule(self, rules: Rules, use: ToolUse) -> str:
         return rules.rule(one_of([self.call_rule(rules, tool) for tool in use.callable]))
 

@@ -68,9 +68,7 @@ class MistralList(Mistral):
         return f"{named_rule(rules, tool)} {Values.arguments(rules, tool)} {with_id} {rules.spaced('}')}"
 
     def calls_rule(self, rules: Rules, use: ToolUse) -> str:
-        call = self.any_call_rule(rules, use)
-        further = f"({rules.spaced(',')} {call})*" * use.parallel
-        return f"{rules.spaced('[')} {call} {further} {rules.spaced(']')}"
+        return self.call_list_rule(rules, use)
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
         yield from scanner.expect_spaced("[")

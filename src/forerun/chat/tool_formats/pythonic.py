@@ -76,9 +76,7 @@ class Pythonic(ToolFormat):
         return f"{rules.lexeme(rules.space)}? {quoted(tool.name)} {listed}"
 
     def calls_rule(self, rules: Rules, use: ToolUse) -> str:
-        call = self.any_call_rule(rules, use)
-        further = f"({rules.spaced(',')} {call})*" * use.parallel
-        return f"{rules.spaced('[')} {call} {further} {rules.spaced(']')} {rules.optional(_END)}"
+        return f"{self.call_list_rule(rules, use)} {rules.optional(_END)}"
 
     def read_call(self, scanner: Scanner, use: ToolUse) -> Reading[None]:
         yield from scanner.expect_spaced("[")
