@@ -10,6 +10,7 @@ void bind_head(nanobind::module_& module);
 void bind_draft_layers(nanobind::module_& module);
 void bind_vocabulary(nanobind::module_& module);
 void bind_drafter(nanobind::module_& module);
+void bind_graph_taps(nanobind::module_& module);
 }  // namespace forerun
 
 NB_MODULE(_native, module) {
@@ -23,4 +24,5 @@ NB_MODULE(_native, module) {
   forerun::bind_draft_layers(module);
   forerun::bind_vocabulary(module);
   forerun::bind_drafter(module);
+  forerun::bind_graph_taps(module);
 }

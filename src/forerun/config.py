@@ -14,7 +14,7 @@ from forerun.errors import InputError, check_integer, check_number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MODEL_VARIABLE = "FORERUN_MODEL"
-BACKENDS = ("auto", "native", "torch")
+BACKENDS = ("auto", "native", "llama", "torch")
 QUANTS = ("none", "q8", "q4")
 HEAD_ARCHITECTURES = ("sprig", "clover", "clover2", "medusa")
 PUBLISHED_DRAFTERS = ("dspark", "dflash", "dflash2", "assistant", "eagle3", "mtp")
@@ -94,8 +94,8 @@ class LoadConfig(Config):
     )
     revision: str | None = option(None, str, "of a model on the hub: a branch, a tag or a commit (default: main)")
     lora: str | Path | None = option(None, str, "an adapter: PEFT's folder or name on the hub, or a GGUF file")
-    backend: str = option("auto", str, "auto takes a GPU if there is one, else native", choices=BACKENDS)
-    device: str | None = option(None, str, "cpu, or one of PyTorch's, such as cuda or cuda:1")
+    backend: str = option("auto", str, "auto takes a GPU if it can, else native", choices=BACKENDS)
+    device: str | None = option(None, str, "cpu, or a GPU, such as cuda, cuda:1, vulkan or metal")
     quant: str | None = option(None, str, "of the native back end (default: q8; none for GGUF)", choices=QUANTS)
     cache_type: str | None = option(
         None, str, "of the KV cache; q8 halves it (default: f16, or f32 with weights of floats)", choices=CACHE_TYPES

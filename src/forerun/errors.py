@@ -40,6 +40,10 @@ class UnsupportedError(ModelError):
     """A model or a call is sound, but this way of running it cannot serve it."""
 
 
+class UnreadError(ModelError):
+    """A file holds a tensor that the native core cannot use."""
+
+
 @contextmanager
 def naming_prompt(index: int, count: int) -> Iterator[None]:
     """Makes an error say which of several prompts it is about."""

@@ -15,6 +15,7 @@ from forerun.errors import InputError
 
 PLOT_MARK = "Drawn by forerun bench"
 BATCH_ID = "batch_req_forerun1_"
+COPY_MARK = "forerun.source"  # the first key of a GGUF file that Forerun has rewritten
 _START_BYTES = 1 << 20
 _JSON_BYTES = 1 << 28
 _LABEL = r"[\w.-]*-[0-9a-f]{12}"  # a model's name, and a digest of where it lies
@@ -68,8 +69,8 @@ def _in_home(what: str, name: str, start: bytes) -> Kind:
 
 WEIGHTS = _in_home(
     "converted weights",
-    rf"{_LABEL}-(none|q8|q4)(-(mtp|eagle3|dflash2?|dspark|assistant))?\.bin",
-    rb"forerun weights \d+\n",
+    rf"{_LABEL}-((none|q8|q4)(-(mtp|eagle3|dflash2?|dspark|assistant|ends))?|llama)\.bin",
+    rb"(forerun weights \d+\n|GGUF.{28}" + re.escape(COPY_MARK).encode() + b")",
 )
 TABLE = _in_home("a draft table", rf"{_LABEL}\.{_DIGEST}(\.key-{_DIGEST})?\.npz", rb"PK\x03\x04.{26}version\.npy")
 COSTS = _in_home("the costs of a step", rf"{_LABEL}\.{_DIGEST}\.v\d+\.json", rb"\[[-\d]")

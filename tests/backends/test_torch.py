@@ -93,7 +93,7 @@ def test_a_gpu_is_taken_unless_a_quant_is_named_or_the_model_does_not_fit(tiny, 
         asked.append(device)
         raise MemoryError("it does not fit on cuda")
 
-    monkeypatch.setattr(choice, "_has_gpu", lambda: True)
+    monkeypatch.setattr(choice, "_has_cuda", lambda: True)
     monkeypatch.setattr(choice, "_load_torch", too_small)
     assert (LLM(tiny, "q4").backend, LLM(tiny, device="cpu").backend, asked) == ("native", "native", [])
     with pytest.warns(UserWarning, match="does not fit on cuda, so it runs on the CPU"):

@@ -57,7 +57,7 @@ class LLM:
         weakref.finalize(self, self._runner.close).atexit = False  # at exit, the runner sees to itself
         self._runner.preload()
         self._maker = JobMaker(loaded, self._runner.max_context)
-        self.backend = loaded.backend.name  # "native" or "torch"
+        self.backend = loaded.backend.name  # "native", "llama" or "torch"
         self.max_context = self._runner.max_context  # tokens of a prompt and its answer
 
     def generate(

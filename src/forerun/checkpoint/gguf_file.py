@@ -45,3 +45,6 @@ class GgufFile:
                 first = settings
             by_name |= header.tensors
         self.settings, self.tensors = in_llama_layout(first, Tensors(files, by_name))
+        has_eyes = any(name.startswith("v.") for name in by_name)  # llama.cpp keeps those in a file of their own
+        is_same = self.settings.values == first.values and self.tensors.by_name.keys() == by_name.keys()
+        self.is_translated = has_eyes or not is_same

@@ -120,7 +120,10 @@ def _llama(file: _File) -> None:
     """The converter takes a head's width for the model's divided by the heads, even where the config has another."""
     file.rename_keys({"attention.head_dim": "attention.key_length"})
     rotated, heads = file.keys.get("rope.dimension_count"), file.keys.get("attention.head_count")
-    if isinstance(rotated, int) and isinstance(heads, int) and rotated * heads == file.keys.get("embedding_length"):
+    is_guessed = (
+        isinstance(rotated, int) and isinstance(heads, int) and rotated * heads == file.keys.get("embedding_length")
+    )
+    if is_guessed and file.keys.get("attention.key_length", rotated) != rotated:
         del file.keys["rope.dimension_count"]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from forerun.checkpoint.source_file import SourceFile
-from forerun.errors import ModelError
+from forerun.errors import ModelError, UnreadError
 
 FLOATS = ("F32", "F16", "BF16")
 # GGUF's types: those that the kernels read, and those that are first decoded.
@@ -53,6 +53,14 @@ class Tensor:
             return values if len(shape) == 1 else values.reshape(stop - start, -1)
 
         return cls(name, dtype, shape, read)
+
+    @property
+    def stored_bytes(self) -> int:
+        """In a GGUF file."""
+        import gguf  # slow to import
+
+        block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.dtype]]
+        return math.prod(self.shape) // block * block_bytes
 
     def floats(self, start: int, stop: int) -> NDArray[np.float32]:
         rows = self.read(start, stop)
@@ -117,14 +125,14 @@ class Tensors:
         allowed = FLOATS + QUANTISED if len(shape) > 1 else FLOATS
         if tensor.dtype not in allowed:
             kinds = f"{', '.join(FLOATS)}, and for GGUF's matrices {', '.join(QUANTISED)}"
-            raise ModelError(f"the tensor {tensor.name} is stored as {tensor.dtype}; the types that are read: {kinds}")
+            raise UnreadError(f"the tensor {tensor.name} is stored as {tensor.dtype}; the types that are read: {kinds}")
         return tensor.dtype
 
     def check_all_used(self, used: Collection[str]) -> None:
         """A tensor that is not read would be arithmetic left out. RoPE's frequencies follow from the config."""
         for name in sorted(self.by_name.keys() - used):
             if ".rotary_emb." not in f".{name}":
-                raise ModelError(
+                raise UnreadError(
                     f"the weights hold the tensor {self.by_name[name].name}, which their config does not account for"
                 )
 

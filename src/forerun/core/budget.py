@@ -101,9 +101,11 @@ class AdaptiveBudget:
 
     least_nodes = 1
 
-    def __init__(self, costs: PassCosts | None = None, *, padded: bool = False) -> None:
+    def __init__(
+        self, costs: PassCosts | None = None, *, padded: bool = False, max_drafts: int = _MOST_DRAFT_TOKENS
+    ) -> None:
         self.gain = 0.0  # the tokens that the last trees were expected to add, less the cost of their rows
-        self._padded = padded
+        self._padded, self._max_drafts = padded, min(max_drafts, _MOST_DRAFT_TOKENS)
         self._costs = costs or PassCosts()
         self._largest = 1  # the last step's largest tree
         self._speed_up = 1.0  # of the recent steps, as expected
@@ -120,7 +122,7 @@ class AdaptiveBudget:
         context = sum(len(request.tokens) for request in requests) / count
         nodes = min(max(16, 2 * self._largest), _MOST_NODES)
         if self._curve_for != (load := (count, int(context) // 64)):
-            self._curve, self._curve_for = self._costs.curve(count, context, _MOST_DRAFT_TOKENS), load
+            self._curve, self._curve_for = self._costs.curve(count, context, self._max_drafts), load
             self._prices = _prices(self._curve, count, self._speed_up)
         row_share = _row_share(self._curve, count)
         values = token_values(requests, row_share)

@@ -55,6 +55,7 @@ class Engine:
         self.backend, self.drafter, self.budget, self._recorder = backend, drafter, budget, recorder
         self._gate, self._drafting = gate, Account(gain=_LIKELY_GAIN)
         fitting = (MAX_ROWS - backend.prefill_rows) // budget.least_nodes
+        fitting = min(fitting, backend.max_batch, backend.max_drafts // max(budget.least_nodes - 1, 1))
         self.scheduler = Scheduler(backend, drafter, replace(limits, max_batch=min(limits.max_batch, fitting)), store)
 
     def step(self) -> list[Request]:

@@ -13,7 +13,6 @@ from forerun.core.request import Request
 
 LEAST_TOKENS = 8  # fewer are computed as fast as they are copied
 PAGE_TOKENS = 64  # a cache takes whole pages
-_MOST_PREFIXES = 256  # each new request is compared with all
 
 
 def pages_for(tokens: int) -> int:
@@ -84,8 +83,10 @@ class PrefixCache:
     therefore counts only in pages, unless the caller has all of the earlier prompt.
     """
 
-    def __init__(self, capacity: float, forgets: bool = False, whole_pages: bool = False) -> None:
-        self.capacity, self._forgets, self._whole_pages = capacity, forgets, whole_pages
+    def __init__(
+        self, capacity: float, forgets: bool = False, whole_pages: bool = False, most: int = Backend.max_kept
+    ) -> None:
+        self.capacity, self._forgets, self._whole_pages, self._most = capacity, forgets, whole_pages, most
         self._prefixes: list[Prefix] = []  # the least recently used first
 
     def parting(self, tenant: Hashable, prompt: Sequence[int]) -> int:
@@ -120,7 +121,7 @@ class PrefixCache:
 
     def keep(self, new: Prefix) -> None:
         if len(new.tokens) > LEAST_TOKENS:
-            self._prefixes = [old for old in self._prefixes[1 - _MOST_PREFIXES :] if not replaces(new, old)]
+            self._prefixes = [old for old in self._prefixes[1 - self._most :] if not replaces(new, old)]
             self._prefixes.append(new)
 
     def trim(self, running_pages: set[int], free_tokens: float) -> int:

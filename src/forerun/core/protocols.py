@@ -136,10 +136,21 @@ class Backend(Protocol[CacheT]):
     pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
     shares_pages: bool = True  # whether a fork shares its source's full pages, or copies them
     samples_on_device: bool = False  # whether `forward` makes the picks of stateless samplers
+    on_gpu: bool = False  # where further rows cost next to nothing, until the next kernel takes over
+    cache_bytes: float | None = None  # that all its caches may take together, if its device decides that
+    max_batch: int = MAX_ROWS  # caches in one pass
+    max_kept: int = 256  # further caches. Each new request is compared with all
+    max_drafts: int = MAX_ROWS  # draft tokens in one pass
+    max_depth: int = MAX_ROWS  # nodes of a chain, if it has no `branches`
 
     @property
     def summary(self) -> str:
         """Where and how it computes."""
+
+    @property
+    def drafter_bytes(self) -> int:
+        """Of the networks that have been loaded beside it, in the CPU's memory."""
+        return 0
 
     def weights_read(self, rows: int) -> float:
         """About how much a pass reads, as a multiple of one row's. With experts, more rows read more."""

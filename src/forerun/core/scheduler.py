@@ -76,7 +76,7 @@ class Scheduler:
         self.running_tokens = self.kept_tokens = 0  # in whole pages, each counted once
         self._backend, self._drafter, self._store = backend, drafter, store
         self._queues: dict[Hashable, deque[Request]] = {}  # by tenant, the longest unserved first
-        self._prefixes = PrefixCache(limits.prefix_tokens, backend.forgets, limits.whole_pages)
+        self._prefixes = PrefixCache(limits.prefix_tokens, backend.forgets, limits.whole_pages, backend.max_kept)
         self._page_numbers = count()
         self._changed = False  # whether anything has happened that could admit or preempt a request
 

@@ -32,8 +32,8 @@ class Sources:
 class TenantsDrafter(Drafter):
     """It also leaves out requests that want no drafting, and lets grammars steer the others' trees."""
 
-    def __init__(self, sources_of: Callable[[Request], Sources], example: Drafter, *, chains: bool = False) -> None:
-        """All tenants' drafters are of the kind of `example`. With `chains`, no tree branches."""
+    def __init__(self, sources_of: Callable[[Request], Sources], example: Drafter, *, chains: int = 0) -> None:
+        """All tenants' drafters are like `example`. With `chains`, trees are chains of at most so many nodes."""
         self._of, self._chains = sources_of, chains
         self.top_k, self.reads_prompts = example.top_k, example.reads_prompts
 
@@ -58,7 +58,7 @@ class TenantsDrafter(Drafter):
             for request, tree in zip(own, drafter.propose(own, nodes, floor), strict=True):
                 constraint = request.sampler.constraint
                 steered = constraint.steer(tree, nodes) if constraint else tree
-                trees[request] = steered.likeliest_chain() if self._chains else steered
+                trees[request] = steered.likeliest_chain().best(self._chains) if self._chains else steered
         return [trees.get(request) or Tree.root(request.tokens[-1]) for request in requests]
 
     def observe(self, request: Request, tree: Tree, path: list[int], top: TopK) -> None:

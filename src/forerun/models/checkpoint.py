@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +19,7 @@ from forerun.checkpoint.names import label_beside
 from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
 from forerun.checkpoint.tensors import Tensors, rounded_to_bfloat16
 from forerun.core.protocols import ModelIdentity
-from forerun.errors import InputError
+from forerun.errors import InputError, ModelError, UnsupportedError
 from forerun.models import naming
 from forerun.models.advice import gguf_advice, json_advice
 from forerun.models.config import ModelConfig
@@ -26,6 +27,7 @@ from forerun.models.family import ByName
 from forerun.models.gguf_config import gguf_config
 from forerun.models.json_config import parse_config, with_yarn_gain
 from forerun.models.lora import Lora, holds_adapter
+from forerun.models.registry import BY_GGUF_ARCHITECTURE
 
 _MTP_FILE = "mtp.safetensors"  # which the index need not name
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -75,8 +77,8 @@ class Checkpoint:
         self.end_ids: set[int] = set()  # beside the tokenizer's
         self.suppressed_at_first: set[int] = set()
         if file := self.files.gguf:
-            self._own_config = gguf_config(file.settings, file.tensors)
-            self._own_tensors = naming.from_gguf(file.tensors, self._own_config)
+            with suppress(UnsupportedError):  # llama.cpp's library may run it
+                _ = self._own_tensors
             self.advice = gguf_advice(file.settings, self.files.ollama.parameters if self.files.ollama else {})
             self.suppressed = _token_ids(file.settings.get("tokenizer.ggml.suppress_tokens"))
             return
@@ -90,12 +92,16 @@ class Checkpoint:
 
     @cached_property
     def _own_config(self) -> ModelConfig:
+        if file := self.files.gguf:
+            return gguf_config(file.settings, file.tensors)
         check_quantisation(self.settings)
         return parse_config(self.settings)
 
     @cached_property
     def _own_tensors(self) -> Tensors:
         config = self._own_config  # refuses what cannot run, before the download
+        if self.files.gguf:
+            return naming.from_gguf(self._stored, config)
         tensors = naming.from_safetensors(naming.of_text_model(self._stored), config)
         if config.tied_head and HEAD in tensors.by_name:  # either of the two may be the one that was saved
             return Tensors(tensors.files, {EMBEDDING: tensors.by_name[HEAD], **tensors.by_name})
@@ -124,6 +130,25 @@ class Checkpoint:
             rows = Metadata({"rows": embedding.shape[0]}, f"{embedding.name}: its ").size("rows")
             return replace(self._own_config, vocab_size=rows)
         return self._own_config
+
+    @cached_property
+    def is_native(self) -> bool:
+        """Whether it has a `config`."""
+        with suppress(ModelError):
+            return bool(self.config)
+        return False
+
+    @property
+    def has_native_family(self) -> bool:
+        return self.summary[0] in BY_GGUF_ARCHITECTURE
+
+    @property
+    def experts_used(self) -> tuple[int, int]:
+        """Of a GGUF file: how many a token uses in a layer, and of how many."""
+        assert self.files.gguf
+        stated = self.files.gguf.settings.under(f"{self.summary[0]}.")
+        used, count = stated.get("expert_used_count"), stated.get("expert_count")
+        return (used, count) if isinstance(used, int) and isinstance(count, int) and 0 < used <= count else (1, 1)
 
     @cached_property
     def tensors(self) -> Tensors:

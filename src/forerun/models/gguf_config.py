@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.checkpoint.metadata import MAX_CONTEXT, Metadata
 from forerun.checkpoint.tensors import Tensors
-from forerun.errors import ModelError
+from forerun.errors import ModelError, UnsupportedError
 from forerun.models.config import ModelConfig
 from forerun.models.family import Family
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
@@ -36,7 +36,7 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
         raise ModelError(f"{header.where}it is a drafter, and runs only beside its model; give it with --heads")
     if name not in BY_GGUF_ARCHITECTURE:
         known = ", ".join(BY_GGUF_ARCHITECTURE)
-        raise ModelError(f"{header.where}the architecture {reprlib.repr(name)} is not supported; {known} are")
+        raise UnsupportedError(f"{header.where}the architecture {reprlib.repr(name)} is not supported; {known} are")
     if header.get("general.type", "model") != "model":
         header.refuse("general.type", "'model'")
     family = BY_GGUF_ARCHITECTURE[name]
@@ -96,7 +96,7 @@ class _GgufSettings(Settings):
     def check_all_read(self) -> None:
         for key in sorted(self._values.unread):
             if self._values[key] and not _HARMLESS.fullmatch(key):
-                raise ModelError(f"{self.gguf.where}{key} is not supported")
+                raise UnsupportedError(f"{self.gguf.where}{key} is not supported")
 
     def ignore(self, *starts: str) -> None:
         self._values.unread -= {key for key in self._values if key.startswith(starts)}

@@ -125,8 +125,12 @@ class Experts:
             )
 
     def read_by(self, rows: int) -> float:
-        """About how many of them a pass reads. Neighbouring tokens choose alike, hence the exponent."""
-        return float(self.count * (1 - (1 - self.used / self.count) ** rows**_NOVELTY))
+        return experts_read(self.count, self.used, rows)
+
+
+def experts_read(count: int, used: int, rows: int) -> float:
+    """About how many of them a pass reads. Neighbouring tokens choose alike, hence the exponent."""
+    return float(count * (1 - (1 - used / count) ** rows**_NOVELTY))
 
 
 Mixer = Attention | DeltaNet | Mamba | ShortConvolution

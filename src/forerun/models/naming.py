@@ -58,7 +58,7 @@ _RECURRENT_FROM_GGUF = {
 }
 _GGUF_ROTARY = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")  # read with the config
 # Tensors that cannot change the arithmetic of a text. Any other must be read.
-_BESIDE_IN_GGUF = re.compile(r"(v|a|mm|mtp)\.|model\.(vision|audio)_tower\.")
+BESIDE_IN_GGUF = re.compile(r"(v|a|mm|mtp)\.|model\.(vision|audio)_tower\.")
 _BESIDE_IN_SAFETENSORS = re.compile(
     r"(?!model\.|lm_head\.)"  # another module than the text model and its head
     r"|model\.(mtp\.|mm_|\w*(vision|visual|image|video|audio|multi_modal))"
@@ -93,7 +93,7 @@ def from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
     drafting = {str(len(config.layers) + index) for index in range(config.mtp_layers)}
     for name, tensor in tensors.by_name.items():
         layer, part, ending = _parsed(name)
-        if name in _GGUF_ROTARY or layer in drafting or _BESIDE_IN_GGUF.match(name):
+        if name in _GGUF_ROTARY or layer in drafting or BESIDE_IN_GGUF.match(name):
             continue
         is_recurrent = (spec := layer_of(name, config)) and isinstance(spec.mixer, Recurrence)
         usual = _RECURRENT_FROM_GGUF.get(part) if is_recurrent else None

@@ -1,5 +1,6 @@
 """The one place where an engine is put together."""
 
+import math
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from forerun.backends.native.backend import NativeBackend
-from forerun.backends.native.cpu import memory_bytes
+from forerun.backends.native.cpu import default_cache_gb, usable_memory
 from forerun.checkpoint.files import ModelFiles
 from forerun.config import HEAD_ARCHITECTURES, NETWORKS, EngineConfig
 from forerun.core.budget import AdaptiveBudget, Budget, FixedBudget
@@ -39,13 +40,9 @@ from forerun.runtime.tenants import Loaded, NetworkFinder, Tenants
 from forerun.runtime.threaded import ThreadedRunner
 
 
-def default_cache_gb() -> float:
-    return min(4.0, memory_bytes() / 4e9)
-
-
 def spare_gb(backend: Backend[Any]) -> float:
     """What one cache may take without crowding out the weights, or the machine's other programs."""
-    spare = 0.75 * memory_bytes() - backend.weights.bytes_read(1) if isinstance(backend, NativeBackend) else 0
+    spare = usable_memory() - backend.weights.bytes_read(1) if isinstance(backend, NativeBackend) else 0
     return max(default_cache_gb(), spare / 1e9)
 
 
@@ -110,6 +107,10 @@ class Builder:
             raise InputError("nothing can be learned for drafting: this model's cache cannot drop a rejected token")
         if not backend.verifies and (config.drafter not in ("auto", "none") or config.draft_model or config.tree_nodes):
             warnings.warn("nothing is drafted: this model's cache cannot drop a rejected token", stacklevel=3)
+        if config.tree_nodes:
+            check_integer(f"tree_nodes, on the {backend.name} back end,", config.tree_nodes, 1, backend.max_drafts + 1)
+        if EngineConfig.max_batch != config.max_batch > backend.max_batch:
+            warnings.warn(f"max_batch is lowered to {backend.max_batch}, which is all that fits", stacklevel=3)
         gate, tenants, drafter = Gate(always_open=bool(new_drafter or config.tree_nodes)), None, None
         if backend.verifies and (new_drafter or config.drafter != "none"):
             network_for = _no_network if new_drafter else self._network_finder(backend, table.digest, gate)
@@ -117,11 +118,16 @@ class Builder:
             tenants = Tenants(partial(self._load, table, new_drafter), network_for)
             if config.drafter in NETWORKS and not tenants.usual_network:
                 raise _needs_heads(config.drafter, ", and this model has none")
-            drafter = TenantsDrafter(tenants.sources_of, new_drafter(False), chains=not backend.branches)
+            drafter = TenantsDrafter(
+                tenants.sources_of, new_drafter(False), chains=0 if backend.branches else backend.max_depth
+            )
         rounds = tenants and tenants.usual_network
         token_bytes = backend.token_bytes + (rounds.network.token_bytes if rounds else 0)
-        cache_tokens = int(1e9 * (config.cache_gb or default_cache_gb())) // token_bytes
-        longest_gb = config.cache_gb or alone_gb
+        cache_gb = config.cache_gb
+        if backend.cache_bytes:
+            cache_gb = min(backend.cache_bytes / 1e9, cache_gb or math.inf)
+        cache_tokens = int(1e9 * (cache_gb or default_cache_gb())) // token_bytes
+        longest_gb = cache_gb or alone_gb
         max_context = _max_context(backend, int(1e9 * longest_gb) // token_bytes) if longest_gb else backend.max_context
         budget, cost_store = self._budget(backend, table, drafts=bool(drafter))
         limits = Limits(
@@ -147,7 +153,9 @@ class Builder:
             return FixedBudget(nodes), None
         costs = PassCosts(weights_read=backend.weights_read)
         store = CostStore(table.model_label, backend.summary, costs) if table.model_label else None
-        return AdaptiveBudget(store.costs if store else costs, padded=backend.pads_trees), store
+        return AdaptiveBudget(
+            store.costs if store else costs, padded=backend.pads_trees, max_drafts=backend.max_drafts
+        ), store
 
     def _drafter(self, vocab_size: int, with_table: bool) -> Drafter:
         if (name := self.config.drafter) in ("recycling", "lookup"):

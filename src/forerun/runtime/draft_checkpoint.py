@@ -29,8 +29,6 @@ class DraftCheckpoint:
         name = self._checkpoint.files.name
         if tokenizer_digest not in ("", self._digest) or (not tokenizer_digest and self._size > target.vocab_size):
             raise ModelError(f"the draft model {name} has other tokens than the model; take one of the same family")
-        if self._checkpoint.files.gguf and target.name != "native":
-            raise ModelError(f"the draft model {name} is a GGUF file, which only the native back end runs")
         tokens = np.union1d(np.arange(min(_SHORTLIST, self._size)), self._added).astype(np.int32)
         draft = load_draft_model(target, self._checkpoint, tokens[tokens < target.vocab_size], progress)
         if not draft.branches:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.choice import check_backend, load_backend
+from forerun.backends.choice import Choice, check_backend, choose, load_backend
 from forerun.chat.defaults import Defaults
 from forerun.chat.render import RenderedPrompt, Renderer, end_tokens, tokens_of
 from forerun.chat.request import Prompt
@@ -46,6 +46,12 @@ def _defaults(checkpoint: Checkpoint, sampling: str | None, options: Mapping[str
     return Defaults(options={**options, **stops}, advice=advice, system=ollama.system, examples=ollama.messages)
 
 
+def announce(backend: str, summary: str, choice: Choice) -> None:
+    rounding = "with other drafts or batches, tokens are the same only up to rounding" * (backend == "llama")
+    first = "; ".join(filter(None, (f"{backend} back end: {summary}", choice.why, rounding)))
+    print(*filter(None, (first, choice.advice)), sep="\n", file=sys.stderr, flush=True)
+
+
 class Model:
     def __init__(
         self,
@@ -59,9 +65,10 @@ class Model:
 
         With `refresh`, the hub is asked for its newest revision. Unless it `loads`, the weights wait for `load`.
         """
-        check_backend(config, names_gguf(config.model, config.revision))
+        check_backend(config, names_gguf(config.model, config.revision) or None)
         own_template = None if config.chat_template is None else read_template(Path(config.chat_template))
         self.checkpoint = checkpoint = Checkpoint(config.model, config.revision, refresh=refresh, lora=config.lora)
+        check_backend(config, checkpoint.files.is_gguf, checkpoint)
         self.defaults = left_out = _defaults(checkpoint, sampling, defaults)
         self.name, self.public_name = checkpoint.named.name, checkpoint.named.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer_files)
@@ -80,16 +87,16 @@ class Model:
         if loads:
             self.load(config)
 
-    def load(self, config: LoadConfig, cpu: _native.Cpu | None = None) -> None:
-        """`cpu` has the threads that it shares with other models."""
+    def load(self, config: LoadConfig, cpu: _native.Cpu | None = None, choice: Choice | None = None) -> None:
+        """`cpu` has the threads that it shares with other models. A `choice` may have been made ahead."""
         checkpoint, sampling = self.checkpoint, self._sampling
-        self.backend = load_backend(config, checkpoint, cpu)
+        self.backend, choice = load_backend(config, checkpoint, choice or choose(config, checkpoint), cpu)
         self._suppressed = Suppressed(
             self._known(checkpoint.suppressed), self._known(checkpoint.suppressed | checkpoint.suppressed_at_first)
         )
         checkpoint.remember()
         if config.progress:
-            print(f"{self.backend.name} back end: {self.backend.summary}", file=sys.stderr, flush=True)
+            announce(self.backend.name, self.backend.summary, choice)
         if config.progress and sampling and checkpoint.advice:
             listed = ", ".join(f"{name} {value!a}" for name, value in checkpoint.advice.items())
             used = "these are the defaults" if sampling == "model" else 'the sampling "model" takes that'

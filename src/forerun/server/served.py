@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from forerun.backends.choice import weights_bytes
 from forerun.backends.native.backend import NativeBackend
+from forerun.backends.native.cpu import default_cache_gb
 from forerun.checkpoint.files import known_as
 from forerun.checkpoint.names import HubName
 from forerun.config import ServerConfig
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
-from forerun.runtime.build import default_cache_gb
 from forerun.runtime.model import Model
 from forerun.server.about import about_files, about_model
 from forerun.server.names import spellings

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from forerun import _native, storage
-from forerun.backends.choice import native_wish
+from forerun.backends.choice import beyond_torch
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.checkpoint.files import ModelFiles
 from forerun.errors import InputError
@@ -103,7 +103,7 @@ def train(plan: Plan, started: float) -> Result | None:
 
 def _load(plan: Plan, accelerator: Accelerator, threads: int) -> Model:
     files = ModelFiles(plan.load.model, revision=plan.load.revision)
-    on_cpu = bool(native_wish(plan.load, files.is_gguf, holds_adapter(files)))
+    on_cpu = bool(beyond_torch(plan.load, files.is_gguf, holds_adapter(files)))
     device = "cpu" if on_cpu else str(accelerator.device).replace("cpu:0", "cpu")
     return Model(replace(plan.load, threads=threads, progress=accelerator.is_main_process, device=device))
 

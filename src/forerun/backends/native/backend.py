@@ -8,7 +8,7 @@ from forerun._native import Kept
 from forerun.backends.native.adapter import packed_adapters
 from forerun.backends.native.assistant import NativeAssistant
 from forerun.backends.native.block import NativeBlock
-from forerun.backends.native.cpu import new_cpu
+from forerun.backends.native.cpu import instruction_set, new_cpu
 from forerun.backends.native.drafter_weights import Host
 from forerun.backends.native.head import NativeHead
 from forerun.backends.native.output import CopiedRows, rows_in
@@ -89,6 +89,10 @@ class NativeBackend(Backend[_native.KvCache]):
         return ", ".join(parts + ["with a LoRA"] * bool(self._checkpoint.lora))
 
     @property
+    def drafter_bytes(self) -> int:
+        return self.weights.drafter_bytes
+
+    @property
     def label(self) -> str:
         return self._checkpoint.files.label
 
@@ -122,18 +126,7 @@ class NativeBackend(Backend[_native.KvCache]):
         return NativeHead(weights, host, progress)
 
     def load_draft_model(self, checkpoint: Checkpoint, shortlist: NDArray[np.int32], progress: bool) -> "NativeBackend":
-        quant = "none" if checkpoint.files.gguf else _DRAFT_QUANT
-        shortlist = shortlist[shortlist < checkpoint.config.vocab_size]
-        draft = NativeBackend(
-            checkpoint,
-            quant,
-            self.isa,
-            self.threads,
-            progress,
-            converted=self._converted,
-            cpu=self.cpu,
-            shortlist=shortlist,
-        )
+        draft = draft_backend(checkpoint, shortlist, self.cpu, self.threads, self._converted, progress)
         self.weights.drafter_bytes += len(draft.weights.bytes)
         return draft
 
@@ -179,3 +172,15 @@ class NativeBackend(Backend[_native.KvCache]):
         if k:
             self.cpu.top_k(np.asarray(logits), *top)
         return top if self._shortlist is None else TopK(self._shortlist[top.tokens], top.probabilities)
+
+
+def draft_backend(
+    checkpoint: Checkpoint, shortlist: NDArray[np.int32], cpu: _native.Cpu, threads: int, converted: str, progress: bool
+) -> NativeBackend:
+    quant, known = (
+        "none" if checkpoint.files.gguf else _DRAFT_QUANT,
+        shortlist[shortlist < checkpoint.config.vocab_size],
+    )
+    return NativeBackend(
+        checkpoint, quant, instruction_set(), threads, progress, converted=converted, cpu=cpu, shortlist=known
+    )

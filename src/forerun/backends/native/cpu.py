@@ -70,6 +70,15 @@ def memory_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
 
 
+def usable_memory() -> float:
+    """What models and their caches may take without crowding out the machine's other programs."""
+    return 0.75 * memory_bytes()
+
+
+def default_cache_gb() -> float:
+    return min(4.0, memory_bytes() / 4e9)
+
+
 def _groups(root: Path) -> Iterator[Path]:
     """This process's control groups and those above them, in version 2 or 1."""
     for line in _read(root / "proc/self/cgroup").splitlines():

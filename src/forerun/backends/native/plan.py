@@ -186,16 +186,24 @@ def plan_parts(checkpoint: Checkpoint, quant: str) -> Parts:
                 f"the weights are already quantised ({tensor.dtype}) and are not rounded again; give no quant"
             )
 
-    def outer(name: str, norm: str | None = None, shape: tuple[int, int] = (config.vocab_size, config.hidden)) -> Part:
-        # The embedding and the head stay at 8 bits: their errors go straight into the logits.
-        return plan_part(tensors, name, *shape, "q8" if quant == "q4" else quant, norm)
-
-    parts: Parts = {} if checkpoint.tied_head else {"embedding": outer("model.embed_tokens")}
+    ends = plan_ends(checkpoint, quant)
+    parts: Parts = {name: part for name, part in ends.items() if name != "head"}
     if width := len(config.layers) * config.layer_embedding:
-        parts["layer_embedding"] = outer(naming.LAYER_EMBEDDING, shape=(config.vocab_size, width))
-        parts["layer_projection"] = outer(naming.LAYER_PROJECTION, shape=(width, config.hidden))
+        parts["layer_embedding"] = _outer(tensors, naming.LAYER_EMBEDDING, config.vocab_size, width, quant)
+        parts["layer_projection"] = _outer(tensors, naming.LAYER_PROJECTION, width, config.hidden, quant)
         parts["layer_projection_norm"] = Vector({f"{naming.LAYER_PROJECTION_NORM}.weight": config.layer_embedding})
-    parts |= plan_layers(config, tensors, "model.layers", quant)
-    parts["head"] = outer(checkpoint.head_name, "model.norm")
+    parts |= plan_layers(config, tensors, "model.layers", quant) | {"head": ends["head"]}
     tensors.check_all_used({HEAD, *tensors_in(parts)})  # a tied head may be stored twice
     return parts
+
+
+def plan_ends(checkpoint: Checkpoint, quant: str) -> Parts:
+    """The embedding and the head, which drafters borrow."""
+    tensors, shape = checkpoint.tensors, (checkpoint.config.vocab_size, checkpoint.config.hidden)
+    parts: Parts = {} if checkpoint.tied_head else {"embedding": _outer(tensors, "model.embed_tokens", *shape, quant)}
+    return parts | {"head": _outer(tensors, checkpoint.head_name, *shape, quant, "model.norm")}
+
+
+def _outer(tensors: Tensors, name: str, outputs: int, inputs: int, quant: str, norm: str | None = None) -> Part:
+    """It stays at 8 bits: its errors go straight into the logits."""
+    return plan_part(tensors, name, outputs, inputs, "q8" if quant == "q4" else quant, norm)

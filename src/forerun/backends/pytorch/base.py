@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from forerun.backends.checks import check_feeds, check_path
 from forerun.backends.pytorch.cache import TreeCache
 from forerun.backends.pytorch.head import TorchHead
 from forerun.backends.pytorch.logits import DeviceLogits
 from forerun.core.protocols import (
-    MAX_ROWS,
     Backend,
     Feed,
     Logits,
@@ -91,7 +91,7 @@ class TorchBackend(Backend[TorchCacheT]):
     @torch.no_grad()
     def forward(self, work: Pass[TorchCacheT]) -> PassResult:
         feeds, needs = work
-        self._check(feeds)
+        check_feeds(feeds, self.vocab_size, self.max_context)
         logits, states = self._run(feeds, needs.taps if needs else ())
         for feed in feeds:
             feed.cache.hold(feed.parents)
@@ -109,9 +109,7 @@ class TorchBackend(Backend[TorchCacheT]):
 
     @torch.no_grad()
     def commit(self, cache: TorchCacheT, path: list[int]) -> None:
-        for parent, node in zip([-1, *path], path, strict=False):
-            if not 0 <= node < len(cache.parents) or cache.parents[node] != parent:
-                raise ValueError("the nodes to keep are not a path from the root of the last tree")
+        check_path(cache.parents, path)
         self._keep(cache, path)
 
     def top_k(self, logits: Logits, k: int) -> TopK:
@@ -141,23 +139,5 @@ class TorchBackend(Backend[TorchCacheT]):
 
     def load_head(self, weights: object, progress: bool) -> TorchHead:
         if not isinstance(weights, HeadWeights):
-            raise UnsupportedError("block drafters and Gemma 4's assistant run only on the native back end")
+            raise UnsupportedError("block drafters and Gemma 4's assistant do not run on the torch back end")
         return TorchHead(weights, self.model)
-
-    def _check(self, feeds: Sequence[Feed[TorchCacheT]]) -> None:
-        """On a GPU, an index that is out of range would take the whole process down."""
-        if not feeds or sum(len(feed.tokens) for feed in feeds) > MAX_ROWS:
-            raise ValueError(f"a pass takes from 1 to {MAX_ROWS} nodes")
-        if len({id(feed.cache) for feed in feeds}) < len(feeds):
-            raise ValueError("a cache appears twice in one pass")
-        for feed in feeds:
-            if not 0 < len(feed.tokens) == len(feed.parents):
-                raise ValueError("a tree needs a root, and a parent for each token")
-            if not all(min(node - 1, 0) <= parent < node for node, parent in enumerate(feed.parents)):
-                raise ValueError("a parent must come before its children")
-            if min(feed.tokens) < 0 or max(feed.tokens) >= self.vocab_size:
-                raise ValueError("a token is outside the vocabulary")
-            if not 0 <= feed.n_logits <= len(feed.tokens):
-                raise ValueError("more nodes are to be scored than the tree has")
-            if feed.cache.length + max(feed.depths()) >= self.max_context:
-                raise ValueError("a node lies past the end of the context")

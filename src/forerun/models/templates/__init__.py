@@ -51,7 +51,7 @@ def source_of(name: str) -> str:
 
 def built_in_template(checkpoint: Checkpoint, special_tokens: Collection[str]) -> str | None:
     """None if the file fits none, or if Ollama's own template shows that it was tuned to another format."""
-    if not (file := checkpoint.files.gguf):
+    if not ((file := checkpoint.files.gguf) and checkpoint.is_native):
         return None
     ollama, config = checkpoint.files.ollama, checkpoint.config
     if ollama and ollama.renderer in _BY_RENDERER:
