@@ -1,14 +1,17 @@
 """The budget on simulated machines. No test here reads a clock."""
 
+import math
 import random
 from statistics import median
 
+import numpy as np
 import pytest
 from support.fakes import new_request
 
 from forerun.core.budget import AdaptiveBudget
 from forerun.core.costs import PassCosts
 from forerun.core.protocols import Drafter
+from forerun.core.stepped_costs import SteppedCosts
 from forerun.core.tree import Source, Tree
 
 MACHINES = {
@@ -135,9 +138,44 @@ def test_a_batch_spends_its_guesses_on_the_request_that_it_waits_for():
     assert behind > ahead + 2
 
 
+STEPPED = {
+    "tiles of 16": lambda rows: 1 + 0.035 * (rows - 1) if rows <= 8 else 1.2 + 0.25 * math.ceil(rows / 16),
+    "cheaper past 8": lambda rows: 1 + 0.22 * (rows - 1) if rows <= 8 else 2.2 * math.ceil(rows / 32),
+    "a cliff after 8": lambda rows: 1 + 0.01 * rows if rows <= 8 else 3 + rows / 100,
+    "flat to 32": lambda rows: 1 + (rows > 32) * 0.5 + (rows > 64) * 0.8 + rows / 1000,
+    "no faster than a CPU": lambda rows: 0.2 + 0.8 * rows,
+    "a dear second row": lambda rows: np.interp(rows, [1, 2, 4, 6, 8, 16, 256], [1, 2.4, 3.3, 5, 3.6, 5.7, 76]),
+}
+
+
+def bushy_reaches(chance, nodes):
+    return [1.0, *(chance * node**-0.85 for node in range(1, nodes))]
+
+
+class BushyDrafter(ChainDrafter):
+    def propose(self, requests, nodes, floor):
+        reaches = [reach for reach in bushy_reaches(self.chances[0], nodes) if reach >= floor]
+        return [Tree([0] * len(reaches), [-1] + [0] * (len(reaches) - 1), reaches, [Source.RECYCLED] * len(reaches))]
+
+
+@pytest.mark.parametrize("chance", [0.2, 0.45, 0.7])
+@pytest.mark.parametrize("machine", STEPPED)
+def test_a_curve_with_steps_is_learned(machine, chance):
+    cost, costs = STEPPED[machine], SteppedCosts(on_gpu=machine != "a dear second row")
+    best = max(tokens / cost(rows) for rows, tokens in enumerate(np.cumsum(bushy_reaches(chance, 97)), 1)) * cost(1)
+    budget = AdaptiveBudget(costs, max_drafts=96)
+    assert simulate(cost, [chance], steps=150, budget=budget, drafter=BushyDrafter)[0] > 0.85 * best
+    gained, sizes = simulate(cost, [chance], steps=600, budget=budget, drafter=BushyDrafter)
+    assert gained > max(0.94 * best, 0.98)
+    assert max(sizes) <= [97]
+    known = AdaptiveBudget(SteppedCosts(costs.shape), max_drafts=96)
+    assert simulate(cost, [chance], steps=8, budget=known, drafter=BushyDrafter)[0] > 0.94 * best
+
+
+@pytest.mark.parametrize("kind", [PassCosts, SteppedCosts])
 @pytest.mark.parametrize("seed", range(4))
-def test_no_timings_can_break_the_costs(seed):
-    rng, costs = random.Random(seed), PassCosts()
+def test_no_timings_can_break_the_costs(seed, kind):
+    rng, costs = random.Random(seed), kind()
     for _ in range(3000):
         requests, context = rng.choice([1, 1, 32]), rng.choice([10, 100_000])
         curve = costs.curve(requests, context, 20)
@@ -160,3 +198,16 @@ def test_a_back_end_that_pads_pays_for_the_largest_tree_in_every_lane():
         sizes.append(max(map(len, budget.draft(ChainDrafter([0.9, 0.01, 0.01]), requests, beside_prompt=False))))
         budget.record(MACHINES["laptop"](3 * sizes[-1]))
     assert median(sizes) == 2 < largest()
+
+
+def test_a_kernel_that_is_compiled_at_its_first_use_is_not_taken_for_slow():
+    class Compiling(AdaptiveBudget):
+        def record(self, pass_seconds):
+            kernel = min(self._step[2], 9)
+            super().record(pass_seconds * (1 if kernel in compiled else 20))
+            compiled.add(kernel)
+
+    compiled, cost = set(), STEPPED["flat to 32"]
+    gained, sizes = simulate(cost, [0.45], steps=100, budget=Compiling(SteppedCosts()), drafter=BushyDrafter)
+    assert median(size for [size] in sizes) == 32
+    assert gained > 0.85 * sum(bushy_reaches(0.45, 32))

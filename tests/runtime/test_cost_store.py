@@ -8,7 +8,7 @@ from forerun.runtime.cost_store import CostStore
 
 
 def timed_store(timings=40, summary="2 threads"):
-    store = CostStore("model", summary, PassCosts())
+    store = CostStore("model", summary, PassCosts)
     for step in range(timings):
         store.costs.record(1, 100, 1 + step % 8, 0.01 * (1 + step % 8))
     return store
@@ -17,8 +17,8 @@ def timed_store(timings=40, summary="2 threads"):
 def test_costs_come_back_for_the_same_back_end_only():
     store = timed_store()
     store.save()
-    assert CostStore("model", "2 threads", PassCosts()).costs.shape == store.costs.shape != PassCosts().shape
-    assert CostStore("model", "8 threads", PassCosts()).costs.shape == PassCosts().shape
+    assert CostStore("model", "2 threads", PassCosts).costs.shape == store.costs.shape != PassCosts().shape
+    assert CostStore("model", "8 threads", PassCosts).costs.shape == PassCosts().shape
 
 
 def test_a_few_timings_are_not_stored(home):
@@ -32,10 +32,10 @@ def test_a_few_timings_are_not_stored(home):
 )
 def test_a_damaged_file_is_replaced(content):
     assert len(PassCosts().shape) == 18
-    path = CostStore("model", "2 threads", PassCosts()).path
+    path = CostStore("model", "2 threads", PassCosts).path
     path.parent.mkdir(parents=True)
     path.write_text(content)
-    assert CostStore("model", "2 threads", PassCosts()).costs.shape == PassCosts().shape
+    assert CostStore("model", "2 threads", PassCosts).costs.shape == PassCosts().shape
     store = timed_store()
     store.save()
     assert json.loads(path.read_text()) == store.costs.shape

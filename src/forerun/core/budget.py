@@ -110,7 +110,8 @@ class AdaptiveBudget:
         self._largest = 1  # the last step's largest tree
         self._speed_up = 1.0  # of the recent steps, as expected
         self._step = (0, 0.0, 0)  # the last step's requests, context and rows
-        self._timings: list[tuple[int, float, int, float]] = []  # that the costs have yet to learn
+        self._tokens = 0.0  # that it was expected to give
+        self._timings: list[tuple[int, float, int, float, float]] = []  # that the costs have yet to learn
         self._curve: list[float] = []
         self._prices: list[float] = []
         self._curve_for: tuple[int, int] | None = None
@@ -120,27 +121,32 @@ class AdaptiveBudget:
             return drafter.propose(requests, 1, 0.0)
         count = len(requests)
         context = sum(len(request.tokens) for request in requests) / count
-        nodes = min(max(16, 2 * self._largest), _MOST_NODES)
+        if self._costs.wants_plain_step():
+            self._step, self._tokens, self.gain = (count, context, count), count, 0
+            return drafter.propose(requests, 1, 0.0)
+        nodes = min(max(self._costs.least_nodes, 2 * self._largest), _MOST_NODES)
         if self._curve_for != (load := (count, int(context) // 64)):
             self._curve, self._curve_for = self._costs.curve(count, context, self._max_drafts), load
             self._prices = _prices(self._curve, count, self._speed_up)
         row_share = _row_share(self._curve, count)
         values = token_values(requests, row_share)
-        floor, prune = row_share / max(values), _prune_evenly if self._padded else _prune
+        floor, prune = row_share / max(values) / self._costs.tile_rows, _prune_evenly if self._padded else _prune
 
         drafter.run_networks(requests, nodes, floor, self._prices[:nodes])
         trees, speed_up = prune(_fitted(drafter.propose(requests, nodes, floor), requests), values, self._curve)
         sizes = [len(tree) for tree in trees]
-        self._largest, self.gain = max(sizes), sum(sum(tree.reach) for tree in trees) * (1 - 1 / speed_up)
+        self._tokens = sum(sum(tree.reach) for tree in trees)
+        self._largest, self.gain = max(sizes), self._tokens * (1 - 1 / speed_up)
         self._speed_up += (speed_up - self._speed_up) / _SPEED_UP_STEPS
         self._step = count, context, count * self._largest if self._padded else sum(sizes)
         return trees
 
     def record(self, pass_seconds: float) -> None:
         """The time of the last drafted step's pass, unless it was shared with a prompt."""
-        self._timings.append((*self._step, pass_seconds))
+        self._timings.append((*self._step, pass_seconds, self._tokens))
         # A pass leaves the CPU's caches cold, so several updates in a row cost little more than one.
-        if len(self._timings) >= min(self._costs.timings // 8, _TIMINGS_AT_ONCE):
+        is_due = len(self._timings) >= min(self._costs.timings // 8, _TIMINGS_AT_ONCE)
+        if is_due or self._costs.is_trial(self._step[2] - self._step[0]):
             while self._timings:
                 self._costs.record(*self._timings.pop(0))
             self._curve_for = None

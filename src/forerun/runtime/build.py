@@ -18,6 +18,7 @@ from forerun.core.gate import Gate
 from forerun.core.prefixes import PAGE_TOKENS, other_pages
 from forerun.core.protocols import Backend, Drafter, ModelIdentity
 from forerun.core.scheduler import Limits
+from forerun.core.stepped_costs import SteppedCosts
 from forerun.drafting.auto import AutoDrafter, Use
 from forerun.drafting.baselines.lookup import LookupDrafter
 from forerun.drafting.baselines.recycling import TEMPLATE, RecyclingDrafter
@@ -151,10 +152,12 @@ class Builder:
     def _budget(self, backend: Backend[Any], table: TableName, *, drafts: bool) -> tuple[Budget, CostStore | None]:
         if nodes := self.config.tree_nodes if drafts else 1:
             return FixedBudget(nodes), None
-        costs = PassCosts(weights_read=backend.weights_read)
-        store = CostStore(table.model_label, backend.summary, costs) if table.model_label else None
+        new_costs = partial(PassCosts, weights_read=backend.weights_read)
+        if backend.on_gpu or backend.name == "llama":
+            new_costs = partial(SteppedCosts, weights_read=backend.weights_read, on_gpu=backend.on_gpu)
+        store = CostStore(table.model_label, backend.summary, new_costs) if table.model_label else None
         return AdaptiveBudget(
-            store.costs if store else costs, padded=backend.pads_trees, max_drafts=backend.max_drafts
+            store.costs if store else new_costs(None), padded=backend.pads_trees, max_drafts=backend.max_drafts
         ), store
 
     def _drafter(self, vocab_size: int, with_table: bool) -> Drafter:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from forerun import storage
@@ -21,14 +22,16 @@ def stored_costs(model_label: str) -> list[Path]:
 class CostStore:
     """The file is a cache: if it is missing, damaged or of another format, the costs are measured anew."""
 
-    def __init__(self, model_label: str, backend_summary: str, guess: PassCosts) -> None:
-        """`guess` is what to start from without a file."""
+    def __init__(
+        self, model_label: str, backend_summary: str, new_costs: Callable[[Sequence[float] | None], PassCosts]
+    ) -> None:
+        """`new_costs` is given the stored shape, if there is one."""
         digest = hashlib.sha256(backend_summary.encode()).hexdigest()[:16]
         self.path = storage.home() / "costs" / f"{model_label}.{digest}.v{_FORMAT}.json"
         try:
-            self.costs = PassCosts(json.loads(self.path.read_bytes()))
+            self.costs = new_costs(json.loads(self.path.read_bytes()))
         except (OSError, ValueError, TypeError):
-            self.costs = guess
+            self.costs = new_costs(None)
         self._saved_timings = 0
 
     def save(self) -> None:
