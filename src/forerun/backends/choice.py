@@ -112,24 +112,34 @@ def _quant(config: LoadConfig, checkpoint: Checkpoint) -> str:
     return config.quant or ("none" if checkpoint.files.is_gguf else "q8")
 
 
+def _native_wish(config: LoadConfig, checkpoint: Checkpoint) -> str:
+    return _only_native(config, bool(checkpoint.lora and not checkpoint.lora.files.is_gguf))
+
+
+def check_runs(config: LoadConfig, checkpoint: Checkpoint) -> bool:
+    """Refuses a GGUF file that is unsound, or that nothing here can run. False if only llama.cpp's library may."""
+    if not checkpoint.files.is_gguf or _needs_llama(config, True):
+        return True
+    try:
+        plan_parts(checkpoint, _quant(config, checkpoint))
+    except (UnsupportedError, UnreadError) as error:
+        if (wish := _native_wish(config, checkpoint)) or (missing := library.lack()):
+            way = f"cannot run it with {wish}" if wish else f"may run it, with {missing}"
+            raise ModelError(f"{error}; llama.cpp's library {way}") from None
+        return False
+    return True
+
+
 def choose(config: LoadConfig, checkpoint: Checkpoint, memory: float | None = None) -> Choice:
     """`memory` is what llama.cpp's library may take of the CPU's."""
     check_backend(config, is_gguf := checkpoint.files.is_gguf, checkpoint)
     if _needs_llama(config, is_gguf):
         return Choice(_llama_plan(config, checkpoint, memory))
-    if config.backend != "auto" or _needs_other_device(config):
-        return Choice()
-    wish, missing = _only_native(config, bool(checkpoint.lora and not checkpoint.lora.files.is_gguf)), library.lack()
-    if is_gguf:
-        try:
-            plan_parts(checkpoint, _quant(config, checkpoint))
-        except (UnsupportedError, UnreadError) as error:
-            if wish or missing:
-                way = f"cannot run it with {wish}" if wish else f"may run it, with {missing}"
-                raise ModelError(f"{error}; llama.cpp's library {way}") from None
-            lacked = "its family" if not checkpoint.has_native_family else "a feature of this file"
-            return Choice(_llama_plan(config, checkpoint, memory), f"the native core lacks {lacked}")
-    if config.device:
+    if not check_runs(config, checkpoint):
+        lacked = "a feature of this file" if checkpoint.has_native_family else "its family"
+        return Choice(_llama_plan(config, checkpoint, memory), f"the native core lacks {lacked}")
+    wish, missing = _native_wish(config, checkpoint), library.lack()
+    if config.device or config.backend != "auto":
         return Choice()
     idle = "this machine's GPU is idle: " if _has_gpu_driver() else ""
     if missing or not is_gguf:
@@ -146,7 +156,7 @@ def choose(config: LoadConfig, checkpoint: Checkpoint, memory: float | None = No
         return Choice(why=f"the GPU is idle: {error}")
     if planned.placement.beats_the_cpu:
         return Choice(planned, "the GPU can hold it")
-    return Choice(why=f"the GPU would hold only {planned.placement.gpu_share:.0%} of it")
+    return Choice(why=f"the GPU would hold only {planned.placement.offloaded_share:.0%} of it")
 
 
 def _llama_plan(config: LoadConfig, checkpoint: Checkpoint, memory: float | None) -> "LlamaPlan":
@@ -188,8 +198,7 @@ def load_backend(
         return NativeBackend(checkpoint, quant, instruction_set(), threads, config.progress, **options), choice
     except UnsupportedError as error:
         if needs_native or not _has_torch():
-            other = "the llama back end" if is_gguf else "the torch back end (the extra 'torch', with no quant)"
-            raise ModelError(f"{error}; {other} may run it") from None
+            raise ModelError(f"{error}; the torch back end (the extra 'torch', with no quant) may run it") from None
     return _load_torch(config, checkpoint, "cpu"), choice
 
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 
+from gguf import LlamaFileType
+
 from forerun.checkpoint.gguf_header import GgufHeader
 from forerun.checkpoint.metadata import Metadata
 from forerun.checkpoint.ollama_layout import in_llama_layout
@@ -48,3 +50,9 @@ class GgufFile:
         has_eyes = any(name.startswith("v.") for name in by_name)  # llama.cpp keeps those in a file of their own
         is_same = self.settings.values == first.values and self.tensors.by_name.keys() == by_name.keys()
         self.is_translated = has_eyes or not is_same
+
+    @property
+    def quantisation(self) -> str:
+        """The name of its mix of types, if it has one."""
+        stated = self.settings.get("general.file_type")
+        return next((kind.name.partition("_")[2] for kind in LlamaFileType if kind == stated), "")

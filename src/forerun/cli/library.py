@@ -8,25 +8,38 @@ from forerun.config import LoadConfig
 from forerun.errors import InputError, ModelError
 from forerun.heads.published.base import PublishedDrafter
 from forerun.heads.published.finding import drafter_in, find_published, is_downloaded, known_pair, pair_advice
+from forerun.models.encoders import EncoderError
 from forerun.runtime.library import drafter_for, models_here, remove_model
 from forerun.runtime.model import Model
 from forerun.runtime.networks import load_network
 
 
 def pull(options: argparse.Namespace) -> None:
-    model = Model(config := LoadConfig.among(vars(options)), refresh=True)
+    try:
+        model = Model(config := LoadConfig.among(vars(options)), refresh=True)
+    except EncoderError as error:
+        _pull_encoder(error.files, config)
+        return
     files, identity = model.checkpoint.files, model.backend.identity
     if files.trouble:
         raise ModelError(f"{files.name} is on this machine, but may have a newer revision: {files.trouble}")
     print(visible(f"{files.name} is ready"))
     if not (identity and identity.files):
         if options.with_drafter:
-            raise InputError("only the native back end finds a model's drafter; add --backend native")
+            raise InputError("on this back end the model takes no drafter; add --backend native")
     elif drafter := _drafter(files, asked=options.with_drafter):
         try:
             print(visible(f"its {load_network(model.backend, drafter, config.progress).name} is ready: {drafter.name}"))
         except ModelError as error:
             raise ModelError(f"{error}; the model runs without it") from None
+
+
+def _pull_encoder(files: ModelFiles, config: LoadConfig) -> None:
+    from forerun.backends.llama.encoder import Encoder  # slow to import
+
+    Encoder(files, config)
+    files.remember()
+    print(visible(f"{files.name} is ready"))
 
 
 def _drafter(files: ModelFiles, *, asked: bool) -> PublishedDrafter | None:

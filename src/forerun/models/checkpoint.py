@@ -19,12 +19,13 @@ from forerun.checkpoint.names import label_beside
 from forerun.checkpoint.safetensors_file import read_safetensors, weight_files
 from forerun.checkpoint.tensors import Tensors, rounded_to_bfloat16
 from forerun.core.protocols import ModelIdentity
-from forerun.errors import InputError, ModelError, UnsupportedError
+from forerun.errors import InputError, ModelError
 from forerun.models import naming
 from forerun.models.advice import gguf_advice, json_advice
 from forerun.models.config import ModelConfig
+from forerun.models.encoders import refuse_encoder
 from forerun.models.family import ByName
-from forerun.models.gguf_config import gguf_config
+from forerun.models.gguf_config import check_is_model, gguf_config
 from forerun.models.json_config import parse_config, with_yarn_gain
 from forerun.models.lora import Lora, holds_adapter
 from forerun.models.registry import BY_GGUF_ARCHITECTURE
@@ -69,6 +70,7 @@ class Checkpoint:
     ) -> None:
         # What was named may be an adapter, and then `files` are those of its model.
         self.named = model if isinstance(model, ModelFiles) else ModelFiles(model, revision=revision, refresh=refresh)
+        refuse_encoder(self.named)
         self.lora, self.files = _adapter_of(self.named, lora, refresh), self.named
         if self.lora and self.lora.files is self.named and not any(map(self.named.has, (WHOLE, INDEX))):
             self.files = self.lora.base(refresh)
@@ -77,8 +79,7 @@ class Checkpoint:
         self.end_ids: set[int] = set()  # beside the tokenizer's
         self.suppressed_at_first: set[int] = set()
         if file := self.files.gguf:
-            with suppress(UnsupportedError):  # llama.cpp's library may run it
-                _ = self._own_tensors
+            check_is_model(file.settings)
             self.advice = gguf_advice(file.settings, self.files.ollama.parameters if self.files.ollama else {})
             self.suppressed = _token_ids(file.settings.get("tokenizer.ggml.suppress_tokens"))
             return
@@ -215,10 +216,7 @@ class Checkpoint:
     @property
     def quantisation(self) -> str:
         """The name of a GGUF file's mix of types, if it has one."""
-        from gguf import LlamaFileType  # slow to import
-
-        stated = self.files.gguf and self.files.gguf.settings.get("general.file_type")
-        return next((kind.name.partition("_")[2] for kind in LlamaFileType if kind == stated), "")
+        return self.files.gguf.quantisation if self.files.gguf else ""
 
     @property
     def head_name(self) -> str:

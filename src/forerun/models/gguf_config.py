@@ -26,7 +26,7 @@ _HARMLESS_AS_ONE = ("expert_group_count", "expert_group_used_count", "rope.scali
 _PLACEHOLDER = re.compile(r"<\W*(image|audio|video)\w*\W*>")
 
 
-def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
+def check_is_model(header: Metadata) -> None:
     name = header.text("general.architecture")
     if header.get("general.type") == "adapter":
         raise ModelError(
@@ -34,11 +34,14 @@ def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
         )
     if name in ("dflash", "eagle3", "gemma4-assistant"):
         raise ModelError(f"{header.where}it is a drafter, and runs only beside its model; give it with --heads")
-    if name not in BY_GGUF_ARCHITECTURE:
-        known = ", ".join(BY_GGUF_ARCHITECTURE)
-        raise UnsupportedError(f"{header.where}the architecture {reprlib.repr(name)} is not supported; {known} are")
     if header.get("general.type", "model") != "model":
         header.refuse("general.type", "'model'")
+
+
+def gguf_config(header: Metadata, tensors: Tensors) -> ModelConfig:
+    if (name := header.text("general.architecture")) not in BY_GGUF_ARCHITECTURE:
+        known = ", ".join(BY_GGUF_ARCHITECTURE)
+        raise UnsupportedError(f"{header.where}the architecture {reprlib.repr(name)} is not supported; {known} are")
     family = BY_GGUF_ARCHITECTURE[name]
     embedding = tensors.by_name.get("token_embd.weight")
     if not embedding:

@@ -152,7 +152,7 @@ class Builder:
     def _budget(self, backend: Backend[Any], table: TableName, *, drafts: bool) -> tuple[Budget, CostStore | None]:
         if nodes := self.config.tree_nodes if drafts else 1:
             return FixedBudget(nodes), None
-        new_costs = partial(PassCosts, weights_read=backend.weights_read)
+        new_costs: Callable[..., PassCosts] = partial(PassCosts, weights_read=backend.weights_read)
         if backend.on_gpu or backend.name == "llama":
             new_costs = partial(SteppedCosts, weights_read=backend.weights_read, on_gpu=backend.on_gpu)
         store = CostStore(table.model_label, backend.summary, new_costs) if table.model_label else None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.choice import Choice, check_backend, choose, load_backend
+from forerun.backends.choice import Choice, check_backend, check_runs, choose, load_backend
 from forerun.chat.defaults import Defaults
 from forerun.chat.render import RenderedPrompt, Renderer, end_tokens, tokens_of
 from forerun.chat.request import Prompt
@@ -69,6 +69,7 @@ class Model:
         own_template = None if config.chat_template is None else read_template(Path(config.chat_template))
         self.checkpoint = checkpoint = Checkpoint(config.model, config.revision, refresh=refresh, lora=config.lora)
         check_backend(config, checkpoint.files.is_gguf, checkpoint)
+        check_runs(config, checkpoint)
         self.defaults = left_out = _defaults(checkpoint, sampling, defaults)
         self.name, self.public_name = checkpoint.named.name, checkpoint.named.public_name
         self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer_files)

@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from starlette.exceptions import HTTPException
 
+from forerun.models.encoders import Task
 from forerun.server.auth import authenticate
 from forerun.server.bodies import HeldBodies, read_body
 from forerun.server.call import About, Answering, Call, Json, Parsed
@@ -18,7 +19,15 @@ from forerun.server.isolation import SMALL_BODY_BYTES
 from forerun.server.names import wish_in
 from forerun.server.origins import Cors
 from forerun.server.page import page_file
-from forerun.server.protocols import anthropic_request, chat_request, listings, llama, ollama_request, responses_request
+from forerun.server.protocols import (
+    anthropic_request,
+    chat_request,
+    encodings,
+    listings,
+    llama,
+    ollama_request,
+    responses_request,
+)
 from forerun.server.stored import ResponseStore, not_stored
 from forerun.server.transport import UNUSED_HEADER, AnswerResponse, error_response, json_response
 
@@ -48,9 +57,8 @@ _LISTINGS: dict[str, Callable[[list[About]], Json]] = {
     "/api/version": listings.ollama_version,
 }
 _NOT_OUR_JOB = {
-    r"(/v1|/api)?/embed(dings?)?": "embeddings are not supported: this server only generates text",
-    r"(/v[12])?/rerank(ing)?": "reranking is not supported: this server only generates text",
-    r"(/v1)?/(images|audio|videos)/.*": "images, audio and video are not supported: this server only generates text",
+    r"(/v1)?/embed(ding)?": "this route is not supported; embeddings are at /v1/embeddings and /api/embed",
+    r"(/v1)?/(images|audio|videos)/.*": "images, audio and video are not supported: this server reads only text",
     r"/api/(pull|push|create|copy|delete)": "this server runs the models that --model or --all name, and manages none",
 }
 
@@ -83,6 +91,15 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
 
         keep = partial(store.keep, tenant)
         return AnswerResponse(lambda body: service.answer(call_of(body)), keep, bodies[tenant], may_stream=not inspects)
+
+    async def encode(task: Task, parse: Callable[[bytes], object], request: Request) -> Response:
+        tenant = tenant_of(request)
+
+        def call_of(body: bytes) -> Call:
+            return Call(None, body, tenant, task=task, parse_inputs=parse)
+
+        keep = partial(store.keep, tenant)
+        return AnswerResponse(lambda body: service.answer(call_of(body)), keep, bodies[tenant], may_stream=False)
 
     async def list_models(listing: Callable[[list[About]], Json], request: Request) -> Response:
         tenant_of(request)
@@ -137,6 +154,10 @@ def create_app(service: Answering, tenants: Collection[str], origins: re.Pattern
 
     for path, parse in (_ANSWERS | _INSPECTIONS).items():
         route("POST", path, partial(answer, parse, path in _INSPECTIONS))
+    for path, read in encodings.EMBEDDINGS.items():
+        route("POST", path, partial(encode, "embedding", read))
+    for path, read in encodings.RERANKINGS.items():
+        route("POST", path, partial(encode, "reranking", read))
     for path, listing in _LISTINGS.items():
         route("GET", path, partial(list_models, listing))
     route("GET", "/v1/models/{name:path}", one_model)

@@ -11,6 +11,7 @@ from forerun.chat.events import Finished, Progress, Token
 from forerun.chat.request import GenerationRequest
 from forerun.config import GenerationConfig
 from forerun.core.request import Stats
+from forerun.models.encoders import Task
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -32,7 +33,7 @@ class Stored(NamedTuple):
 class Call:
     """Nothing is left to chance after this, so a second replica can give the same answer."""
 
-    parse: "Callable[[Call], Parsed]"  # its protocol's; a module's function, as it may run in another process
+    parse: "Callable[[Call], Parsed] | None"  # its protocol's; a module's function, as it may run in another process
     body: bytes
     tenant: str | None
     inspects: bool = False  # its route never needs a pass of the model
@@ -43,11 +44,17 @@ class Call:
     cut: int | None = None  # where its conversation begins, once that has been decided
     unused: Sequence[str] = ()  # fields that its protocol takes, and the router cannot follow
     honoured: Sequence[str] = ()  # and the other way round
+    task: Task = "completion"  # of the model that it needs
+    parse_inputs: Callable[[bytes], Any] | None = None  # in place of `parse`, for the other tasks
 
     @property
     def size(self) -> int:
         """The bytes that parsing it may read."""
         return len(self.body) + sum(len(one.response) + len(one.items) for one in self.stored.values())
+
+    def parsed(self) -> "Parsed":
+        assert self.parse
+        return self.parse(self)
 
     def all_unused(self, names: Sequence[str]) -> list[str]:
         """With its protocol's."""
@@ -143,6 +150,7 @@ class About(NamedTuple):
     infills: bool = False
     defaults: Json = {}  # noqa: RUF012 (of sampling, and stop strings)
     system: str = ""
+    task: Task = "completion"
 
 
 class Answering(Protocol):

@@ -3,6 +3,7 @@
 import logging
 import re
 import traceback
+from collections.abc import Sequence
 
 from forerun.errors import ForerunError, InputError
 
@@ -20,6 +21,12 @@ class ApiError(Exception):
 
 def queue_is_full(limit: int) -> ApiError:
     return ApiError(429, f"the queue is at its limit of {limit}; try again later", code="queue_full")
+
+
+def check_unused(unused: Sequence[str], strict: bool) -> None:
+    if strict and unused:
+        name = unused[0][:200]
+        raise ApiError(400, f"the field {name} is not supported", name, "unsupported_parameter")
 
 
 def foreign_page() -> ApiError:

@@ -85,6 +85,8 @@ class Gateway:
         raise ApiError(503, f"{_ATTEMPTS} replicas in a row were lost")
 
     async def _conversation(self, call: Call) -> str:
+        if not call.parse:
+            return call.id
         if call.size <= SMALL_BODY_BYTES:
             return conversation_of(call)
         async with self._workers.reserved(call.tenant):

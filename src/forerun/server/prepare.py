@@ -44,7 +44,7 @@ def prepare_small(call: Call, renderer: Renderer) -> Prepared | None:
 
 
 def _parsed(call: Call) -> tuple[Parsed, Json]:
-    parsed = call.parse(call)
+    parsed = call.parsed()
     if not call.cut:
         return parsed._replace(truncates=parsed.truncates and call.cut is None), {}
     [whole] = parsed.request.prompts
@@ -85,7 +85,7 @@ def longest_prompt(context: int, config: GenerationConfig) -> int:
 
 def chosen_cut(call: Call, renderer: Renderer, tokenizer: Tokenizer, context: Context) -> int:
     """The first after which the prompt is short enough, or else the last."""
-    request = call.parse(call).request
+    request = call.parsed().request
     [chat] = request.prompts
     assert isinstance(chat, ChatRequest)
 
@@ -139,7 +139,7 @@ def reply_context(
 
 def conversation_of(call: Call) -> str:
     """The same for every turn: it is taken from the messages up to the user's first."""
-    parsed = call.parse(call)
+    parsed = call.parsed()
     prompt = parsed.request.prompts[0] if parsed.request.prompts else call.id
     opening: object
     if isinstance(prompt, ChatRequest) and prompt.after:

@@ -13,8 +13,7 @@ from typing import NamedTuple, TypeVar
 from forerun.errors import ForerunError
 from forerun.server.errors import ApiError, failure
 from forerun.server.isolation import silence
-from forerun.server.served import Served
-from forerun.server.service import Service
+from forerun.server.served import Loaded, Served
 
 PATIENCE_SECONDS = 2  # for which later requests may pass one that waits for memory, since a swap costs time too
 
@@ -25,7 +24,7 @@ _log = logging.getLogger("forerun")
 @dataclass
 class _State:
     keep_alive: float
-    loading: asyncio.Future[Service] | None = None  # it counts as loaded from the start of that
+    loading: asyncio.Future[Loaded] | None = None  # it counts as loaded from the start of that
     users: int = 0
     busy_since: float = 0
     idle_since: float = 0
@@ -54,7 +53,7 @@ class Residents:
         return time.time() + state.keep_alive - (0 if state.users else time.monotonic() - state.idle_since)
 
     @asynccontextmanager
-    async def using(self, model: Served, keep_alive: float | None = None) -> AsyncIterator[Service]:
+    async def using(self, model: Served, keep_alive: float | None = None) -> AsyncIterator[Loaded]:
         state, waiter = self._states[model], _Waiter(model, time.monotonic(), asyncio.Future())
         self._waiting.append(waiter)
         try:
@@ -109,18 +108,25 @@ class Residents:
     def _make_busy(self, model: Served) -> bool:
         state, states = self._states[model], self._states
 
-        def needed(*, with_idle: bool) -> float:
-            return sum(
-                one.bytes_loaded(busy=bool(one is model or own.users))
-                if one is model or own.users or (with_idle and own.loading)
-                else one.bytes_unloaded
+        def is_too_much(*, with_idle: bool) -> bool:
+            loaded = [one for one, own in states.items() if one is model or own.users or (with_idle and own.loading)]
+            needed = sum(
+                one.bytes_loaded(busy=bool(one is model or own.users)) if one in loaded else one.bytes_unloaded
                 for one, own in states.items()
             )
+            return needed > self._allowance
 
-        if any(own.users for own in states.values()) and needed(with_idle=False) > self._allowance:
+        def crowds_gpu(*, with_idle: bool) -> bool:
+            others = (
+                one for one, own in states.items() if one is not model and (own.users or (with_idle and own.loading))
+            )
+            return model.gpu_share + sum(one.gpu_share for one in others) > 1
+
+        if any(own.users for own in states.values()) and (is_too_much(with_idle=False) or crowds_gpu(with_idle=False)):
             return False
         for other in sorted(states, key=lambda one: states[one].idle_since):
-            if other is not model and not states[other].users and needed(with_idle=True) > self._allowance:
+            is_in_the_way = is_too_much(with_idle=True) or (other.gpu_share and crowds_gpu(with_idle=True))
+            if other is not model and not states[other].users and is_in_the_way:
                 self._unload(other, f"to make room for {model.about.name}")
         if _is_broken(state):
             self._unload(model, "after a failure")

@@ -14,28 +14,45 @@ from pathlib import Path
 
 from prometheus_client import Metric, ProcessCollector
 
-from forerun.backends.native.cpu import memory_bytes
+from forerun.backends.llama import library
+from forerun.backends.native.cpu import usable_memory
 from forerun.config import ServerConfig
 from forerun.errors import ForerunError, InputError, ModelError
+from forerun.models.encoders import EncoderError, Task
 from forerun.server.call import About, Call, Part, Unused
 from forerun.server.errors import ApiError, queue_is_full
-from forerun.server.isolation import reading_seconds
 from forerun.server.metrics import merged
-from forerun.server.names import Wish, listed_as, plain, wish_in
+from forerun.server.names import listed_as, plain, wish_in
 from forerun.server.protocols.ollama_request import unloaded
 from forerun.server.residents import Residents
-from forerun.server.served import Served
-from forerun.server.service import Service, Shared
+from forerun.server.served import Loaded, Served
+from forerun.server.served_encoder import ServedEncoder
+from forerun.server.served_writer import ServedWriter
+from forerun.server.service import Shared
 
 USUAL_KEEP_ALIVE = 300  # seconds, as in Ollama
-_SHARE_OF_MEMORY = 0.75
-_NAME_READ_HERE_BYTES = 2**18  # which takes a millisecond
 
 
 def _forbid_downloads() -> None:
     from huggingface_hub import constants  # slow to import
 
     os.environ["HF_HUB_OFFLINE"], constants.HF_HUB_OFFLINE = "1", True
+
+
+def _served(config: ServerConfig, shared: Shared, *, is_named: bool) -> Served:
+    try:
+        return ServedWriter(config, shared, is_named=is_named)
+    except EncoderError as error:
+        files = error.files
+    return ServedEncoder(config, shared, files, is_named=is_named)
+
+
+def _none_for(task: Task | None) -> ApiError:
+    what = "embeddings are" if task == "embedding" else f"{task} is"
+    way = "serve one for that too, as in `forerun serve MODEL OTHER`"
+    if task != "completion" and (missing := library.lack()):
+        way = f"install {missing}, and {way}"
+    return ApiError(404, f"{what} not supported by any model here: {way}", code="not_supported")
 
 
 class Router:
@@ -54,7 +71,7 @@ class Router:
         self._config, self._load, self._process = config, Counter[str | None](), ProcessCollector(registry=None)
         swaps = bool(named or listed or config.keep_alive is not None or config.memory_gb)
         self._shared, self._residents = Shared(config, swaps=swaps, offline=offline), None
-        self._models = [] if config.model in listed else [Served(config, self._shared, is_named=True)]
+        self._models = [] if config.model in listed else [_served(config, self._shared, is_named=True)]
         if swaps:
             self._residents = self._prepare(named, listed)
 
@@ -81,8 +98,8 @@ class Router:
             raise queue_is_full(self._config.max_queue)
         self._load[call.tenant] += 1
         try:
-            wish = await self._wish(call)
-            model, is_its_name = await self._find(str(wish.model or ""), call.tenant)
+            wish = await self._shared.read(call, wish_in)
+            model, is_its_name = await self._find(str(wish.model or ""), call.tenant, call.task)
             keep_alive = wish.seconds if self._residents else None
             call = replace(
                 call, unused=("model",) * (not is_its_name), honoured=("keep_alive",) * bool(self._residents)
@@ -114,28 +131,26 @@ class Router:
 
         return _read_ahead(parts()) if self._residents else parts()
 
-    def _using(self, model: Served, keep_alive: float | None = None) -> AbstractAsyncContextManager[Service]:
+    def _using(self, model: Served, keep_alive: float | None = None) -> AbstractAsyncContextManager[Loaded]:
         if self._residents:
             return self._residents.using(model, keep_alive)
         assert model.service
         return nullcontext(model.service)
 
-    async def _wish(self, call: Call) -> Wish:
-        if len(call.body) <= _NAME_READ_HERE_BYTES:
-            return wish_in(call.body)
-        async with (workers := self._shared.workers).reserved(call.tenant):
-            return await workers.run(partial(wish_in, call.body), reading_seconds(call.size))
-
-    async def _find(self, name: str, tenant: str | None) -> tuple[Served, bool]:
+    async def _find(self, name: str, tenant: str | None, task: Task | None = None) -> tuple[Served, bool]:
         """And whether it is the one that was meant. An alias comes before another model's own name."""
-        wanted = plain(name)
-        for model in self._models:
-            if not wanted or wanted in model.names:
-                return model, True
+        wanted, able = plain(name), [model for model in self._models if task in (None, model.about.task)]
+        if not able:
+            raise _none_for(task)
+        if named := next((model for model in (*able, *self._models) if not wanted or wanted in model.names), None):
+            if named not in able:
+                cause = f"{named.about.name} is for {named.about.task}; for {task}, name {able[0].about.name}"
+                raise ApiError(400, cause, "model")
+            return named, True
         if listed := await self._shared.threads.run(tenant, partial(listed_as, name)):
             way = f"start Forerun with it, as in `forerun serve {listed}` or `forerun serve --all`"
             raise self._not_served(f"this machine has {listed}, which is not served; {way}")
-        return self._models[0], False
+        return able[0], False
 
     def _not_served(self, cause: str) -> ApiError:
         served = ", ".join(model.about.name for model in self._models)
@@ -144,10 +159,10 @@ class Router:
     def _prepare(self, named: Sequence[str | Path], listed: Sequence[str]) -> Residents:
         config, models = self._config, self._models
         for name in named:
-            models.append(new := Served(config.for_another(name), self._shared, is_named=True))
+            models.append(new := _served(config.for_another(name), self._shared, is_named=True))
             if any(plain(new.about.name) == plain(model.about.name) for model in models[:-1]):
                 raise InputError(f"two of the models have the name {new.about.name}; give the first an --alias")
-        allowance = 1e9 * config.memory_gb if config.memory_gb else _SHARE_OF_MEMORY * memory_bytes()
+        allowance = 1e9 * config.memory_gb if config.memory_gb else usable_memory()
         spare = allowance - sum(model.bytes_unloaded for model in models)
         for model in models:
             model.prepare(spare + model.bytes_unloaded)
@@ -155,7 +170,7 @@ class Router:
         for name in sorted(listed, key=lambda name: name != config.model):
             if not any(plain(name) in model.names for model in models):
                 try:
-                    new = Served(
+                    new = _served(
                         config if name == config.model else config.for_another(name), self._shared, is_named=False
                     )
                     new.prepare(spare)
@@ -164,6 +179,7 @@ class Router:
                     warnings.warn(f"{name} is not served: {error}", stacklevel=1)
         if not models:
             raise ModelError("none of this machine's models can be served")
+        models.sort(key=lambda model: model.about.task != "completion")  # clients take the first for the default
         for model in models:
             model.go_quiet()
         gc.collect()

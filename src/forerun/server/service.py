@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import islice
@@ -18,6 +18,7 @@ from typing import TypeVar
 from prometheus_client import Metric
 
 from forerun import _native
+from forerun.backends.choice import Choice
 from forerun.backends.native.cpu import new_cpu
 from forerun.chat.events import Aborted, Event, Finished, Progress, Token
 from forerun.chat.request import ChatRequest
@@ -32,7 +33,7 @@ from forerun.runtime.runner import without_aborts
 from forerun.runtime.turns import Turns
 from forerun.server.about import about_model
 from forerun.server.call import Call, Generate, Inspect, Part, Ping, ReplyContext, Unused
-from forerun.server.errors import ApiError, failure, queue_is_full, refusal
+from forerun.server.errors import ApiError, check_unused, failure, queue_is_full, refusal
 from forerun.server.inspection import Inspector, do_again
 from forerun.server.isolation import SMALL_BODY_BYTES, Threads, Workers, reading_seconds
 from forerun.server.metrics import Metrics
@@ -52,6 +53,7 @@ _INSPECTION_SECONDS = 60  # of CPU; tokenizing the longest text takes some five
 _MAX_PROMPT_SCORES = 2**20  # in one reply, where each takes about 30 bytes
 _PIECES_AT_ONCE = 4096  # of JSON
 _PROGRESS_SECONDS = 10
+_READ_HERE_BYTES = 2**18  # which takes a millisecond
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("forerun")
@@ -72,6 +74,13 @@ class Shared:
         )
         self.threads, self.workers, self.inspecting = Threads(), Workers(), Workers(1)
 
+    async def read(self, call: Call, parse: Callable[[bytes], _Result]) -> _Result:
+        """Its body. A large one is read in a worker."""
+        if len(call.body) <= _READ_HERE_BYTES:
+            return parse(call.body)
+        async with self.workers.reserved(call.tenant):
+            return await self.workers.run(partial(parse, call.body), reading_seconds(call.size))
+
     def model(self, config: ServerConfig) -> Model:
         """Not yet loaded."""
         defaults = ({} if self.offline else {"temperature": 1.0}) | ({} if config.think else {"think": False})
@@ -81,9 +90,9 @@ class Shared:
 class Service:
     """Its coroutines belong on one event loop."""
 
-    def __init__(self, config: ServerConfig, shared: Shared, model: Model) -> None:
+    def __init__(self, config: ServerConfig, shared: Shared, model: Model, choice: Choice | None = None) -> None:
         self._config, self._model, builder = config, model, Builder(config)
-        model.load(config, shared.cpu)
+        model.load(config, shared.cpu, choice)
         with suppress(InputError):  # a request that needs it gets the error
             _ = model.vocabulary  # building it later would stall every stream
         _ = model.tokenizer.aliased  # likewise
@@ -131,7 +140,7 @@ class Service:
         if call.inspects and call.size > SMALL_BODY_BYTES:
             with self._admitted(call.tenant):
                 unused, body = await self._inspected(Inspector.inspect, call)
-                self._check_unused(unused := call.all_unused(unused))
+                check_unused(unused := call.all_unused(unused), self._config.strict)
             yield Unused(unused)
             yield body
             return
@@ -203,7 +212,8 @@ class Service:
             yield
         except ContextError as error:
             name, tokens, room = error.args
-            bound = "the server's --cache-gb" if self._config.cache_gb and not self._label else "the server's memory"
+            is_set = self._model.backend.cache_bytes or (self._config.cache_gb and not self._label)
+            bound = "the server's --cache-gb" if is_set else "the server's memory"
             cause = "the model's context" if room == self._model.backend.max_context else bound
             message = f"the {name} has {tokens} tokens, and {cause} holds {room} with the answer"
             raise ApiError(400, message, code="context_length_exceeded") from None
@@ -211,11 +221,6 @@ class Service:
             raise refusal(error) from None
         finally:
             self._load -= Counter([tenant])
-
-    def _check_unused(self, unused: Sequence[str]) -> None:
-        if self._config.strict and unused:
-            name = unused[0][:200]
-            raise ApiError(400, f"the field {name} is not supported", name, "unsupported_parameter")
 
     async def _inspected(self, work: Callable[[Inspector, Call], _Result], call: Call) -> _Result:
         workers, inspector = self._inspecting, self._inspector
@@ -236,7 +241,7 @@ class Service:
     def _jobs(self, call: Call, prepared: Prepared) -> tuple[Prepared, list[Job], ReplyContext]:
         model, request = self._model, prepared.request
         prepared = prepared._replace(unused=call.all_unused(prepared.unused))
-        self._check_unused(prepared.unused)
+        check_unused(prepared.unused, self._config.strict)
         if isinstance(prepared.plan, Inspect):
             jobs, prompts = [], list(map(model.tokenize, request.prompts))
         else:

@@ -1,10 +1,11 @@
 """The files that the library is given. It does not read Ollama's layout, so such a file is rewritten once."""
 
-import hashlib
 import math
 import struct
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from forerun import storage
+from forerun.backends.native.room import LARGEST_UNASKED, SPARE_DISK
 from forerun.checkpoint.files import ModelFiles
 from forerun.checkpoint.tensors import Tensor, Tensors
 from forerun.errors import ModelError
@@ -21,7 +23,6 @@ from forerun.progress import progress_bar
 from forerun.storage import gb
 
 _SLAB_BYTES = 1 << 24
-_SPARE_DISK = 1e9
 _KINDS = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
 
 
@@ -75,38 +76,59 @@ def _slabs(tensor: Tensor) -> Iterator[bytes]:
     yield _padding(tensor.stored_bytes)
 
 
+class _Copy:
+    def __init__(self, files: ModelFiles, place: str) -> None:
+        assert files.gguf
+        self.tensors, self.path = text_tensors(files), storage.home() / "weights" / f"{files.label}-llama.bin"
+        self.header = _header({COPY_MARK: self.tensors.stamp, **files.gguf.settings.values}, self.tensors)
+        sizes = [tensor.stored_bytes for tensor in self.tensors.by_name.values()]
+        self.size = len(self.header) + sum(size + len(_padding(size)) for size in sizes)
+        self.cause = f"{files.name} is in Ollama's layout, so llama.cpp's library needs a copy of {gb(self.size)}"
+        if self.is_there():
+            return
+        if place == "memory" or (place == "auto" and self.size > LARGEST_UNASKED and not self.path.exists()):
+            raise ModelError(f"{self.cause}, which --converted disk allows")
+        if self.size > (free := storage.free_bytes(self.path)) - SPARE_DISK:
+            raise ModelError(f"{self.cause}, and {self.path.parent} has {gb(free)} free")
+
+    def is_there(self) -> bool:
+        with suppress(OSError), self.path.open("rb") as file:
+            return self.path.stat().st_size == self.size and file.read(len(self.header)) == self.header
+        return False
+
+    def write(self, progress: bool) -> None:
+        with storage.locked(self.path):
+            if self.is_there():  # another process got there first
+                return
+            bar = progress_bar("Converting weights", progress, total=self.size, unit="B", unit_scale=True, leave=False)
+            with bar, storage.replacing(self.path, WEIGHTS) as file:
+                file.write(self.header)
+                for slab in chain.from_iterable(map(_slabs, self.tensors.by_name.values())):
+                    bar.update(file.write(slab))
+
+
 def library_paths(files: ModelFiles, place: str, progress: bool) -> list[Path]:
     """`place` is the option `converted`."""
     assert files.gguf
     if not files.gguf.is_translated:
         return files.gguf.tensors.paths
-    cause = f"llama.cpp's library needs a copy of {files.name}, which is in Ollama's layout"
-    if place == "memory":
-        raise ModelError(f"{cause}, and --converted memory keeps none")
-    tensors, path = text_tensors(files), storage.home() / "weights" / f"{files.label}-llama.bin"
-    source = hashlib.sha256(tensors.stamp.encode()).hexdigest()
-    header = _header({COPY_MARK: source, **files.gguf.settings.values}, tensors)
-    size = len(header) + sum(one.stored_bytes + len(_padding(one.stored_bytes)) for one in tensors.by_name.values())
+    if not (copy := _Copy(files, place)).is_there():
+        try:
+            copy.write(progress)
+        except OSError as error:
+            raise ModelError(f"{copy.cause}, which cannot be written: {error}") from None
+    return [copy.path]
 
-    def is_there() -> bool:
-        with suppress(OSError), path.open("rb") as file:
-            return path.stat().st_size == size and file.read(len(header)) == header
-        return False
 
-    if is_there():
-        return [path]
-    if size > (free := storage.free_bytes(path)) - _SPARE_DISK:
-        raise ModelError(f"{cause}: that is {gb(size)}, and {path.parent} has {gb(free)} free")
-    try:
-        with storage.locked(path):
-            if is_there():  # another process got there first
-                return [path]
-            bar = progress_bar("Rewriting Ollama's file", progress, total=size, unit="B", unit_scale=True, leave=False)
-            with bar, storage.replacing(path, WEIGHTS) as file:
-                file.write(header)
-                for tensor in tensors.by_name.values():
-                    for slab in _slabs(tensor):
-                        bar.update(file.write(slab))
-    except OSError as error:
-        raise ModelError(f"{cause}, and that cannot be written: {error}") from None
-    return [path]
+@contextmanager
+def dry_paths(files: ModelFiles, place: str) -> Iterator[list[Path]]:
+    """For a dry run, which reads no weights. A copy that may never be needed is left hollow."""
+    assert files.gguf
+    if not files.gguf.is_translated or (copy := _Copy(files, place)).is_there():
+        yield library_paths(files, place, False)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "hollow.gguf")).open("wb") as file:
+            file.write(copy.header)
+            file.truncate(copy.size)
+        yield [path]

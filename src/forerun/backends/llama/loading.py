@@ -2,14 +2,13 @@
 
 import warnings
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.llama.backend import LlamaBackend
-from forerun.backends.llama.files import library_paths, text_tensors
+from forerun.backends.llama.files import dry_paths, library_paths, text_tensors
 from forerun.backends.llama.library import Gpu, gpus
 from forerun.backends.llama.placement import Placement, Wish, place
 from forerun.backends.llama.survey import survey
@@ -26,9 +25,9 @@ _DRAFT_TOKENS = 8192  # of a draft model's cache, which holds a window of each t
 
 
 class LlamaPlan(NamedTuple):
-    paths: list[Path]
     wish: Wish
     placement: Placement
+    stamp: str  # of the files that it is for
 
 
 def _with_engine_options(config: LoadConfig) -> EngineConfig:
@@ -38,22 +37,26 @@ def _with_engine_options(config: LoadConfig) -> EngineConfig:
 def plan(config: LoadConfig, checkpoint: Checkpoint, devices: list[Gpu], memory: float | None = None) -> LlamaPlan:
     """`memory` is what it may take of the CPU's."""
     options, files = _with_engine_options(config), checkpoint.files
-    paths = library_paths(files, config.converted, config.progress)
     cache_bytes = options.cache_gb and 1e9 * options.cache_gb
     wish = Wish(cache_bytes, 1e9 * default_cache_gb(), memory or usable_memory(), options.max_batch)
-    found = survey(paths, files.name, text_tensors(files), devices, config.cache_type)
-    return LlamaPlan(paths, wish, place(found, devices, wish))
+    with dry_paths(files, config.converted) as paths:
+        found = survey(paths, files.name, text_tensors(files), devices, config.cache_type)
+    return LlamaPlan(wish, place(found, devices, wish), text_tensors(files).stamp)
 
 
 def load(config: LoadConfig, checkpoint: Checkpoint, planned: LlamaPlan) -> LlamaBackend:
+    if planned.stamp != (tensors := text_tensors(checkpoint.files)).stamp:  # a server plans once for all its loads
+        planned = plan(config, checkpoint, list(planned.placement.offload.gpus), planned.wish.memory)
     placement, shares, name = planned.placement, iter(_SHRINKING), checkpoint.files.name
-    devices = placement.offload.gpus
+    devices, paths = placement.offload.gpus, library_paths(checkpoint.files, config.converted, config.progress)
     while True:
         if placement.cpu_bytes > memory_bytes() and config.converted != "disk":
             needed = f"{name} needs {gb(placement.cpu_bytes)} of memory, and this machine has {gb(memory_bytes())}"
             raise ModelError(f"{needed}; --converted disk reads it from the disk as it is needed, which is slow")
         try:
-            return LlamaBackend(checkpoint, planned.paths, placement, _with_engine_options(config))
+            backend = LlamaBackend(checkpoint, paths, placement, _with_engine_options(config))
+            _ = tensors.stamp  # which raises if a file has changed meanwhile
+            return backend
         except MemoryError as error:
             if not (placement.offload.gpus and (share := next(shares, 0))):
                 raise ModelError(f"{error}; a smaller --cache-gb may fit") from None
@@ -72,5 +75,5 @@ def load_beside(
         if planned.placement.is_all_on_gpu or not checkpoint.is_native:
             wish = planned.wish._replace(most_tokens=_DRAFT_TOKENS)
             placement = place(planned.placement.survey, planned.placement.offload.gpus, wish)
-            return load(config, checkpoint, LlamaPlan(planned.paths, wish, placement))
+            return load(config, checkpoint, planned._replace(wish=wish, placement=placement))
     return draft_backend(checkpoint, shortlist, target.cpu, target.threads, target.config.converted, progress)

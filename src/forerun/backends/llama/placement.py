@@ -36,7 +36,7 @@ class Placement(NamedTuple):
     cpu_bytes: float
 
     @property
-    def gpu_share(self) -> float:
+    def offloaded_share(self) -> float:
         """Of the weights that are not experts."""
         sizes, layers = [*self.survey.layers, self.survey.output], self.offload.layers
         return (1 if layers < 0 else sum(sizes[len(sizes) - layers :]) / sum(sizes)) * bool(self.offload.gpus)
@@ -46,8 +46,13 @@ class Placement(NamedTuple):
         return bool(self.offload.gpus) and self.offload.layers < 0 and not self.offload.cpu_experts
 
     @property
+    def share_of_gpus(self) -> float:
+        """Of their free memory."""
+        return min(self.gpu_bytes / usable_bytes(self.offload.gpus), 1) if self.offload.gpus else 0
+
+    @property
     def beats_the_cpu(self) -> bool:
-        return self.gpu_share >= _WORTH_SHARE
+        return self.offloaded_share >= _WORTH_SHARE
 
 
 def usable_bytes(gpus: Sequence[Gpu]) -> float:

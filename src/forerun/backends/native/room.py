@@ -9,8 +9,8 @@ from forerun.backends.native.cpu import memory_bytes
 from forerun.errors import ModelError
 from forerun.storage import gb
 
-_LARGEST_UNASKED = 8e9  # bytes of a copy that is stored without the user's say
-_SPARE_DISK = 1e9
+LARGEST_UNASKED = 8e9  # bytes of a copy that is stored without the user's say
+SPARE_DISK = 1e9
 _SPARE_MEMORY = 2e8  # for the process itself
 
 
@@ -32,7 +32,7 @@ def goes_on_disk(path: Path, size: int, place: str) -> bool:
             advice = "--converted memory keeps no copy"
             raise ModelError(f"the converted weights need {gb(size)}, and {path.parent} has {gb(free)} free; {advice}")
         return True
-    if size <= free - _SPARE_DISK and (size <= _LARGEST_UNASKED or os.path.exists(path)):  # an outdated copy is a say
+    if size <= free - SPARE_DISK and (size <= LARGEST_UNASKED or os.path.exists(path)):  # an outdated copy is a say
         return True
     check_memory(size, size, "memory")
     warnings.warn(

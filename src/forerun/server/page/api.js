@@ -19,7 +19,8 @@ async function ask(path, key, options = {}) {
 }
 
 export async function modelNames(key) {
-  return (await (await ask("v1/models", key)).json()).data.map((model) => model.id);
+  const { data } = await (await ask("v1/models", key)).json();
+  return data.filter((model) => model.task === "completion").map((model) => model.id);
 }
 
 // Gives the tokens to `onTokens`, several at a time. Resolves to the answer's timings, and the reason for its end.

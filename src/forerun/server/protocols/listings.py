@@ -17,7 +17,7 @@ def model(about: About) -> Json:
     """With the fields of both OpenAI and Anthropic, which share the route."""
     listed = {"id": about.name, "object": "model", "created": about.created, "owned_by": "forerun"}
     listed |= {"type": "model", "display_name": about.name, "created_at": timestamp(about.created)}
-    return listed | {"max_model_len": about.max_context}
+    return listed | {"max_model_len": about.max_context, "task": about.task}
 
 
 def models(every: list[About]) -> Json:
@@ -66,7 +66,7 @@ def ollama_running(every: list[About]) -> Json:
 
 
 def ollama_show(about: About) -> Json:
-    capabilities = ["completion", *["tools"] * bool(about.template), *["thinking"] * about.thinks]
+    capabilities = [about.task, *["tools"] * bool(about.template), *["thinking"] * about.thinks]
     facts: Json = {"general.architecture": about.architecture, "general.basename": about.name}
     facts |= {"general.parameter_count": about.parameters} if about.parameters else {}
     parameters = [

@@ -156,6 +156,6 @@ def parse_generate(call: Call) -> Parsed:
 
 def unloaded(call: Call, model: str) -> bytes | None:
     """The reply, if the call has no prompt. With a keep_alive of 0, that is how Ollama's clients stop a model."""
-    if call.parse not in (parse_chat, parse_generate) or call.size > _EMPTY_BYTES or call.parse(call).request.prompts:
+    if call.parse not in (parse_chat, parse_generate) or call.size > _EMPTY_BYTES or call.parsed().request.prompts:
         return None
     return json.dumps(without_answer(call.parse is parse_chat, model, call.created, "unload")).encode()
