@@ -25,7 +25,7 @@ from time import perf_counter
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from support.llama_templates import templates
+from support.llama_source import templates
 from support.servers import Endpoint, serving, user
 from versus_llama import MODES
 from versus_llama import server as llama_server

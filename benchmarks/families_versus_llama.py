@@ -19,6 +19,7 @@ from converters import convert, ollama
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.families import RECURRENT, error, native, reference, saved, tiny_model, to_mxfp4
+from support.library import on_llama
 from support.models import logits_of
 from support.vocabularies import TokenizerFile, byte_tokenizer
 
@@ -125,6 +126,9 @@ def errors_of(family, settings, options, work):
     done = subprocess.run(command, input=np.int32(TOKENS).tobytes(), capture_output=True, check=True)
     found = {"llama.cpp": np.frombuffer(done.stdout, np.float32).reshape(expected.shape)}
     found |= {kind: logits_of(native(path, converted="memory"), TOKENS) for kind, path in paths.items()}
+    if options.library:
+        backend = on_llama(paths.get("Ollama's file", paths["GGUF"]), cache_gb=0.05, threads=None, cache_type=None)
+        found["The llama back end, on Ollama's file if there is one"] = logits_of(backend, TOKENS)
     return {kind: error(logits, expected) for kind, logits in found.items()}
 
 
@@ -133,6 +137,7 @@ def main():
     parser.add_argument("source", help="llama.cpp's")
     parser.add_argument("llama_logits", help="llama_logits.cpp, built")
     parser.add_argument("--ollama", help="its program, of a version that has a converter of its own")
+    parser.add_argument("--library", action="store_true", help="the llama back end too")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
     results.add_option(parser)
     options, rows, status = parser.parse_args(), [], 0

@@ -1,38 +1,66 @@
-"""Checks and times the tuned GPU path on random weights of a 7B shape. It needs no network.
+"""Checks and times the tuned GPU path on random weights in a real model's shape.
 
-Random weights give the costs of steps and nothing else: a speed-up derived from them is a projection.
-`--tiny --device cpu`, with TRITON_INTERPRET=1, runs the same steps on a CPU, where their times mean nothing.
+It runs from a checkout on a bare machine: with no network, no install and no C++ core. It needs PyTorch, Triton and
+transformers 5. Random weights give the costs of steps and nothing else: a speed-up derived from them is a projection.
+`--shape tiny --device cpu`, with TRITON_INTERPRET=1, runs the same steps on a CPU, where their times mean nothing.
 """
 
 import argparse
+import random
 import sys
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 
 import torch
 import transformers
 
+sys.path.append(str(Path(__file__).parents[1] / "src"))
+
 from forerun.backends.pytorch.general import GeneralBackend
 from forerun.backends.pytorch.paths import disagreement
 from forerun.backends.pytorch.tuned import TunedBackend
-from forerun.config import EngineConfig, SamplingParams
-from forerun.core.protocols import Feed, Pass
+from forerun.config import SamplingParams
+from forerun.core.budget import AdaptiveBudget, FixedBudget
+from forerun.core.engine import Engine
+from forerun.core.gate import Gate
+from forerun.core.protocols import Drafter, Feed, Pass
 from forerun.core.request import Request
 from forerun.core.sampling import Sampler
-from forerun.drafting.tables.store import TableName
-from forerun.runtime.build import Builder
-from forerun.runtime.job import Job
+from forerun.core.scheduler import Limits
+from forerun.core.stepped_costs import SteppedCosts
+from forerun.core.tree import Source, Tree
 
-LARGE = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
-SMALL = {
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SHAPES = {
+    name: dict(zip((*SIZES, "vocab_size"), sizes, strict=True))
+    for name, sizes in {
+        "llama-3.1-8b": (4096, 14336, 32, 32, 8, 128256),
+        "llama-3.2-1b": (2048, 8192, 16, 32, 8, 128256),
+        "llama-2-7b": (4096, 11008, 32, 32, 32, 32000),
+        "qwen2.5-7b": (3584, 18944, 28, 28, 4, 152064),
+        "small": (256, 512, 2, 4, 2, 32000),
+        "tiny": (32, 32, 1, 4, 2, 50),
+    }.items()
 }
-TINY = SMALL | {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
 PAPER_TOKENS = 2.73  # a step: the Token Recycling paper's, with 81 nodes on a 7B
+
+
+class KnowingDrafter(Drafter):
+    """It knows the answers. Each right token follows a wrong sibling, so that every commit must move keys."""
+
+    def __init__(self, prompts, answers):
+        self.answers, self.random = dict(zip(map(tuple, prompts), answers, strict=True)), random.Random(0)
+
+    def propose(self, requests, nodes, floor):
+        trees = [Tree.root(request.tokens[-1]) for request in requests]
+        for request, tree in zip(requests, trees, strict=True):
+            ahead = self.answers[tuple(request.tokens[: request.prompt_length])][len(request.answer) :]
+            for token in ahead[: self.random.randint(1, max(nodes // 2, 1))]:
+                parent = len(tree) - 1
+                for drafted in token ^ 1, token:
+                    tree.add(drafted, parent, 0.9 ** len(tree), Source.COPIED)
+        return [tree.best(nodes) for tree in trees]
 
 
 def random_model(shape, device, dtype, spread=0.02):
@@ -55,23 +83,25 @@ def seconds_of(work, device, repeats):
     return median(timings[1:])
 
 
-def new_runner(backend, **options):
-    return Builder(EngineConfig(**options)).build(backend, TableName(None, ""))
-
-
-def answers_of(runner, prompts, length, sampling):
-    backend = runner.engine.backend
+def answers_of(backend, prompts, length, sampling, drafter=None, nodes=1):
+    """And the tokens of a step. Without `nodes`, the budget decides."""
+    budget = FixedBudget(nodes) if nodes else AdaptiveBudget(SteppedCosts())
+    engine = Engine(backend, drafter, budget, Gate(always_open=True), Limits())
     samplers = [Sampler(sampling, prompt, backend.vocab_size, on_device=True) for prompt in prompts]
-    jobs = [
-        Job(Request(prompt, sampler, max_context=backend.max_context, max_tokens=length, cohort=0))
+    requests = [
+        Request(prompt, sampler, max_context=backend.max_context, max_tokens=length, cohort=0)
         for prompt, sampler in zip(prompts, samplers, strict=True)
     ]
-    list(runner.events(jobs))
-    return [job.request.answer for job in jobs]
+    engine.scheduler.submit(*requests)
+    while engine.scheduler.busy:
+        engine.step()
+    if error := next(filter(None, (request.error for request in requests)), None):
+        raise error
+    return [request.answer for request in requests], max(request.stats.tokens_per_step for request in requests)
 
 
 def check(model, lengths, answer_length):
-    """In float32, every token must be transformers' own. The second round's drafts are mostly accepted."""
+    """In float32, every token must be transformers' own. Drafts must have been accepted too."""
     backend, failures = TunedBackend(model), []
     prompts = [torch.randint(backend.vocab_size, (length,)).tolist() for length in lengths]
     greedy = [
@@ -81,11 +111,13 @@ def check(model, lengths, answer_length):
         for prompt in prompts
     ]
     seeded = SamplingParams(temperature=0.7, seed=1, top_p=0.9)
-    sampled = answers_of(new_runner(backend, drafter="none"), prompts, answer_length, seeded)
+    sampled, _ = answers_of(backend, prompts, answer_length, seeded)
     for nodes in (None, 4, 64) if model.device.type == "cuda" else (4,):
-        runner = new_runner(backend, tree_nodes=nodes)
-        for sampling, expected in 2 * [(SamplingParams(), greedy)] + 2 * [(seeded, sampled)]:
-            if answers_of(runner, prompts, answer_length, sampling) != expected:
+        for sampling, expected in (SamplingParams(), greedy), (seeded, sampled):
+            found, step = answers_of(
+                backend, prompts, answer_length, sampling, KnowingDrafter(prompts, expected), nodes
+            )
+            if found != expected or step <= 1:
                 failures.append(f"{nodes or 'adaptive'} nodes at temperature {sampling.temperature}")
     print("float32, tokens equal:", f"NO, with {', '.join(failures)}" if failures else "yes")
     return not failures
@@ -126,15 +158,15 @@ def generate_seconds(model, context, tokens, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", type=torch.device)
-    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--shape", default="llama-3.1-8b", choices=SHAPES)
     parser.add_argument("--peak", type=float, metavar="GB/s", help="the memory's rated bandwidth (an H100 SXM's: 3350)")
     options = parser.parse_args()
-    device, tiny = options.device, options.tiny
+    device, tiny = options.device, options.shape == "tiny"
     context, repeats, sizes = (4, 1, (1, 4)) if tiny else (256, 20, (1, 4, 8, 16, 32, 64, 128))
 
-    small = random_model(TINY if tiny else SMALL, device, torch.float32, spread=0.1)
+    small = random_model(SHAPES["tiny" if tiny else "small"], device, torch.float32, spread=0.1)
     sound = check(small, (3,) if tiny else (1, 70, 700, 2100), 4 if tiny else 60)
-    model = random_model(TINY if tiny else LARGE, device, torch.float32 if tiny else torch.bfloat16)
+    model = random_model(SHAPES[options.shape], device, torch.float32 if tiny else torch.bfloat16)
     backend = TunedBackend(model)
     print(backend.summary)
     strays = [disagreement(path, context) for path in (backend, GeneralBackend(model))]

@@ -3,6 +3,7 @@ import os
 import pytest
 from support.models import write_model
 
+from forerun.backends.llama import library
 from forerun.cli import main
 
 # Triton reads this when it is imported. Its interpreter runs the GPU's kernels on the CPU.
@@ -43,6 +44,7 @@ SLOW = (
     "runtime/test_disk_cache",
     "chat/test_real_templates",
     "checkpoint/test_hub",
+    "llama/",
     "portable/",
     "safe_defaults/",
     *(f"cli/test_{name}" for name in ("chat", "drafters", "info", "library")),
@@ -59,6 +61,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(SLOW):
             item.add_marker("slow")
+        if item.nodeid.startswith("tests/llama/"):
+            item.add_marker("llama")
+        if item.get_closest_marker("llama") and (missing := library.lack()):
+            item.add_marker(pytest.mark.skip(reason=f"it needs {missing}"))
     items.sort(
         key=lambda item: next((at for at, start in enumerate(LONGEST) if f"/{start}" in item.nodeid), len(LONGEST))
     )
@@ -69,12 +75,14 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path, monkeypatch, request):
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     for name in "FORERUN_ISA", "FORERUN_MODEL":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("forerun.backends.choice._GPU_DRIVERS", ())  # tests that want a GPU ask for it
+    if not request.node.get_closest_marker("llama"):  # the others run alike with the extra and without
+        monkeypatch.setattr(library, "PACKAGE", "absent")
     return tmp_path / "home"
 
 

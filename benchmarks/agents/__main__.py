@@ -26,7 +26,7 @@ import results
 from mcp_server import PICTURE
 from setups import AGENTS
 from support.chats import FAMILIES
-from support.llama_templates import real_template
+from support.llama_source import real_template
 from support.models import write_model
 from support.servers import serving
 from support.tool_calls import as_hermes, as_xml

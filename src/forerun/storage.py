@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
 from filelock import FileLock
 
 from forerun.errors import InputError
@@ -28,6 +27,8 @@ class FileInUseError(OSError):
 
 
 def home() -> Path:
+    import platformdirs  # which benchmarks/gpu.py does without
+
     chosen = os.environ.get("FORERUN_HOME")
     return Path(os.path.expanduser(chosen or platformdirs.user_cache_path("forerun", appauthor=False)))
 

@@ -1,4 +1,4 @@
-"""What the engine relies on, on every back end: bit for bit on the native one, and to rounding on PyTorch."""
+"""What the engine relies on, on every back end: bit for bit on the native one, and to rounding on the others."""
 
 import random
 import sys
@@ -8,13 +8,27 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file
+from support.gguf_models import write_gguf
+from support.library import on_llama, rounding
 from support.models import chain, load, logits_of
 
 from forerun.core.protocols import Feed, Pass, StateNeeds
 
 
-@pytest.fixture(params=["none", "q8", "q4", "torch", pytest.param("tuned", marks=pytest.mark.triton)])
-def backend(request, tiny):
+@pytest.fixture(
+    params=[
+        "none",
+        "q8",
+        "q4",
+        "torch",
+        pytest.param("tuned", marks=pytest.mark.triton),
+        *(pytest.param(f"llama {kind}", marks=pytest.mark.llama) for kind in ("f32", "f16")),
+    ]
+)
+def backend(request, tiny, tmp_path):
+    if request.param.startswith("llama"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+        return on_llama(write_gguf(tmp_path / "tiny.gguf", model), cache_type=request.param[-3:])
     if request.param not in ("torch", "tuned"):
         return load(tiny, request.param, threads=2, backend="native").backend
     general = load(tiny, backend="torch", device="cpu").backend
@@ -42,7 +56,7 @@ def is_interpreted(backend):
 
 
 def assert_same(backend, found, expected):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=0 if backend.name == "native" else 1e-4)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0 if backend.name == "native" else rounding(backend))
 
 
 def tokens(count, seed=0):

@@ -193,7 +193,22 @@ class TestTunedPath:
         assert done.returncode == 0, done.stderr
         assert all(size > 1000 for size in json.loads(done.stdout).values())
 
-    def test_the_gpu_script_runs_through(self):
+    def test_the_gpu_script_runs_on_a_bare_machine(self, tmp_path):
+        """It has what PyTorch, Triton and transformers bring, and the checkout."""
+        absent = [
+            "forerun._native",
+            "gguf",
+            "platformdirs",
+            "psutil",
+            "llguidance",
+            "xxhash",
+            "cpuinfo",
+            "fastapi",
+            "pydantic",
+            "accelerate",
+        ]
         script = Path(__file__).parents[2] / "benchmarks/gpu.py"
-        done = subprocess.run([sys.executable, script, "--tiny", "--device", DEVICE], capture_output=True, text=True)
+        run = f"sys.modules.update(dict.fromkeys({absent})); runpy.run_path({str(script)!r}, run_name='__main__')"
+        command = [sys.executable, "-c", f"import runpy, sys; {run}", "--shape", "tiny", "--device", DEVICE]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         assert (done.returncode, "tokens equal: yes" in done.stdout) == (0, True), done.stderr

@@ -5,7 +5,7 @@ import random
 
 import pytest
 from support.chats import request_of, tool
-from support.llama_templates import templates
+from support.llama_source import templates
 from support.tool_schemas import STYLES, random_tool
 
 from forerun.chat.render import Renderer

@@ -104,7 +104,7 @@ def test_only_what_could_change_the_arithmetic_refuses_a_file(tmp_path, family):
         return write_gguf(path, model, header=header, edit=lambda tensors: tensors.update(more))
 
     model, architecture = tiny_model(family), family.removesuffix("_text").replace("_", "")
-    harmless = {"vision.novel": 3, "audio.novel": 1.5, "video_token_id": 7, "pooling_type": 1, "switched_off": False}
+    harmless = {"vision.novel": 3, "audio.novel": 1.5, "video_token_id": 7, "pooling_type": 0, "switched_off": False}
     expected = logits_of(native(written()), TOKENS)
     np.testing.assert_array_equal(logits_of(native(written(harmless, "a.novel.weight")), TOKENS), expected)
     for key in "attention.novel_scale", "attn_logit_softcapping", "rope.scaling.alpha":

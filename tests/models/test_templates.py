@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.chats import request_of, tool
-from support.llama_templates import real_template
+from support.llama_source import real_template
 
 from forerun.chat.render import Renderer
 from forerun.chat.template import ChatTemplate

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 from support.chats import FAMILIES
-from support.llama_templates import templates
+from support.llama_source import templates
 from support.loads import bodies_with, cpu_seconds, own_peak_mb
 from support.models import edit_json, write_model
 from support.servers import CHAT, COMPLETE, serving, until, user

@@ -239,7 +239,7 @@ def test_local_pages_and_apps_may_call_and_other_sites_may_not(small):
 
 def test_any_model_is_ours_and_other_jobs_are_refused_by_name(puppet):
     assert puppet.client.models.retrieve("any").id == "puppet"
-    with pytest.raises(openai.NotFoundError, match="embeddings are not supported"):
+    with pytest.raises(openai.NotFoundError, match="embeddings are not supported by any model here"):
         puppet.client.embeddings.create(model="any", input="a")
     assert "reranking" in puppet.ask("/v1/rerank", {})[1]
     assert "images" in puppet.ask("/v1/images/generations", {})[1]

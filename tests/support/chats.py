@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from support.llama_templates import real_template
+from support.llama_source import real_template
 from support.models import load
 from support.runners import runner_for
 from support.scripted import say, scripted, write_scripted

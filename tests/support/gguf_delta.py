@@ -26,7 +26,7 @@ def delta_header(config):
         "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
         "attention.recurrent_layers": [kind == "linear_attention" for kind in config.layer_types],
         "full_attention_interval": 4,
-        "rope.dimension_sections": [11, 11, 10, 0],
+        "rope.dimension_sections": [1, 1, 0, 0],
     }
 
 

@@ -22,6 +22,8 @@ def own_header(architecture, model):
     attends = ["full_attention" in kind for kind in getattr(config, "layer_types", None) or ()]
     kv_heads = {"attention.head_count_kv": [(one and config.num_key_value_heads) or 0 for one in attends]}
     match architecture:
+        case "gpt-oss":
+            return {"expert_feed_forward_length": config.intermediate_size}
         case "smollm3":
             return {"attention.rope_pattern": list(map(bool, config.no_rope_layers))}
         case "mistral3":

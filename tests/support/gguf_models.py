@@ -99,7 +99,9 @@ def _header(model, architecture, rope):
         "embedding_length": config.hidden_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": gemma4 or config.num_key_value_heads,
-        "attention.key_length": gemma4 or getattr(config, "head_dim", None),
+        **dict.fromkeys(
+            ("attention.key_length", "attention.value_length"), gemma4 or getattr(config, "head_dim", None)
+        ),
         "attention.layer_norm_rms_epsilon": getattr(config, "norm_eps", None) or config.rms_norm_eps,
         "attention.sliding_window": config.sliding_window if windowed else None,
         **{key: getattr(config, name, None) for key, name in _OPTIONAL_KEYS.items()},
@@ -175,10 +177,15 @@ def write_gguf(path, model=None, types="F32", header=None, edit=None, **splittin
     writer = gguf.GGUFWriter(path, settings.pop("general.architecture", architecture), **splitting)
     for key, value in settings.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            add_setting(writer, key, value)
     for name, (stored, kind) in tensors.items():
         writer.add_tensor(name, stored, raw_dtype=kind)
     return finished(writer, path)
+
+
+def add_setting(writer, key, value):
+    is_size = type(value) is int and 0 <= value < 2**32  # which the library reads only if it is unsigned
+    writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_size else gguf.GGUFValueType.get_type(value))
 
 
 def finished(writer, path):

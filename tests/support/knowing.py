@@ -18,9 +18,9 @@ def _head(vocab_size, steps):
 
 
 @torch.no_grad()
-def counting(family="qwen3", steps=(1,)):
+def counting(family="qwen3", steps=(1,), **changes):
     """The next token is the last one plus one of the steps."""
-    shape = {"hidden_size": 64, "tie_word_embeddings": False}
+    shape = {"hidden_size": 64, "tie_word_embeddings": False} | changes
     model = gemma4(**shape, final_logit_softcapping=None) if family == "gemma4_text" else tiny_model(family, **shape)
     for name, weight in *model.named_parameters(), *model.named_buffers():
         if any(part in name for part in ("o_proj", "out_proj", "down_proj", "per_layer_projection.")):

@@ -228,4 +228,4 @@ def _load_torch(config: LoadConfig, checkpoint: Checkpoint, device: str | None) 
         warnings.warn("converted has no effect on the torch back end, which converts nothing", stacklevel=5)
     if config.threads is not None:
         torch.set_num_threads(config.threads)
-    return loading.load_backend(checkpoint, loading.device_named(device))
+    return loading.load_backend(checkpoint, loading.device_named(device), getattr(config, "cache_gb", None))

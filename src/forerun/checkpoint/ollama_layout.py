@@ -78,6 +78,7 @@ def _gpt_oss(file: _File) -> None:
     if file.tokenizer.get("pre", "default") == "default":
         file.tokenizer["pre"] = "gpt-4o"
     file.rename_tensors(r"(?<=^blk\.)(\d+)\.attn_out\.", r"\1.attn_output.")
+    file.rename_tensors(r"\.attn_sinks$", ".attn_sinks.weight")
     file.rename_tensors(r"(?<=^blk\.)(\d+)\.ffn_norm\.", r"\1.post_attention_norm.")
     for name in [name for name in file.tensors if ".ffn_gate_up_exps." in name]:  # the gate's and the up's rows in turn
         both = file.tensors[name]

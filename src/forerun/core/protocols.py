@@ -13,6 +13,7 @@ from forerun.core.tree import Tree
 
 MAX_ROWS = 1024  # nodes in one pass, over all requests
 MAX_TOP_K = 12  # that a drafter may ask of a back end
+RANKS = 8  # that a network gives for each node, as in csrc/draft
 PREFILL_ROWS = 96  # on a CPU: enough to hide the memory's delay, and whole register tiles
 
 CacheT = TypeVar("CacheT")  # one sequence's KV cache, as a back end keeps it

@@ -113,7 +113,7 @@ class GgufVocabulary:
     def _byte_level(self) -> tuple[Json, bool]:
         pre = PRE_TOKENIZERS.get(self._pre_tokenizer())
         if not pre:
-            self._settings.refuse("pre", f"one of {', '.join(PRE_TOKENIZERS)}")
+            self._settings.refuse("pre", f"one of {', '.join(sorted(PRE_TOKENIZERS))}")
         return {
             "normalizer": {"type": "NFC"} if pre.composed or self._settings.get("normalizer.nfc") else None,
             "pre_tokenizer": pre.described(),

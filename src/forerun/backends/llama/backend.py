@@ -97,12 +97,9 @@ class LlamaBackend(Backend[LlamaCache]):
         self._sequences = Sequences(context, sequences, copies=bool(placement.chains), pins=pins)
         # Its threads must not spin while the library's need the cores.
         self.cpu = _native.Cpu(instruction_set(), self.threads, patient=self.on_gpu)
-        if self._states:
-            self._states.watch_all()
+        self._finishes_prompts = False
         with context.held():  # which also shows at once a device that cannot compute
-            cache = self.open()
-            self._sequences.decode(self._sequences.lay_out([Feed.chain(cache, [0, 0], 1)])[0], [cache])
-        self._gives_states = bool(self._states and self._states.learn(2))
+            self._gives_states = self._try_a_pass()
 
     @property
     def summary(self) -> str:
@@ -180,12 +177,24 @@ class LlamaBackend(Backend[LlamaCache]):
 
     def top_k(self, logits: Logits, k: int) -> TopK:
         top = TopK.empty(len(logits), k)
-        if k:
+        if k and len(logits):
             self.cpu.top_k(np.asarray(logits), *top)
         return top
 
+    def _try_a_pass(self) -> bool:
+        """Whether it gave hidden states."""
+        if self._states:
+            self._states.watch_all()
+        cache = self.open()
+        self._sequences.decode(self._sequences.lay_out([Feed.chain(cache, [0, 0], 1)])[0], [cache])
+        return bool(self._states and self._states.learn(2))
+
     def _forward(self, feeds: Sequence[Feed[LlamaCache]], needs: StateNeeds | None) -> PassResult:
         caches, reader = [feed.cache for feed in feeds], self._states if needs else None
+        if needs and reader and reader.needs_outputs(needs) and not self._finishes_prompts:
+            # Graphs of models with an MTP layer then run every row through the last layer, and still not the head.
+            self._context.library.llama_set_embeddings_nextn(self._context.handle, True, False)
+            self._finishes_prompts = self._try_a_pass()
         scores_all = bool(needs and reader and reader.needs_outputs(needs))
         given = [feed._replace(n_logits=len(feed.tokens)) for feed in feeds] if scores_all else feeds
         given = self._padded(given) if self.pads_trees else given

@@ -73,15 +73,9 @@ class Encoder:
         self.inputs = InputMaker(self._context, self.max_context, settings.text("tokenizer.chat_template.rerank", ""))
         # The library gives every token the first of BERT's two types, and so cannot tell a document from its query.
         self._typed: tuple[Floats, Floats] | None = None  # the embedding, and what the second type adds
-        if (
-            self.task == "reranking"
-            and (types := tensors.by_name.get("token_types.weight"))
-            and types.shape[:-1] == (2,)
-        ):
-            self._embedding, self._second_type = (
-                tensors.floats("token_embd.weight"),
-                np.diff(types.floats(0, 2), axis=0),
-            )
+        types = tensors.by_name.get("token_types.weight")
+        if self.task == "reranking" and types and types.shape[:-1] == (2,):
+            self._typed = tensors.floats("token_embd.weight"), np.diff(types.floats(0, 2), axis=0)
 
     def close(self) -> None:
         self._context.close()

@@ -54,8 +54,22 @@ def _padding(size: int) -> bytes:
     return bytes(-size % GGUF_DEFAULT_ALIGNMENT)
 
 
-def _header(settings: Mapping[str, Any], tensors: Tensors) -> bytes:
+def _as_expected(settings: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """The library is stricter than the native core."""
     own = {key: value for key, value in settings.items() if not key.startswith(("split.", "general.alignment"))}
+    architecture, by_name = own["general.architecture"], tensors.by_name
+    if isinstance(sections := own.get(key := f"{architecture}.rope.dimension_sections"), list):
+        own[key] = [*sections, 0, 0, 0, 0][:4]
+    if experts := next((tensor for name, tensor in by_name.items() if name.endswith("ffn_down_exps.weight")), None):
+        own.setdefault(f"{architecture}.expert_feed_forward_length", experts.shape[-1])
+    for key in "tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type":
+        if isinstance(own.get(key), list) and "token_embd.weight" in by_name:  # a picture's token may have no row
+            own[key] = own[key][: by_name["token_embd.weight"].shape[0]]
+    return own
+
+
+def _header(settings: Mapping[str, Any], tensors: Tensors) -> bytes:
+    own = _as_expected(settings, tensors)
     parts, offset = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors.by_name), len(own))], 0
     parts += (_text(key) + _value(value) for key, value in own.items())
     for name, tensor in tensors.by_name.items():

@@ -53,7 +53,7 @@ class Log(list[tuple[int, str]]):
     def cause(self) -> str:
         """The first error, without the name of the function that met it."""
         first = next((text for level, text in self if level == _ERROR), "it gives no reason")
-        return re.sub(r"^(\w+: +)?(error loading model\w*: )*", "", first.strip())[:300]
+        return re.sub(r"^(\w+: +)?(error loading model[\w ]*: )*", "", first.strip())[:300]
 
 
 def lack() -> str:

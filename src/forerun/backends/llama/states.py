@@ -16,6 +16,8 @@ from forerun.core.protocols import StateNeeds
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
 
+_EMBEDDINGS = "embd", "model.embed_tokens", "model.input_embed"  # the names that graphs give it
+
 
 class StateReader:
     def __init__(self, layers: int, width: int) -> None:
@@ -32,14 +34,16 @@ class StateReader:
         return {"cb_eval": callback, "cb_eval_user_data": self._taps.address}
 
     def watch_all(self) -> None:
-        self._taps.watch(self._names)
+        self._taps.watch([*_EMBEDDINGS, *self._names[1:]])
 
     def learn(self, rows: int) -> bool:
         """After a pass of so many rows and one output, under `watch_all`. False if a state did not show."""
-        counts = [len(self._taps.take(at)) / 4 / self._width for at in range(len(self._names))]
-        self._has_every_row = [count == rows for count in counts]
+        names = [*_EMBEDDINGS, *self._names[1:]]
+        counts = {name: len(self._taps.take(at)) / 4 / self._width for at, name in enumerate(names)}
+        self._names[0] = max(_EMBEDDINGS, key=counts.__getitem__)
+        self._has_every_row = [counts[name] == rows for name in self._names]
         self._taps.watch([])
-        return all(count in (1, rows) for count in counts)
+        return all(counts[name] in (1, rows) for name in self._names[1:])
 
     def _wanted(self, needs: StateNeeds) -> list[int]:
         return [*needs.taps, *[self._layers] * needs.last]

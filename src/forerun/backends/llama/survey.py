@@ -47,7 +47,8 @@ class Survey(NamedTuple):
 
 
 def cache_settings(cache_type: str | None) -> dict[str, int]:
-    return dict.fromkeys(("type_k", "type_v"), CACHE_TYPES[cache_type or "f16"])
+    unfused = {"flash_attn_type": 0} if cache_type == "f32" else {}  # its fused attention would round to 16 bits
+    return dict.fromkeys(("type_k", "type_v"), CACHE_TYPES[cache_type or "f16"]) | unfused
 
 
 def _footprint(model: int, name: str, **settings: Any) -> tuple[Footprint, int]:

@@ -69,6 +69,7 @@ class TorchBackend(Backend[TorchCacheT]):
         self.vocab_size, self.max_context = int(self.config.vocab_size), _context_of(self.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        self.on_gpu = self.device.type != "cpu"
         self.token_bytes = _cached_numbers(self.config) * self.dtype.itemsize
 
     @property
@@ -76,6 +77,10 @@ class TorchBackend(Backend[TorchCacheT]):
         gpu = self.device.type == "cuda"
         where = torch.cuda.get_device_name(self.device) if gpu else f"{self.device}, {torch.get_num_threads()} threads"
         return f"{where}, {str(self.dtype).removeprefix('torch.')}"
+
+    def reserve_cache(self, size: float) -> None:
+        """So many bytes of the device are its caches'."""
+        self.cache_bytes = size
 
     @abstractmethod
     def _run(self, feeds: Sequence[Feed[TorchCacheT]], taps: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:

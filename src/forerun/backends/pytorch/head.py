@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun._native import RANKS
 from forerun.backends.pytorch.cache import GrowingCache
-from forerun.core.protocols import Feed, TopK
+from forerun.backends.pytorch.device import sent
+from forerun.core.protocols import RANKS, Feed, TopK
 from forerun.core.sampling import Floats
 from forerun.errors import UnsupportedError
 from forerun.heads.module import Attention, HeadModule
@@ -105,4 +105,4 @@ class TorchHead:
         return Attention(self._tensor(positions), attend)
 
     def _tensor(self, numbers: Any) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.long).to(self._lm_head.device, non_blocking=True)
+        return sent(numbers, self._lm_head.device, torch.long)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forerun.backends.pytorch.device import sent
 from forerun.core.protocols import MAX_TOP_K, Feed, TopK
 from forerun.core.sampling import Floats, Sampler
 
@@ -33,12 +34,12 @@ def _sample(logits: Tensor, samplers: Sequence[Sampler], positions: Sequence[int
     """What Sampler does on the host, for all rows at once."""
     options, vocab_size, device = [sampler.options for sampler in samplers], logits.shape[1], logits.device
     numbers = [(one.temperature, math.log(one.min_p) if one.min_p else -math.inf, one.top_p) for one in options]
-    temperature, least, top_p = torch.tensor(numbers).to(device, non_blocking=True).T[:, :, None]
+    temperature, least, top_p = sent(numbers, device).T[:, :, None]
     words = [
         (*divmod(sampler.seed, 2**32), position, min(one.top_k or vocab_size, vocab_size))
         for sampler, position, one in zip(samplers, positions, options, strict=True)
     ]
-    integers = torch.tensor(words).to(device, non_blocking=True)
+    integers = sent(words, device)
     scores = (logits - logits.amax(1, keepdim=True)) / temperature
     if any(one.top_k or one.top_p < 1 for one in options):
         ranked = scores.sort(1, descending=True).values
@@ -72,7 +73,7 @@ class DeviceLogits:
         best, picks = values.max(1)
         if sampled:
             rows, samplers, positions = zip(*sampled, strict=True)
-            index = torch.tensor(rows).to(values.device, non_blocking=True)
+            index = sent(rows, values.device)
             picks = picks.index_copy(0, index, _sample(values[index], samplers, positions))
         picks = picks.masked_fill(~best.isfinite(), _UNDECIDED)  # the host's sampler reports these
         top, tokens = values.topk(min(MAX_TOP_K, values.shape[1]))

@@ -1,6 +1,5 @@
 """Which path a model takes. Each must first show, in a few short passes, that it gives the right logits."""
 
-import gc
 import warnings
 from contextlib import nullcontext
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ import torch
 
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.chain import ChainBackend
+from forerun.backends.pytorch.device import give_back
 from forerun.backends.pytorch.general import GeneralBackend
 from forerun.core.protocols import Feed, Pass
 from forerun.core.sampling import Floats
@@ -121,8 +121,7 @@ def backend_for(model: Any) -> TorchBackend[Any]:
         failure = f"{type(error).__name__}: {error}"  # only the text: the traceback holds the path's cache and graphs
     else:
         return backend or _general(model)
-    gc.collect()
-    torch.cuda.empty_cache()
+    give_back(model.device)
     warnings.warn(
         f"the tuned GPU path failed its check, so Forerun falls back to the general one ({failure})", stacklevel=2
     )

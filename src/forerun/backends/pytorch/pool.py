@@ -1,11 +1,14 @@
 """The tuned path's cache: one tensor of pages for all sequences, which stays in place from pass to pass."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from forerun.backends.pytorch.cache import TreeCache
+from forerun.backends.pytorch.device import give_back, sent
 
 PAGE = 64  # slots
 _FIRST_PAGES = 32
@@ -37,17 +40,34 @@ class PagePool:
         self.free = list(range(_FIRST_PAGES - 1, 0, -1))
         self._moves: list[tuple[int, int]] = []  # from a slot to a slot
 
+    @property
+    def pages(self) -> int:
+        return self.tensor.shape[2] // PAGE
+
+    def grow_to(self, pages: int) -> None:
+        """If the device cannot hold the old tensor beside the new one, the old one waits in the host's memory."""
+        old, device, (layers, _, slots, *head) = self.pages, self.tensor.device, self.tensor.shape
+        new = partial(torch.empty, layers, 2, pages * PAGE, *head, dtype=self.tensor.dtype, device=device)
+        grown = None
+        with suppress(torch.OutOfMemoryError):
+            grown = new()
+        if grown is None:
+            self.tensor = self.tensor.to("cpu", copy=True)
+            give_back(device)
+            try:
+                grown = new()
+            except torch.OutOfMemoryError:
+                self.tensor = self.tensor.to(device)
+                raise
+        grown[:, :, :slots] = self.tensor
+        self.tensor = grown
+        self.free[:0] = range(pages - 1, old - 1, -1)
+
     def reserve(self, cache: PagedCache, nodes: int) -> None:
         """Makes room behind the cached tokens. If the pool must grow, `tensor` becomes another."""
         while len(cache.pages) * PAGE < cache.length + nodes:
             if not self.free:
-                old = self.tensor.shape[2]
-                grown = self.tensor.new_empty(
-                    *self.tensor.shape[:2], old + old // PAGE // 2 * PAGE, *self.tensor.shape[3:]
-                )
-                grown[:, :, :old] = self.tensor
-                self.tensor = grown
-                self.free += range(grown.shape[2] // PAGE - 1, old // PAGE - 1, -1)
+                self.grow_to(self.pages + self.pages // 2)
             cache.pages.append(_Page(self.free))
 
     def commit(self, cache: PagedCache, path: Sequence[int]) -> None:
@@ -60,7 +80,7 @@ class PagePool:
     def settle(self) -> None:
         """Makes the moves that commits have asked for, for all sequences and layers in one copy."""
         if self._moves:
-            sources, targets = torch.tensor(self._moves).to(self.tensor.device, non_blocking=True).T
+            sources, targets = sent(self._moves, self.tensor.device).T
             self.tensor.index_copy_(2, targets, self.tensor.index_select(2, sources))
             self._moves = []
 

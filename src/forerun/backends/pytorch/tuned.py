@@ -11,10 +11,11 @@ from triton import next_power_of_2
 from forerun.backends.pytorch.base import TorchBackend
 from forerun.backends.pytorch.kernels import TILE_FIELDS
 from forerun.backends.pytorch.llama import Layout, Llama
-from forerun.backends.pytorch.pool import PagedCache, PagePool
+from forerun.backends.pytorch.pool import PAGE, PagedCache, PagePool
 from forerun.core.protocols import MAX_ROWS, Feed
 
 _GRAPH_ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 320)  # a pass is padded to the next; larger ones are not captured
+_SPARE_PAGES = 48  # for the trees and prompts of a pass, which the scheduler does not count
 _ROW_FIELDS = 5
 _SMALL_TILE, _LARGE_TILE = 16, 64
 _FIRST_PAGE_LIST = 4096
@@ -41,11 +42,17 @@ class TunedBackend(TorchBackend[PagedCache]):
         size = MAX_ROWS * (_ROW_FIELDS + 2 * TILE_FIELDS) + _FIRST_PAGE_LIST
         self._inputs = torch.zeros(size, dtype=torch.int32, device=self.device)
         self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, tuple[Tensor, Tensor]]] = {}
-        self._captured_on = 0, 0  # the sizes of the pool and the inputs, which move when they grow
+        self._captured_on = 0, 0, 0  # the pool and the inputs move when they grow
 
     @property
     def summary(self) -> str:
         return f"{super().summary}, tuned path"
+
+    def reserve_cache(self, size: float) -> None:
+        """All at once, so that no request fails halfway, and no graph is captured twice."""
+        super().reserve_cache(size)
+        if (pages := int(size / self.token_bytes) // PAGE + _SPARE_PAGES) > self.pool.pages:
+            self.pool.grow_to(pages)
 
     def open(self) -> PagedCache:
         return PagedCache()
@@ -100,7 +107,7 @@ class TunedBackend(TorchBackend[PagedCache]):
         numbers += [*tiles, *[0] * (tile_count * TILE_FIELDS - len(tiles)), *page_lists]
         if len(numbers) > len(self._inputs):
             self._inputs = self._inputs.new_zeros(2 * len(numbers))
-        self._inputs[: len(numbers)].copy_(torch.tensor(numbers, dtype=torch.int32), non_blocking=True)
+        self._inputs[: len(numbers)].copy_(torch.tensor(numbers, dtype=torch.int32), self.device.type == "cuda")
         sizes = [_ROW_FIELDS * stride, tile_count * TILE_FIELDS]
         by_row, by_tile, pages = self._inputs.split([*sizes, len(self._inputs) - sum(sizes)])
         tokens, places, stored_at, enters, exits = by_row.view(_ROW_FIELDS, stride)[:, :rows]
@@ -115,7 +122,7 @@ class TunedBackend(TorchBackend[PagedCache]):
 
         if self.device.type != "cuda":
             return run()
-        if self._captured_on != (sizes := (self.pool.tensor.numel(), len(self._inputs))):
+        if self._captured_on != (sizes := (self.pool.tensor.data_ptr(), self.pool.pages, len(self._inputs))):
             self._graphs, self._captured_on = {}, sizes
         shape = len(layout.tokens), len(layout.tiles), layout.tile_rows, *layout.taps
         if shape not in self._graphs:

@@ -73,7 +73,7 @@ class EncodingBody(Fields):
 
 
 class _OpenAiBody(EncodingBody):
-    input: Annotated[list[StrictStr | _Tokens], BeforeValidator(_as_list), _Limited, Field(min_length=1)]
+    input: Annotated[list[StrictStr | _Tokens], _Limited, Field(min_length=1), BeforeValidator(_as_list)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
 
@@ -93,7 +93,7 @@ class _OpenAiBody(EncodingBody):
 
 class _OllamaBody(EncodingBody):
     input: Annotated[
-        list[StrictStr], BeforeValidator(lambda given: _as_list(given) if given != "" else []), _Limited
+        list[StrictStr], _Limited, BeforeValidator(lambda given: [] if given == "" else _as_list(given))
     ] = []
     truncate: bool = True
     dimensions: int = Field(0, ge=0)
