@@ -55,6 +55,11 @@ def large_vocabulary():
     return "qwen3", header(640, 2048, 4, 1, 256) | {"vocab_size": 262144}, [layer] * 18, TIED
 
 
+def qwen3_0_6b():
+    layer = attention(1024, 16, 8, 128) | mlp(1024, 3072)
+    return "qwen3", header(1024, 3072, 16, 8, 128) | {"vocab_size": 151936}, [layer] * 28, TIED
+
+
 def dspark(shape, vocab_size, inputs):
     """As DeepSeek publishes them: five of the model's layers, a block of seven, and a Markov head of rank 256."""
     hidden, inner, *heads = shape
@@ -158,6 +163,7 @@ def gpt_oss_20b():
 SHAPES = {
     "llama-3-8b": llama_3_8b,
     "large-vocabulary": large_vocabulary,
+    "qwen3-0.6b": qwen3_0_6b,
     "qwen3-4b": qwen3_4b,
     "qwen3-4b-dspark": lambda: dspark((2560, 9728, 32, 8, 128), 151936, [2, 10, 18, 26, 34]),
     "smollm2-1.7b-dspark": lambda: dspark((2048, 8192, 32, 32, 64), 49152, [2, 7, 12, 17, 22]),

@@ -67,6 +67,9 @@ def main():
         parser.add_argument(name)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--quant")
+    parser.add_argument(
+        "--backend", default="native", help="llama runs the GGUF file on the library of LLAMA_CPP_LIB_PATH"
+    )
     parser.add_argument("--per-task", type=int, default=2)
     parser.add_argument("--context", default="8192", help="tokens; each mode's server holds a cache of so many")
     parser.add_argument("--drafters", default="auto")
@@ -85,7 +88,8 @@ def main():
     if not set(options.modes or ()) <= set(flags):
         parser.error("the draft modes need --draft-model")
 
-    model = Model(LoadConfig(model=options.model, quant=options.quant))
+    name = options.gguf if options.backend == "llama" else options.model
+    model = Model(LoadConfig(model=name, quant=options.quant, backend=options.backend))
     about = machine.describe(model.backend)
     contenders = {name: Contender(Builder(config), model) for name, config in configs.items()}
     totals = defaultdict(Counter)

@@ -14,7 +14,8 @@ from forerun.errors import InputError, check_integer, check_number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MODEL_VARIABLE = "FORERUN_MODEL"
-BACKENDS = ("auto", "native", "llama", "torch")
+LLAMA = "llama"  # the back end on llama.cpp's library, and its extra
+BACKENDS = ("auto", "native", LLAMA, "torch")
 QUANTS = ("none", "q8", "q4")
 HEAD_ARCHITECTURES = ("sprig", "clover", "clover2", "medusa")
 PUBLISHED_DRAFTERS = ("dspark", "dflash", "dflash2", "assistant", "eagle3", "mtp")

@@ -184,7 +184,7 @@ def test_what_is_no_adapter_or_has_no_model_is_refused(pair, tmp_path):
         load(model, lora=write_gguf(tmp_path / "model.gguf"))
     with pytest.raises(ModelError, match="does not name its model; give the model, and --lora"):
         load(lora)
-    with pytest.raises((InputError, ModelError), match="native"):
+    with pytest.raises((InputError, ModelError), match="a LoRA does not go with the torch back end"):
         load(model, lora=lora, backend="torch")
     (lora / "adapter_model.safetensors").rename(lora / "adapter_model.bin")
     with pytest.raises(ModelError, match="only as a pickle"):

@@ -23,7 +23,7 @@ def test_weights_in_memory_leave_no_copy_and_give_the_same_bits(tiny, home, recw
 
 @pytest.mark.parametrize(("largest", "free"), [(1000, 50e9), (8e9, 0.5e9)], ids=["a large model", "a disk nearly full"])
 def test_a_copy_then_needs_the_users_say_once(tiny, home, monkeypatch, recwarn, largest, free):
-    monkeypatch.setattr(room, "_LARGEST_UNASKED", largest)
+    monkeypatch.setattr(room, "LARGEST_UNASKED", largest)
     monkeypatch.setattr("forerun.storage.free_bytes", lambda path: free)
     with pytest.warns(UserWarning, match=f"--converted disk keeps a copy .* has {free / 1e9} GB free"):
         load(tiny)

@@ -1,11 +1,14 @@
 """What is particular to the PyTorch back end. test_contract.py has what it shares with the native one."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,9 +18,11 @@ from support.models import edit_json, load, write_model
 
 from forerun import LLM, InputError, ModelError
 from forerun.backends import choice
-from forerun.backends.pytorch import logits, paths
+from forerun.backends.pytorch import loading, logits, paths
 from forerun.backends.pytorch.cache import GrowingCache
+from forerun.backends.pytorch.device import sent
 from forerun.backends.pytorch.general import GeneralBackend
+from forerun.backends.pytorch.pool import PagedCache, PagePool
 from forerun.config import SamplingParams
 from forerun.core.protocols import Feed
 from forerun.core.sampling import Sampler
@@ -212,3 +217,69 @@ class TestTunedPath:
         command = [sys.executable, "-c", f"import runpy, sys; {run}", "--shape", "tiny", "--device", DEVICE]
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         assert (done.returncode, "tokens equal: yes" in done.stdout) == (0, True), done.stderr
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """The CPU stands in for it. It notes whether the model was still held whenever memory was given back."""
+    gpu = SimpleNamespace(free=0, models=[], held=[])
+    backend_for = loading.backend_for
+
+    def noting(model):
+        gpu.models.append(weakref.ref(model))
+        return backend_for(model)
+
+    def give_back(device):
+        gc.collect()
+        gpu.held.append(any(model() for model in gpu.models))
+
+    monkeypatch.setattr(loading, "backend_for", noting)
+    monkeypatch.setattr(loading, "free_bytes", lambda device: gpu.free)
+    monkeypatch.setattr(loading, "give_back", give_back)
+    return gpu
+
+
+def test_the_cache_is_sized_from_the_devices_memory(tmp_path, small_gpu):
+    folder, small_gpu.free = write_model(tmp_path, max_position_embeddings=200_000), 5.1e8
+    llm = LLM(folder, backend="torch")
+    assert 10_000 < llm.max_context < 1e7 / llm._model.backend.token_bytes
+    with pytest.raises(InputError, match="leaves no room"):  # at once, and not in mid-request
+        llm.generate([1] * 30_000)
+    assert LLM(folder, backend="torch", cache_gb=0.001).max_context < 3000
+
+
+@pytest.mark.parametrize("failure", ["weights", "cache", "cache_gb"])
+def test_a_model_that_does_not_fit_gives_its_memory_back(tiny, small_gpu, monkeypatch, failure):
+    def out_of_memory(model):
+        small_gpu.models.append(weakref.ref(model))
+        raise RuntimeError("MPS backend out of memory")
+
+    small_gpu.free = 1e9 * (failure == "cache_gb")
+    if failure == "weights":
+        monkeypatch.setattr(loading, "backend_for", out_of_memory)
+    with pytest.raises(MemoryError, match="does not fit on cpu"):
+        LLM(tiny, backend="torch", cache_gb=1 if failure == "cache_gb" else None)
+    assert (len(small_gpu.models), small_gpu.held) == (1, [False])
+
+
+def test_a_pool_grows_where_the_device_cannot_hold_two(monkeypatch):
+    pool, empty, refusals = PagePool(2, 1, 4, torch.zeros(1)), torch.empty, []
+    expected, old = pool.tensor.normal_().clone(), weakref.ref(pool.tensor)
+
+    def within_memory(*shape, **options):
+        if old() is not None:
+            refusals.append(shape)
+            raise torch.OutOfMemoryError
+        return empty(*shape, **options)
+
+    monkeypatch.setattr(torch, "empty", within_memory)
+    pool.reserve(cache := PagedCache(), 40 * 64)
+    assert (len(refusals), len({page.number for page in cache.pages})) == (1, 40)
+    assert torch.equal(pool.tensor[:, :, : expected.shape[2]], expected)
+
+
+def test_only_cuda_is_sent_a_temporary_without_waiting(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device, non_blocking: non_blocking)
+    assert [sent([1], torch.device(kind)) for kind in ("cuda", "mps", "xpu")] == [True, False, False]
+    sources = Path(logits.__file__).parent.glob("*.py")
+    assert [path.name for path in sources if "non_blocking" in path.read_text()] == ["device.py"]

@@ -111,3 +111,15 @@ def test_a_model_that_only_the_tuned_path_can_run_is_held_to_its_plain_forward(f
         pytest.raises(UnsupportedError, match="takes no tree mask"),
     ):
         paths.backend_for(flash_model)
+
+
+@pytest.mark.triton
+def test_a_reserved_pool_holds_its_share_and_a_pass_without_growing():
+    from forerun.backends.pytorch.tuned import TunedBackend
+
+    backend = TunedBackend(tiny_model())
+    backend.reserve_cache(10_000 * backend.token_bytes)
+    reserved, caches = backend.pool.tensor, [backend.open() for _ in range(32)]
+    for cache in caches:
+        backend.pool.reserve(cache, (10_000 + 1024) // 32)
+    assert backend.pool.tensor is reserved

@@ -110,7 +110,7 @@ def test_quantised_weights_are_not_rounded_again(path):
         ({"llama.block_count": 1}, "blk.1."),
         ({"llama.feed_forward_length": 2**20}, "shape"),
         ({"tokenizer.ggml.model": "bert"}, "bert"),
-        ({"tokenizer.ggml.pre": "falcon"}, "falcon"),
+        ({"tokenizer.ggml.pre": "novel"}, "novel"),
         ({"tokenizer.ggml.merges": ["a c"]}, "'a c'"),
         ({"tokenizer.ggml.eos_token_id": 261}, "eos_token_id"),
         ({"tokenizer.ggml.tokens": [*map(str, range(262))], "tokenizer.ggml.token_type": None}, "at most 261"),

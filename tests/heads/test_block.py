@@ -152,7 +152,7 @@ def test_one_that_does_not_fit_is_refused_with_the_reason(target, folder, tmp_pa
 
 
 def test_the_torch_back_end_says_that_it_cannot(target, folder, tmp_path):
-    with pytest.raises(ModelError, match="only on the native back end"):
+    with pytest.raises(ModelError, match="do not run on the torch back end"):
         LLM(folder, heads=Block(target, "dflash").saved(tmp_path / "drafter"), backend="torch", device="cpu")
 
 

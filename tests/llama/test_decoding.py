@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from support.families import native, reference, tiny_model
+from support.families import reference, tiny_model
 from support.gguf_models import byte_vocabulary, write_gguf
 from support.heads import sprig_for
 from support.knowing import copying_block, counting, counting_assistant
-from support.library import EXACT, as_the_library_has, write_gpt2
+from support.library import EXACT, as_the_library_has, on_llama, write_gpt2
 from support.models import logits_of
 from support.mtp import WithMtp
 from support.servers import COMPLETE, serving
@@ -42,7 +42,7 @@ def test_batches_that_share_prefixes_and_outgrow_the_cache_give_plain_decodings_
     tmp_path, family, computed_again
 ):
     path, rng = write_gguf(tmp_path / "m.gguf", tiny_model(family, **as_the_library_has(family))), random.Random(0)
-    openings, plain = [rng.choices(range(250), k=120) for _ in range(2)], native(path)
+    openings, plain = [rng.choices(range(250), k=120) for _ in range(2)], on_llama(path)
     prompts = [rng.choice(openings) + rng.choices(range(250), k=rng.randrange(1, 30)) for _ in range(12)] * 3
     llm = LLM(path, tree_nodes=None if family == "qwen3_next" else 6, cache_gb=4e-4, **EXACT)
     for _ in range(2):

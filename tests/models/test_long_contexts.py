@@ -52,7 +52,7 @@ def test_a_prefix_serves_only_texts_of_its_own_pace(tmp_path, phi):
 def test_a_servers_one_request_may_outgrow_the_default_cache_but_not_the_memory(tmp_path, monkeypatch):
     model = load(saved(tiny_model(max_position_embeddings=100_000), tmp_path / "model"))
     backend = model.backend
-    monkeypatch.setattr(build, "memory_bytes", lambda: 4 * 5000 * backend.token_bytes)
+    monkeypatch.setattr("forerun.backends.native.cpu.memory_bytes", lambda: 4 * 5000 * backend.token_bytes)
     runner = build.Builder(EngineConfig()).build(backend, model.table_name, alone_gb=build.spare_gb(backend))
     assert runner.engine.scheduler.limits.cache_tokens == pytest.approx(5000, abs=1)
     assert runner.max_context == pytest.approx(15_000 - backend.bytes_read() / backend.token_bytes, abs=70)

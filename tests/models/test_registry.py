@@ -18,7 +18,8 @@ NAMES |= {re.sub(r"\d.*", "", name) for name in NAMES}  # as in startswith("qwen
 NAME = re.compile(rf"(forerun\.models\.)?({'|'.join(NAMES)})(For\w+|Config|\.[\w.]*)?", re.IGNORECASE)
 # GGUF names kinds of tokenizer after the models that brought them.
 FORMAT_VALUES = {"text/gguf_vocabulary.py": ["gemma4", "llama"]}
-FORMAT_VALUES["text/pre_tokenizers.py"] = ["lfm2", "qwen2", "qwen35", "smollm"]
+FORMAT_VALUES["text/pre_tokenizers.py"] = ["qwen35"]
+FORMAT_VALUES["config.py"] = ["llama"]  # a back end's name
 # A published drafter's own layers are those of one family, whichever model it drafts for.
 FORMAT_VALUES |= {
     "heads/published/assistant.py": ["forerun.models.gemma4"],

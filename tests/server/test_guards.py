@@ -75,7 +75,7 @@ def test_bodies_and_routes(small):
         assert small.ask(COMPLETE, body)[0] == 400
     assert small.ask(COMPLETE, b"", **{"Content-Length": str(2**26 + 1)})[0] == 413  # without waiting for it
     assert small.ask(COMPLETE, iter([b" " * 2**23, b" "]))[0] == 413
-    for route, expected in ("/v1/embeddings", 404), (CHAT, 405), ("/v1/nothing", 404):
+    for route, expected in ("/v1/images/generations", 404), (CHAT, 405), ("/v1/nothing", 404):
         status, text = small.ask(route)
         assert (status, list(json.loads(text))) == (expected, ["error"])
     assert small.ask(COMPLETE, {"prompt": "a"}, Origin="https://example.com")[0] == 403

@@ -1,5 +1,6 @@
 """Several models on one port."""
 
+import asyncio
 import json
 import random
 import re
@@ -8,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -20,6 +22,7 @@ from forerun import LLM
 from forerun.runtime.turns import Turns
 from forerun.server.errors import ApiError
 from forerun.server.names import spellings, wish_in
+from forerun.server.residents import Residents
 
 ENDLESS = {"prompt": "a", "max_tokens": 150_000, "ignore_eos": True}
 LOOKING = threading.Lock()
@@ -207,3 +210,30 @@ def test_engines_take_turns_and_get_equal_time(monkeypatch):
     with ThreadPoolExecutor(2) as engines:
         list(engines.map(run, "ab", (10, 1), (5, 50)))
     assert (order[:22].count("a"), len(order), clock) == (2, 55, [100])
+
+
+def test_models_that_do_not_fit_the_gpu_together_take_turns():
+    class OnGpu(SimpleNamespace):
+        __hash__, __eq__, bytes_unloaded = object.__hash__, object.__eq__, 0
+
+        def bytes_loaded(self, busy):
+            return 1
+
+        def load(self):
+            here.add(self.about.name)
+            return SimpleNamespace(is_alive=True)
+
+        def unload(self):
+            here.remove(self.about.name)
+
+    async def use_in_turn():
+        residents = Residents(models, 100, 1000)
+        for model in [*models, models[0]]:
+            async with residents.using(model):
+                seen.append("".join(sorted(here)))
+        residents.close()
+
+    here, seen, shares = set(), [], {"a": 0.6, "b": 0, "c": 0.3, "d": 0.5}
+    models = [OnGpu(about=SimpleNamespace(name=name), gpu_share=share) for name, share in shares.items()]
+    asyncio.run(use_in_turn())
+    assert seen == ["a", "ab", "abc", "bcd", "ab"]

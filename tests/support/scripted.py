@@ -50,7 +50,7 @@ class ScriptedBackend(FakeBackend):
     name = summary = "scripted"
     max_context = 30_000
 
-    def __init__(self, config, checkpoint, cpu):
+    def __init__(self, checkpoint):
         super().__init__()
         self._core = Tokenizer(checkpoint.files).core
         self.vocab_size, self._end = self._core.get_vocab_size(), self._core.token_to_id("</s>")
@@ -97,7 +97,10 @@ def scripted_command(*arguments):
 
 
 def scripted():
-    return mock.patch("forerun.runtime.model.load_backend", ScriptedBackend)
+    return mock.patch(
+        "forerun.runtime.model.load_backend",
+        lambda config, checkpoint, choice, cpu: (ScriptedBackend(checkpoint), choice),
+    )
 
 
 if __name__ == "__main__":

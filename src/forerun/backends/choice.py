@@ -20,7 +20,7 @@ from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.backends.native.plan import plan_parts
 from forerun.checkpoint.safetensors_file import weight_files
-from forerun.config import EngineConfig, LoadConfig
+from forerun.config import LLAMA, EngineConfig, LoadConfig
 from forerun.core.protocols import Backend
 from forerun.errors import InputError, ModelError, UnreadError, UnsupportedError
 from forerun.models.checkpoint import Checkpoint
@@ -80,7 +80,7 @@ def _needs_other_device(config: LoadConfig) -> bool:
 
 
 def _needs_llama(config: LoadConfig, is_gguf: bool) -> bool:
-    return config.backend == "llama" or (config.backend == "auto" and is_gguf and _needs_other_device(config))
+    return config.backend == LLAMA or (config.backend == "auto" and is_gguf and _needs_other_device(config))
 
 
 def _needs_torch(config: LoadConfig, is_gguf: bool) -> bool:
@@ -91,7 +91,7 @@ def check_backend(config: LoadConfig, is_gguf: bool | None, checkpoint: Checkpoi
     """Refuses what cannot work, before any weights are downloaded. `is_gguf` is None if the name does not tell."""
     lora, named = checkpoint and checkpoint.lora, f"the device {config.device}"
     if _needs_llama(config, bool(is_gguf)):
-        named = "the llama back end" if config.backend == "llama" else named
+        named = "the llama back end" if config.backend == LLAMA else named
         if wish := _only_native(config, bool(lora and not lora.files.is_gguf)):
             raise InputError(f"{wish} does not go with {named}: only the native core, on the CPU, has that")
         if missing := library.lack():
@@ -208,7 +208,7 @@ def load_draft_model(
     """Another model on the same threads or device. Its `top_k` need only rank the tokens of the shortlist."""
     if isinstance(target, NativeBackend):
         return target.load_draft_model(checkpoint, shortlist, progress)
-    if target.name == "llama":
+    if target.name == LLAMA:
         from forerun.backends.llama.loading import load_beside
 
         return load_beside(target, checkpoint, shortlist, progress)

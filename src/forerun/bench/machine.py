@@ -34,7 +34,7 @@ def bandwidth(cpu: _native.Cpu, data: NDArray[np.uint8]) -> float:
 def describe(backend: Backend[Any]) -> dict[str, Any]:
     about: dict[str, Any] = {"cpu": cpu_name(), "summary": backend.summary, "quant": "none"}
     if not isinstance(backend, NativeBackend):
-        return about
+        return about | ({"threads": backend.threads} if hasattr(backend, "threads") else {})
     return about | {
         "quant": backend.quant,
         "isa": backend.isa,

@@ -34,6 +34,7 @@ class GgufFile:
             names = [f"{match[1]}-{part:05}-of-{match[2]}{match[3]}" for part in range(1, int(match[2]) + 1)]
         files = list(map(fetch, names))
         by_name: dict[str, Tensor] = {}
+        self.header_sizes: list[int] = []  # of each part
         for number, file in enumerate(files):
             header = _read_header(file)
             settings = Metadata(header.values, f"{file.path.name}: ")
@@ -46,6 +47,7 @@ class GgufFile:
             if not number:
                 first = settings
             by_name |= header.tensors
+            self.header_sizes.append(header.size)
         self.settings, self.tensors = in_llama_layout(first, Tensors(files, by_name))
         has_eyes = any(name.startswith("v.") for name in by_name)  # llama.cpp keeps those in a file of their own
         is_same = self.settings.values == first.values and self.tensors.by_name.keys() == by_name.keys()

@@ -34,6 +34,7 @@ class GgufHeader:
                 raise ValueError(f"the setting {key} comes twice, or has the wrong type")
             self.values[key] = self._list() if kind == GGUFValueType.ARRAY else self._values(kind, 1)[0]
         self.tensors = self._tensors(tensor_count)
+        self.size = self._at
 
     def _load(self, end: int) -> bytes:
         """The file up to `end`, at least."""

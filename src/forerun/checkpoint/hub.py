@@ -209,6 +209,8 @@ class Repository:
 class HubFile(SourceFile):
     """It is downloaded only when it is wanted whole, so that its header can get a model refused before that."""
 
+    is_here = False
+
     def __init__(self, repository: Repository, name: str, size: int) -> None:
         self.path, self.size = Path(repository.name, name), size
         self._repository, self._name = repository, name
@@ -217,6 +219,7 @@ class HubFile(SourceFile):
 
     def whole(self) -> SourceFile:
         self._local = self._local or SourceFile(self._repository.download(self._name))
+        self.is_here = True
         if self._local.size != self.size:
             raise ModelError(f"{self._local.path} has {self._local.size} bytes, and the hub announced {self.size}")
         return self._local

@@ -16,6 +16,8 @@ _HASHED_AT_ONCE = 8 << 20
 class SourceFile:
     """Every read sees one version of the file, or raises. It is never mapped, as a truncation would be a SIGBUS."""
 
+    is_here = True  # on this machine
+
     def __init__(self, path: Path) -> None:
         stat = path.stat()
         self.path, self.size = path, stat.st_size

@@ -137,7 +137,8 @@ class Backend(Protocol[CacheT]):
     pads_trees: bool = False  # whether each tree of a pass costs as much as the largest
     shares_pages: bool = True  # whether a fork shares its source's full pages, or copies them
     samples_on_device: bool = False  # whether `forward` makes the picks of stateless samplers
-    on_gpu: bool = False  # where further rows cost next to nothing, until the next kernel takes over
+    has_steps: bool = False  # whether a pass's cost jumps with its rows, as SteppedCosts has it
+    on_gpu: bool = False  # where the rows between two jumps cost next to nothing
     cache_bytes: float | None = None  # that all its caches may take together, if its device decides that
     max_batch: int = MAX_ROWS  # caches in one pass
     max_kept: int = 256  # further caches. Each new request is compared with all

@@ -153,7 +153,7 @@ class Builder:
         if nodes := self.config.tree_nodes if drafts else 1:
             return FixedBudget(nodes), None
         new_costs: Callable[..., PassCosts] = partial(PassCosts, weights_read=backend.weights_read)
-        if backend.on_gpu or backend.name == "llama":
+        if backend.has_steps:
             new_costs = partial(SteppedCosts, weights_read=backend.weights_read, on_gpu=backend.on_gpu)
         store = CostStore(table.model_label, backend.summary, new_costs) if table.model_label else None
         return AdaptiveBudget(

@@ -17,7 +17,7 @@ from forerun.chat.render import RenderedPrompt, Renderer, end_tokens, tokens_of
 from forerun.chat.request import Prompt
 from forerun.chat.template import ChatTemplate, read_template
 from forerun.checkpoint.files import names_gguf
-from forerun.config import GenerationConfig, LoadConfig, SamplingParams
+from forerun.config import LLAMA, GenerationConfig, LoadConfig, SamplingParams
 from forerun.core.sampling import Constraint, Sampler, Suppressed
 from forerun.drafting.tables.store import TableName
 from forerun.errors import InputError, ModelError
@@ -47,7 +47,7 @@ def _defaults(checkpoint: Checkpoint, sampling: str | None, options: Mapping[str
 
 
 def announce(backend: str, summary: str, choice: Choice) -> None:
-    rounding = "with other drafts or batches, tokens are the same only up to rounding" * (backend == "llama")
+    rounding = "with other drafts or batches, tokens are the same only up to rounding" * (backend == LLAMA)
     first = "; ".join(filter(None, (f"{backend} back end: {summary}", choice.why, rounding)))
     print(*filter(None, (first, choice.advice)), sep="\n", file=sys.stderr, flush=True)
 

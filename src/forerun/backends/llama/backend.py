@@ -22,7 +22,7 @@ from forerun.backends.native.drafter_weights import Host
 from forerun.backends.native.head import NativeHead
 from forerun.backends.native.plan import plan_ends
 from forerun.backends.native.weights import PackedWeights
-from forerun.config import EngineConfig
+from forerun.config import LLAMA, EngineConfig
 from forerun.core.protocols import (
     MAX_ROWS,
     Backend,
@@ -48,11 +48,13 @@ from forerun.models.layers import experts_read
 _MOST_SEQUENCES = 256  # the library's limit. Each costs it a row of logits
 _LANES, _KEPT = 96, 24  # of those, for trees and for prefixes
 _WINDOW_CHAIN = 32  # nodes
+_DRAWS_AHEAD = 8  # positions: a step's tokens, and the levels that the next one's drafter samples
 _GPU_SPEED = 8  # about, as a multiple of the CPU's
 
 
 class LlamaBackend(Backend[LlamaCache]):
-    name = "llama"
+    name = LLAMA
+    has_steps = True
 
     def __init__(
         self, checkpoint: Checkpoint, paths: Sequence[Path], placement: Placement, config: EngineConfig
@@ -206,6 +208,8 @@ class LlamaBackend(Backend[LlamaCache]):
             if reader:
                 reader.watch(needs)
             self._sequences.decode(batch, caches)
+            if self.on_gpu and len(feeds) == 1 and (sampler := feeds[0].sampler) and sampler.noise_is_known:
+                sampler.draws_ahead(_DRAWS_AHEAD)  # while the GPU computes
             found = self._logits(batch, copied=len(calls) > 1)
             read = reader.read(needs, batch) if reader and needs else None
             ends = accumulate(len(given[at].tokens) for at in call), accumulate(given[at].n_logits for at in call)

@@ -1,7 +1,6 @@
 """A model that is loaded in the library, and a context on it."""
 
 import ctypes
-import math
 import os
 import sys
 import threading
@@ -13,14 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun.backends.llama.library import Gpu, ggml, listening, started
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError, ModelLostError
 
 _EXPERTS = r"^blk\.({})\.ffn_(up|down|gate|gate_up)_(ch)?exps"
-_ALL_MEMORY: Any = ctypes.POINTER(type("Floats", (ctypes.c_float * 2**32,), {}))  # a type for each size would pile up
+_ALL_MEMORY: Any = type("Floats", (ctypes.c_float * 2**32,), {})  # a type for each size would pile up
 _NO_ROOM = 1  # as a result of llama_decode
 _OUT_OF_MEMORY = ("failed to allocate", "unable to allocate", "out of memory", "bad_alloc", "outof")
 
@@ -38,8 +36,36 @@ class Row(NamedTuple):
     is_output: bool
 
 
-def _pointer(values: NDArray[Any], like: Any) -> Any:
-    return ctypes.cast(values.ctypes.data, like)
+class _Batch:
+    """The arrays of a llama_batch. They are made once, and filled without NumPy, whose every call costs a step more."""
+
+    def __init__(self, library: Any, rows: int, sequences: int) -> None:
+        numbers: list[Any] = [(ctypes.c_int32 * rows)() for _ in range(3)]
+        self._tokens, self._positions, self._counts = numbers
+        self._ids, self._starts = (ctypes.c_int32 * (rows * sequences))(), (ctypes.c_size_t * (rows + 1))()
+        self._outputs: Any = (ctypes.c_int8 * rows)()
+        self._types = dict(library.llama_batch._fields_)
+        arrays: dict[str, Any] = {
+            "token": self._tokens,
+            "pos": self._positions,
+            "n_seq_id": self._counts,
+            "seq_id": self._starts,
+        }
+        self._fields = {name: ctypes.cast(array, self._types[name]) for name, array in arrays.items()}
+        self._batch = library.llama_batch(logits=self._outputs, **self._fields)
+
+    def of(self, rows: Sequence[Row], embeddings: Floats | None) -> Any:
+        batch, count, size = self._batch, len(rows), ctypes.sizeof(ctypes.c_int32)
+        self._tokens[:count], self._positions[:count], sequences, self._outputs[:count] = zip(*rows, strict=True)
+        self._counts[:count] = counts = list(map(len, sequences))
+        self._ids[: sum(counts)] = list(chain.from_iterable(sequences))
+        self._starts[: count + 1] = list(
+            accumulate((size * one for one in counts), initial=ctypes.addressof(self._ids))
+        )
+        batch.n_tokens, batch.token, batch.embd = count, self._fields["token"], None
+        if embeddings is not None:
+            batch.token, batch.embd = None, ctypes.cast(embeddings.ctypes.data, self._types["embd"])
+        return batch
 
 
 def _made(make: Callable[[], int | None], what: str) -> int:
@@ -99,7 +125,7 @@ class Context:
             self.close = weakref.finalize(self, _free, owned.pop_all(), self._lock, self._process)
         self.close.atexit = sys.platform == "darwin"  # Metal aborts at exit if anything is left
         self.memory = library.llama_get_memory(self.handle)
-        self._types = dict(library.llama_batch._fields_)
+        self._batch = _Batch(library, library.llama_n_batch(self.handle), library.llama_n_seq_max(self.handle))
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -110,30 +136,16 @@ class Context:
                 raise ModelLostError("the model has been unloaded")
             yield
 
-    def floats_at(self, pointer: Any, *shape: int) -> Floats:
+    def floats_at(self, pointer: Any, rows: int, width: int) -> Floats:
         """A view of a result, which holds until the next pass."""
-        memory = ctypes.cast(pointer, _ALL_MEMORY).contents
+        memory = _ALL_MEMORY.from_address(ctypes.addressof(pointer.contents))
         memory.owner = self
-        return np.frombuffer(memory, np.float32, math.prod(shape)).reshape(shape)
+        return np.ndarray((rows, width), np.float32, memory)
 
     def decode(self, rows: Sequence[Row], embeddings: Floats | None = None) -> bool:
         """False if the cache has no room, and is as it was. `embeddings` stand in for the tokens."""
-        tokens, positions, sequences, outputs = zip(*rows, strict=True)
-        counts, types = list(map(len, sequences)), self._types
-        numbers = np.array([tokens, positions, counts], np.int32)
-        ids, flags = np.fromiter(chain.from_iterable(sequences), np.int32), np.array(outputs, np.int8)
-        starts = ids.ctypes.data + ids.itemsize * np.fromiter(accumulate(counts, initial=0), np.uintp)
-        batch = self.library.llama_batch(
-            n_tokens=len(rows),
-            token=_pointer(numbers[0], types["token"]) if embeddings is None else None,
-            embd=None if embeddings is None else _pointer(embeddings, types["embd"]),
-            pos=_pointer(numbers[1], types["pos"]),
-            n_seq_id=_pointer(numbers[2], types["n_seq_id"]),
-            seq_id=_pointer(starts, types["seq_id"]),
-            logits=_pointer(flags, types["logits"]),
-        )
         with listening() as log:
-            result = self.library.llama_decode(self.handle, batch)
+            result = self.library.llama_decode(self.handle, self._batch.of(rows, embeddings))
         if result not in (0, _NO_ROOM):
             raise ModelError(f"a pass failed in llama.cpp's library: {log.cause}")
         return not result

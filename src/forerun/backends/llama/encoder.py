@@ -95,7 +95,7 @@ class Encoder:
             if not context.decode(rows, embeddings):
                 raise ModelError("llama.cpp's library has no room for this text")
             found = (library.llama_get_embeddings_seq(context.handle, lane) for lane in range(len(inputs)))
-            values = np.array([context.floats_at(pointer, width) for pointer in found])
+            values = np.array([context.floats_at(pointer, 1, width)[0] for pointer in found])
         if not np.isfinite(values).all():
             raise ModelError("the model's output is not finite: its weights are damaged or overflow")
         if self.task == "embedding":

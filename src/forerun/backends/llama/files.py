@@ -94,7 +94,7 @@ class _Copy:
     def __init__(self, files: ModelFiles, place: str) -> None:
         assert files.gguf
         self.tensors, self.path = text_tensors(files), storage.home() / "weights" / f"{files.label}-llama.bin"
-        self.header = _header({COPY_MARK: self.tensors.stamp, **files.gguf.settings.values}, self.tensors)
+        self.header = _header({COPY_MARK: stamp_of(files), **files.gguf.settings.values}, self.tensors)
         sizes = [tensor.stored_bytes for tensor in self.tensors.by_name.values()]
         self.size = len(self.header) + sum(size + len(_padding(size)) for size in sizes)
         self.cause = f"{files.name} is in Ollama's layout, so llama.cpp's library needs a copy of {gb(self.size)}"
@@ -124,8 +124,9 @@ class _Copy:
 def library_paths(files: ModelFiles, place: str, progress: bool) -> list[Path]:
     """`place` is the option `converted`."""
     assert files.gguf
+    paths = files.gguf.tensors.paths  # which downloads them
     if not files.gguf.is_translated:
-        return files.gguf.tensors.paths
+        return paths
     if not (copy := _Copy(files, place)).is_there():
         try:
             copy.write(progress)
@@ -134,15 +135,26 @@ def library_paths(files: ModelFiles, place: str, progress: bool) -> list[Path]:
     return [copy.path]
 
 
+def stamp_of(files: ModelFiles) -> str:
+    """Empty until they have been downloaded."""
+    tensors = text_tensors(files)
+    return tensors.stamp if all(file.is_here for file in tensors.files) else ""
+
+
 @contextmanager
 def dry_paths(files: ModelFiles, place: str) -> Iterator[list[Path]]:
-    """For a dry run, which reads no weights. A copy that may never be needed is left hollow."""
+    """For a dry run, which reads only headers. What has yet to be downloaded or copied is left hollow."""
     assert files.gguf
-    if not files.gguf.is_translated or (copy := _Copy(files, place)).is_there():
+    copy = _Copy(files, place) if files.gguf.is_translated else None
+    if copy.is_there() if copy else stamp_of(files):
         yield library_paths(files, place, False)
         return
+    parts = zip(files.gguf.tensors.files, files.gguf.header_sizes, strict=True)
+    hollows = [(copy.header, copy.size)] if copy else [(file.read(0, end).tobytes(), file.size) for file, end in parts]
     with tempfile.TemporaryDirectory() as folder:
-        with (path := Path(folder, "hollow.gguf")).open("wb") as file:
-            file.write(copy.header)
-            file.truncate(copy.size)
-        yield [path]
+        paths = [Path(folder, str(part)) for part in range(len(hollows))]
+        for path, (header, size) in zip(paths, hollows, strict=True):
+            with path.open("wb") as file:
+                file.write(header)
+                file.truncate(size)
+        yield paths

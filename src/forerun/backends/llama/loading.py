@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.llama.backend import LlamaBackend
-from forerun.backends.llama.files import dry_paths, library_paths, text_tensors
+from forerun.backends.llama.files import dry_paths, library_paths, stamp_of, text_tensors
 from forerun.backends.llama.library import Gpu, gpus
 from forerun.backends.llama.placement import Placement, Wish, place
 from forerun.backends.llama.survey import survey
@@ -41,11 +41,11 @@ def plan(config: LoadConfig, checkpoint: Checkpoint, devices: list[Gpu], memory:
     wish = Wish(cache_bytes, 1e9 * default_cache_gb(), memory or usable_memory(), options.max_batch)
     with dry_paths(files, config.converted) as paths:
         found = survey(paths, files.name, text_tensors(files), devices, config.cache_type)
-    return LlamaPlan(wish, place(found, devices, wish), text_tensors(files).stamp)
+    return LlamaPlan(wish, place(found, devices, wish), stamp_of(files))
 
 
 def load(config: LoadConfig, checkpoint: Checkpoint, planned: LlamaPlan) -> LlamaBackend:
-    if planned.stamp != (tensors := text_tensors(checkpoint.files)).stamp:  # a server plans once for all its loads
+    if planned.stamp not in ("", stamp_of(checkpoint.files)):  # a server plans once for all its loads
         planned = plan(config, checkpoint, list(planned.placement.offload.gpus), planned.wish.memory)
     placement, shares, name = planned.placement, iter(_SHRINKING), checkpoint.files.name
     devices, paths = placement.offload.gpus, library_paths(checkpoint.files, config.converted, config.progress)
@@ -55,7 +55,7 @@ def load(config: LoadConfig, checkpoint: Checkpoint, planned: LlamaPlan) -> Llam
             raise ModelError(f"{needed}; --converted disk reads it from the disk as it is needed, which is slow")
         try:
             backend = LlamaBackend(checkpoint, paths, placement, _with_engine_options(config))
-            _ = tensors.stamp  # which raises if a file has changed meanwhile
+            stamp_of(checkpoint.files)  # which raises if a file has changed meanwhile
             return backend
         except MemoryError as error:
             if not (placement.offload.gpus and (share := next(shares, 0))):

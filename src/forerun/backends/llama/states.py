@@ -16,7 +16,7 @@ from forerun.core.protocols import StateNeeds
 from forerun.core.sampling import Floats
 from forerun.errors import ModelError
 
-_EMBEDDINGS = "embd", "model.embed_tokens", "model.input_embed"  # the names that graphs give it
+_EMBEDDINGS = "embd", "model.embed_tokens", "model.input_embed", "inp_scaled"  # the names that graphs give it
 
 
 class StateReader:

@@ -16,6 +16,7 @@ PASS_ROWS = 512  # that the library computes at once
 ROLLBACK = 7  # draft tokens of a recurrent model. Each costs a copy of every running state
 CACHE_TYPES = {"f32": 0, "f16": 1, "q8": 8}  # ggml_type
 _DRY_TOKENS = 32768, 65536  # more than any sliding window
+_NOT_FOR_WEIGHTS = ("Q8_1", "Q8_K", "F64")  # the library would load them, and then crash
 # No function of the library tells these sizes.
 _CACHE_SIZE = re.compile(r"(?<!buffer )size = *([\d.]+) MiB")
 _SCRATCH_SIZE = re.compile(r"compute buffer size = *([\d.]+) MiB")
@@ -68,6 +69,8 @@ def _footprint(model: int, name: str, **settings: Any) -> tuple[Footprint, int]:
 
 
 def survey(paths: Sequence[Path], name: str, tensors: Tensors, gpus: Sequence[Gpu], cache_type: str | None) -> Survey:
+    if odd := next((tensor for tensor in tensors.by_name.values() if tensor.dtype in _NOT_FOR_WEIGHTS), None):
+        raise ModelError(f"the tensor {odd.name} is stored as {odd.dtype}, which no back end multiplies")
     library, types = started(), cache_settings(cache_type)
     with ExitStack() as owned:
         owned.callback(library.llama_model_free, model := load_model(paths, name, Offload(gpus), no_alloc=True))

@@ -69,7 +69,7 @@ class TorchBackend(Backend[TorchCacheT]):
         self.vocab_size, self.max_context = int(self.config.vocab_size), _context_of(self.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.on_gpu = self.device.type != "cpu"
+        self.on_gpu = self.has_steps = self.device.type != "cpu"
         self.token_bytes = _cached_numbers(self.config) * self.dtype.itemsize
 
     @property
