@@ -4,6 +4,7 @@ Its speed beside llama-server is `versus_llama.py --backend llama`. All of it ru
 """
 
 import argparse
+import os
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -56,9 +57,9 @@ def steps(model, name, prompt):
     context.library = timer = Timed(context.library)
     sampled = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, seed=1)
     for kind, sampling, nodes in ("plain", None, 1), ("greedy", None, NODES), ("sampled", sampled, NODES):
-        runner, job = started(
-            model, prompt, None, sampling, **{"tree_nodes": nodes} if nodes > 1 else {"drafter": "none"}
-        )
+        # A network's time is not the step's: the gate admits it only where it pays.
+        options = {"tree_nodes": nodes, "heads": False} if nodes > 1 else {"drafter": "none"}
+        runner, job = started(model, prompt, None, sampling, **options)
         outside, stats = [], job.request.stats
         while len(outside) < STEPS:
             drafted, start, timer.seconds = stats.drafted_tokens, perf_counter(), 0
@@ -70,8 +71,7 @@ def steps(model, name, prompt):
         yield {
             "Model": f"{name}, {model.backend.vocab_size:,} tokens",
             "Step": f"{nodes} nodes, {kind}" if nodes > 1 else kind,
-            "Drafters": ", ".join(stats.drafters),
-            "Tokens a step": f"{stats.tokens_per_step:.2f}",
+            "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", ""),
             "Outside the library, ms": f"{1e3 * median(outside):.2f}",
         }
 
