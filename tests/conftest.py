@@ -9,6 +9,8 @@ from forerun.cli import main
 # Triton reads this when it is imported. Its interpreter runs the GPU's kernels on the CPU.
 if not os.path.exists("/dev/nvidiactl"):
     os.environ["TRITON_INTERPRET"] = "1"
+# By default Ray's workers give way to any build that runs beside them, and then miss Serve's deadlines.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 # With `-n`, the longest files go first, so that all workers end together.

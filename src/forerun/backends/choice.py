@@ -95,7 +95,7 @@ def check_backend(config: LoadConfig, is_gguf: bool | None, checkpoint: Checkpoi
         if wish := _only_native(config, bool(lora and not lora.files.is_gguf)):
             raise InputError(f"{wish} does not go with {named}: only the native core, on the CPU, has that")
         if missing := library.lack():
-            raise InputError(f"{'a GGUF file on ' * (config.backend != 'llama')}{named} needs {missing}; {_HOW}")
+            raise InputError(f"{'a GGUF file on ' * (config.backend != LLAMA)}{named} needs {missing}; {_HOW}")
         if is_gguf is False:
             raise InputError(f"the llama back end runs GGUF files, and {config.model} is none")
     elif _needs_torch(config, bool(is_gguf)) and (is_gguf is not None or config.backend != "auto"):
