@@ -128,7 +128,7 @@ def errors_of(family, settings, options, work):
     found |= {kind: logits_of(native(path, converted="memory"), TOKENS) for kind, path in paths.items()}
     if options.library:
         backend = on_llama(paths.get("Ollama's file", paths["GGUF"]), cache_gb=0.05, threads=None, cache_type=None)
-        found["The llama back end, on Ollama's file if there is one"] = logits_of(backend, TOKENS)
+        found["The llama back end"] = logits_of(backend, TOKENS)
     return {kind: error(logits, expected) for kind, logits in found.items()}
 
 
