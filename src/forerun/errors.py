@@ -40,6 +40,10 @@ class UnsupportedError(ModelError):
     """A model or a call is sound, but this way of running it cannot serve it."""
 
 
+class DeviceError(ModelError):
+    """A GPU gives wrong results."""
+
+
 class UnreadError(ModelError):
     """A file holds a tensor that the native core cannot use."""
 

@@ -1,5 +1,6 @@
 """Which back end a GGUF file gets, with the extra installed. The GPUs are made up; the loads are real."""
 
+import numpy as np
 import pytest
 from support.gguf_models import write_gguf
 
@@ -20,7 +21,8 @@ def with_gpu(monkeypatch):
         return context.load_model(paths, name, context.Offload(), **settings)
 
     def set_free(free):
-        monkeypatch.setattr(library, "gpus", lambda device=None: [Gpu("CUDA0", "a card", free, False)] * bool(free))
+        cards = [Gpu("CUDA0", "a card", free, False)]
+        monkeypatch.setattr(library, "gpus", lambda device=None: cards * bool(free and device != "cpu"))
 
     monkeypatch.setattr(survey, "load_model", load_on_the_cpu)
     monkeypatch.setattr("forerun.backends.llama.backend.load_model", load_on_the_cpu)
@@ -61,6 +63,23 @@ def test_less_goes_on_a_gpu_whose_memory_has_been_taken_meanwhile(path, with_gpu
     with pytest.warns(UserWarning, match="did not fit the GPU as planned"):
         assert LLM(path).generate("a", 1).token_ids
     assert frees[1] < frees[0]
+
+
+@pytest.mark.parametrize(("rows", "factor"), [(1, -1), (4, -1), (32, np.nan)])
+def test_a_gpu_with_a_wrong_kernel_is_left_idle(path, with_gpu, monkeypatch, rows, factor):
+    with_gpu(8 << 30)
+    real, expected = loading.LlamaBackend._logits, LLM(path).generate("a", 9).token_ids
+
+    def faulty(backend, batch, copied):
+        return real(backend, batch, copied=copied) * (factor if backend.on_gpu and len(batch) == rows else 1)
+
+    monkeypatch.setattr(loading.LlamaBackend, "_logits", faulty)
+    for asked, backend in ("auto", "native"), ("llama", "llama"):
+        with pytest.warns(UserWarning, match=r"wrongly on CUDA0 \(a card\), so it runs on the CPU"):
+            llm = LLM(path, backend=asked)
+        assert (llm.backend, llm.generate("a", 9).token_ids) == (backend, expected)
+    with pytest.raises(ModelError, match="wrongly on CUDA0"):
+        LLM(path, device="cuda")
 
 
 @pytest.mark.parametrize(

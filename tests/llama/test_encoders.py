@@ -20,7 +20,10 @@ from support.openai_tokens import seeded_tiktoken
 from support.servers import CHAT, serving, user
 
 from forerun import ModelError
+from forerun.backends.llama import encoder as encoder_module
+from forerun.backends.llama.context import Offload
 from forerun.backends.llama.encoder import Encoder
+from forerun.backends.llama.library import Gpu
 from forerun.checkpoint.files import ModelFiles
 from forerun.config import LoadConfig
 from forerun.models import encoders
@@ -192,6 +195,17 @@ def test_a_cross_encoder_is_refused_without_its_pooler(tmp_path, monkeypatch):
         shutil.copyfile(hf_hub_download(source, "model.safetensors"), tmp_path / "model.safetensors")
     encoder = Encoder(ModelFiles(path), LoadConfig())
     assert encoder.run([encoder.inputs.pairs(QUERY, cuts=False)(TEXTS[0])])[0] > 5
+
+
+@pytest.mark.parametrize("name", [EMBEDDER, RERANKER])
+def test_a_gpu_that_computes_a_batch_otherwise_is_refused(monkeypatch, name):
+    files, real = ModelFiles(converted(name)), Encoder._outputs
+    monkeypatch.setattr(encoder_module, "gpus", lambda device: [Gpu("CUDA0", "a card", 8 << 30, False)])
+    monkeypatch.setattr(encoder_module, "Offload", lambda devices: Offload())
+    assert Encoder(files, LoadConfig()).summary == "CUDA0 (a card)"
+    monkeypatch.setattr(Encoder, "_outputs", lambda *given: real(*given) * (1 if len(given[1]) == 1 else -1))
+    with pytest.raises(ModelError, match="wrongly on CUDA0"):
+        Encoder(files, LoadConfig())
 
 
 @torch.no_grad()

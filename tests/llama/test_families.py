@@ -89,7 +89,7 @@ def test_logits_states_and_the_caches_size_are_the_native_cores(tmp_path, family
 def test_windows_keep_only_themselves_where_a_whole_cache_would_be_too_short(tmp_path, monkeypatch, family):
     path = written(tmp_path, family)
     whole = (plain := on_llama(path)).placement
-    short = placement.place(whole.survey._replace(context=10**5), [], placement.Wish(1e6, 0, 1e10, 32))
+    short = placement.place(whole.survey._replace(context=10**5), whole.offload.gpus, placement.Wish(1e6, 0, 1e10, 32))
     assert short.chains
     assert short.tokens >= 1.5 * 1e6 / whole.footprint.token
     monkeypatch.setattr("forerun.backends.llama.loading.place", lambda *_: short._replace(survey=whole.survey))

@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.llama import library
+from forerun.backends.llama.device_check import without_the_gpu
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.cpu import instruction_set, thread_count
 from forerun.backends.native.plan import plan_parts
 from forerun.checkpoint.safetensors_file import weight_files
 from forerun.config import LLAMA, EngineConfig, LoadConfig
 from forerun.core.protocols import Backend
-from forerun.errors import InputError, ModelError, UnreadError, UnsupportedError
+from forerun.errors import DeviceError, InputError, ModelError, UnreadError, UnsupportedError
 from forerun.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -183,7 +184,11 @@ def load_backend(
     if choice.llama:
         from forerun.backends.llama import loading
 
-        return loading.load(config, checkpoint, choice.llama), choice
+        try:
+            return loading.load(config, checkpoint, choice.llama), choice
+        except DeviceError as error:
+            config = without_the_gpu(config, error)
+        return load_backend(config, checkpoint, choose(config, checkpoint, choice.llama.wish.memory), cpu)
     needs_native = beyond_torch(config, is_gguf := checkpoint.files.is_gguf, bool(checkpoint.lora))
     if _needs_torch(config, is_gguf):
         return _load_torch(config, checkpoint, config.device), choice

@@ -3,9 +3,10 @@
 import sys
 
 from forerun.backends.llama import library
+from forerun.backends.llama.device_check import without_the_gpu
 from forerun.checkpoint.files import ModelFiles
 from forerun.config import ServerConfig
-from forerun.errors import InputError, ModelError
+from forerun.errors import DeviceError, InputError, ModelError
 from forerun.models.encoders import task_of
 from forerun.server.about import about_encoder
 from forerun.server.served import Loaded, Served
@@ -42,7 +43,10 @@ class ServedEncoder(Served):
         from forerun.server.encoding import EncoderService
 
         files = ModelFiles(self._config.model, revision=self._config.revision)  # anew, as it may have been replaced
-        encoder = Encoder(files, self._config)
+        try:
+            encoder = Encoder(files, self._config)
+        except DeviceError as error:
+            encoder = Encoder(files, without_the_gpu(self._config, error))
         files.remember()
         if self._config.progress:
             print(f"llama back end, for {encoder.task}: {encoder.summary}", file=sys.stderr, flush=True)

@@ -11,6 +11,7 @@ import numpy as np
 from forerun import _native
 from forerun.backends.checks import check_feeds
 from forerun.backends.llama.context import Context, Row, load_model
+from forerun.backends.llama.device_check import check_passes
 from forerun.backends.llama.library import started
 from forerun.backends.llama.placement import Placement
 from forerun.backends.llama.sequences import LlamaCache, Sequences
@@ -102,12 +103,14 @@ class LlamaBackend(Backend[LlamaCache]):
         self._finishes_prompts = False
         with context.held():  # which also shows at once a device that cannot compute
             self._gives_states = self._try_a_pass()
+        if placement.offload.gpus:
+            check_passes(self, placement.offload.gpus)
 
     @property
     def summary(self) -> str:
         gpus, layers, cpu_experts = self.placement.offload
         count = len(self.placement.survey.layers)
-        parts = [" and ".join(f"{gpu.name} ({gpu.description})" for gpu in gpus)] if gpus else ["the CPU"]
+        parts = [" and ".join(map(str, gpus))] if gpus else ["the CPU"]
         parts += [f"{layers - 1} of {count} layers"] * (layers >= 0 and bool(gpus))
         parts += [f"the experts of {len(cpu_experts)} layers on the CPU"] * bool(cpu_experts)
         parts += [f"{self.threads} threads"] * (not self.on_gpu)

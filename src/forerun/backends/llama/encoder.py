@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from forerun.backends.llama.context import Context, Offload, Row, load_model
+from forerun.backends.llama.device_check import check_alike
 from forerun.backends.llama.encoder_inputs import Input, InputMaker
 from forerun.backends.llama.files import library_paths
 from forerun.backends.llama.library import gpus, started
@@ -19,6 +20,7 @@ from forerun.models.encoders import lacks_pooler, restored_classifier, task_of
 MAX_CONTEXT = 8192  # a text is computed in one piece, in memory that grows with the square
 _BATCH_TOKENS, _BATCH_TEXTS = 512, 32  # each token of a batch looks at all the others, masked or not
 _SCRATCH_BYTES_A_TOKEN = 2e5
+_TRIAL_TEXTS = "sky", "the sky is blue " * 20, "blue"
 
 
 def context_of(files: ModelFiles) -> int:
@@ -53,7 +55,7 @@ class Encoder:
         self._classifier = restored_classifier(files) if lacks_pooler(files) else None
         devices = gpus(config.device)[:1]
         devices = devices if config.device or usable_bytes(devices) > encoder_bytes(files) else []
-        self.summary = f"{devices[0].name} ({devices[0].description})" if devices else f"the CPU, {threads} threads"
+        self.summary = str(devices[0]) if devices else f"the CPU, {threads} threads"
         ranking = library.LLAMA_POOLING_TYPE_CLS if self._classifier else library.LLAMA_POOLING_TYPE_RANK
         size = max(self.max_context, _BATCH_TOKENS)
         try:
@@ -76,12 +78,24 @@ class Encoder:
         types = tensors.by_name.get("token_types.weight")
         if self.task == "reranking" and types and types.shape[:-1] == (2,):
             self._typed = tensors.floats("token_embd.weight"), np.diff(types.floats(0, 2), axis=0)
+        if devices:
+            inputs = [self.inputs.text(text, cuts=True) for text in _TRIAL_TEXTS]
+            for one, together in zip(inputs, self._outputs(inputs), strict=True):
+                check_alike(together[None], self._outputs([one]), devices)
 
     def close(self) -> None:
         self._context.close()
 
     def run(self, inputs: Sequence[Input]) -> Floats:
         """[input, channel], or a score for each. They are one of `batches`."""
+        values = self._outputs(inputs)
+        if not np.isfinite(values).all():
+            raise ModelError("the model's output is not finite: its weights are damaged or overflow")
+        if self.task == "embedding":
+            return values
+        return self._classifier.scores(values) if self._classifier else values[:, 0]
+
+    def _outputs(self, inputs: Sequence[Input]) -> Floats:
         context, library = self._context, self._context.library
         rows = [Row(token, at, [lane], True) for lane, one in enumerate(inputs) for at, token in enumerate(one.tokens)]
         embeddings = None
@@ -95,9 +109,4 @@ class Encoder:
             if not context.decode(rows, embeddings):
                 raise ModelError("llama.cpp's library has no room for this text")
             found = (library.llama_get_embeddings_seq(context.handle, lane) for lane in range(len(inputs)))
-            values = np.array([context.floats_at(pointer, 1, width)[0] for pointer in found])
-        if not np.isfinite(values).all():
-            raise ModelError("the model's output is not finite: its weights are damaged or overflow")
-        if self.task == "embedding":
-            return values
-        return self._classifier.scores(values) if self._classifier else values[:, 0]
+            return np.array([context.floats_at(pointer, 1, width)[0] for pointer in found])

@@ -47,6 +47,9 @@ class Gpu(NamedTuple):
     shares_memory: bool  # with the CPU
     handle: int = 0
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.description})"
+
 
 class Log(list[tuple[int, str]]):
     @property
