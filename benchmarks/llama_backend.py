@@ -53,7 +53,7 @@ def started(model, prompt, max_tokens, sampling=None, **options):
 
 
 def steps(model, name, prompt):
-    context = model.backend._context
+    context, gpus = model.backend._context, model.backend.placement.offload.gpus
     context.library = timer = Timed(context.library)
     sampled = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, seed=1)
     for kind, sampling, nodes in ("plain", None, 1), ("greedy", None, NODES), ("sampled", sampled, NODES):
@@ -69,7 +69,7 @@ def steps(model, name, prompt):
         runner.cancel([job])
         runner.step()
         yield {
-            "Model": f"{name}, {model.backend.vocab_size:,} tokens",
+            "Model": f"{name}, {model.backend.vocab_size:,} tokens" + "".join(f", on {gpu}" for gpu in gpus),
             "Step": f"{nodes} nodes, {kind}" if nodes > 1 else kind,
             "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", ""),
             "Outside the library, ms": f"{1e3 * median(outside):.2f}",
@@ -91,7 +91,7 @@ def logits_along(backend, prompt, answer, rows):
 
 
 def ties(model, name, prompts):
-    """The library's own rounding is how far it moves the gap between the two best tokens, with no tree and no draft."""
+    """The library's own rounding is how far the gap between the two best tokens moves if it reads a text at once."""
     gaps, shifts = [], []
     for prompt in prompts:
         answers = []
@@ -101,7 +101,7 @@ def ties(model, name, prompts):
                 runner.step()
             answers.append(job.request.answer)
         plain, drafted = answers
-        alone, together = (logits_along(model.backend, prompt, plain, rows) for rows in (1, 8))
+        alone, together = (logits_along(model.backend, prompt, plain, rows) for rows in (1, ANSWER))
         best = np.argsort(-alone)[:, :2]
         shifts += np.abs(np.diff(np.take_along_axis(alone - together, best, 1))).ravel().tolist()
         if (
