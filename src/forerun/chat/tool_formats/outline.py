@@ -49,7 +49,7 @@ def _outline(node: Any) -> dict[str, Any]:
     """With only what such templates can show without failing."""
     if not isinstance(node, dict):
         return {}
-    outline = {name: node[name] for name in node.keys() & {"description", "default"}}
+    outline = {name: node[name] for name in ("description", "default") if name in node}
     if other := _not_null(node):
         return _outline(other) | outline | {"nullable": True}
     if isinstance(kind := node.get("type"), str):
