@@ -7,7 +7,7 @@ import pytest
 from support.adapters import adapted, write_adapter_gguf
 from support.families import error, native, reference, tiny_model
 from support.gguf_models import write_gguf
-from support.library import EXACT, as_the_library_has, on_llama, rounding
+from support.library import EXACT, as_the_library_has, on_llama, rounding, write_cogvlm
 from support.models import chain, logits_of
 from support.mtp import WithMtp
 from support.ollama_store import in_ollamas_layout
@@ -117,6 +117,16 @@ def test_more_caches_than_the_library_has_sequences_or_cells(tmp_path, family):
     for at in 0, 1, -1, 0:
         found = backend.forward(Pass([chain(caches[at], [9])])).logits
         assert_close(backend, found[0], logits_of(plain, [*texts[at], 9])[-1])
+
+
+def test_a_graph_that_ignores_which_rows_are_outputs_gives_the_right_ones(tmp_path):
+    backend = on_llama(path := write_cogvlm(tmp_path / "m.gguf"))
+    feeds = [Feed.chain(backend.open(), TOKENS[:length], wanted) for length, wanted in [(40, 1), (9, 0), (20, 2)]]
+    found = np.array(backend.forward(Pass(feeds)).logits)
+    assert_close(backend, found, logits_of(backend, TOKENS)[[39, 18, 19]])
+    answer = LLM(path, **EXACT).generate(TOKENS, 20, ignore_eos=True).token_ids
+    logits = logits_of(backend, TOKENS + answer)[39:-1]
+    assert (logits.max(1) - logits[range(20), answer]).max() < rounding(backend)
 
 
 def test_lanes_pass_from_cache_to_cache(tmp_path):

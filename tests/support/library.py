@@ -32,19 +32,44 @@ def rounding(backend):
     return 0.02 if is_narrow else 1e-4
 
 
-@torch.no_grad()
-def write_gpt2(path, model):
-    """A family that the native core lacks."""
-    config, writer = model.config, gguf.GGUFWriter(path, "gpt2")
-    writer.add_block_count(config.n_layer)
-    writer.add_context_length(config.n_positions)
-    writer.add_embedding_length(config.n_embd)
-    writer.add_feed_forward_length(4 * config.n_embd)
-    writer.add_head_count(config.n_head)
-    writer.add_layer_norm_eps(config.layer_norm_epsilon)
+def _writer(path, architecture, layers, context, width, heads):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_block_count(layers)
+    writer.add_context_length(context)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(4 * width)
+    writer.add_head_count(heads)
     writer.add_chat_template(TEMPLATE)
     for key, value in byte_vocabulary().items():
         add_setting(writer, f"tokenizer.ggml.{key}", value)
+    return writer
+
+
+def write_cogvlm(path, width=32):
+    """A family whose graph gives the logits of a pass's first rows, whichever are asked for."""
+    writer, random = _writer(path, "cogvlm", 1, 320, width, 2), np.random.default_rng(0)
+    writer.add_layer_norm_rms_eps(1e-5)
+    for name in "output_norm", "blk.0.attn_norm", "blk.0.ffn_norm":
+        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
+    shapes = dict.fromkeys(("token_embd", "output"), (len(byte_vocabulary()["tokens"]), width))
+    for names, rows, columns in [
+        (("attn_qkv", "vis_attn_qkv"), 3, 1),
+        (("attn_output", "vis_attn_output"), 1, 1),
+        (("ffn_gate", "vis_gate", "ffn_up", "vis_up"), 4, 1),
+        (("ffn_down", "vis_down"), 1, 4),
+    ]:
+        shapes |= {f"blk.0.{name}": (rows * width, columns * width) for name in names}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", 0.1 * random.standard_normal(shape, np.float32))
+    return finished(writer, path)
+
+
+@torch.no_grad()
+def write_gpt2(path, model):
+    """A family that the native core lacks."""
+    config = model.config
+    writer = _writer(path, "gpt2", config.n_layer, config.n_positions, config.n_embd, config.n_head)
+    writer.add_layer_norm_eps(config.layer_norm_epsilon)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
     for name, weight in model.named_parameters():
         values = weight.numpy().T if ".c_" in name else weight.numpy()

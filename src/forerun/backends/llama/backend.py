@@ -100,9 +100,10 @@ class LlamaBackend(Backend[LlamaCache]):
         self._sequences = Sequences(context, sequences, copies=bool(placement.chains), pins=pins)
         # Its threads must not spin while the library's need the cores.
         self.cpu = _native.Cpu(instruction_set(), self.threads, patient=self.on_gpu)
-        self._finishes_prompts = False
+        self._finishes_prompts = self._ignores_outputs = False
         with context.held():  # which also shows at once a device that cannot compute
             self._gives_states = self._try_a_pass()
+        self._ignores_outputs = not (checkpoint.is_native or self._picks_outputs())
         if placement.offload.gpus:
             check_passes(self, placement.offload.gpus)
 
@@ -194,13 +195,18 @@ class LlamaBackend(Backend[LlamaCache]):
         self._sequences.decode(self._sequences.lay_out([Feed.chain(cache, [0, 0], 1)])[0], [cache])
         return bool(self._states and self._states.learn(2))
 
+    def _picks_outputs(self) -> bool:
+        """Some graphs, such as CogVLM's, give the logits of a pass's first rows, whichever are asked for."""
+        both, last = (np.array(self.forward(Pass([Feed.chain(self.open(), [5, 9], rows)])).logits) for rows in (2, 1))
+        return bool(np.linalg.norm(both - last, axis=1).argmin())
+
     def _forward(self, feeds: Sequence[Feed[LlamaCache]], needs: StateNeeds | None) -> PassResult:
         caches, reader = [feed.cache for feed in feeds], self._states if needs else None
         if needs and reader and reader.needs_outputs(needs) and not self._finishes_prompts:
             # Graphs of models with an MTP layer then run every row through the last layer, and still not the head.
             self._context.library.llama_set_embeddings_nextn(self._context.handle, True, False)
             self._finishes_prompts = self._try_a_pass()
-        scores_all = bool(needs and reader and reader.needs_outputs(needs))
+        scores_all = self._ignores_outputs or bool(needs and reader and reader.needs_outputs(needs))
         given = [feed._replace(n_logits=len(feed.tokens)) for feed in feeds] if scores_all else feeds
         given = self._padded(given) if self.pads_trees else given
         rows, calls = self._sequences.lay_out(given), self._calls(given)
