@@ -108,3 +108,22 @@ def test_what_it_cannot_do_is_refused(path, tiny, options, message):
 def test_a_file_that_nothing_runs_gets_a_reason(tmp_path, header, message):
     with pytest.raises(ModelError, match=message):
         LLM(write_gguf(tmp_path / "m.gguf", header=header))
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        ({"llama.block_count": 600}, "LLAMA_MAX_LAYERS"),
+        ({"llama.expert_count": 2}, "n_expert_used_max > 0"),
+        ({"llama.rope.scaling.type": "odd"}, "rope_scaling_type"),
+    ],
+)
+def test_a_file_that_fails_an_assertion_of_the_library_does_not_end_the_process(tmp_path, header, cause):
+    with pytest.raises(ModelError, match=rf"library cannot load .*m.gguf: GGML_ASSERT.*{cause}.* failed$"):
+        LLM(write_gguf(tmp_path / "m.gguf", header=header), backend="llama")
+
+
+def test_the_native_core_takes_such_a_file_if_it_can(tmp_path, with_gpu, capsys):
+    with_gpu(8 << 30)
+    assert LLM(write_gguf(tmp_path / "m.gguf", header={"llama.expert_used_count": 2})).backend == "native"
+    assert "the GPU is idle: llama.cpp's library cannot load" in capsys.readouterr().err

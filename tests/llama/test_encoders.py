@@ -197,6 +197,12 @@ def test_a_cross_encoder_is_refused_without_its_pooler(tmp_path, monkeypatch):
     assert encoder.run([encoder.inputs.pairs(QUERY, cuts=False)(TEXTS[0])])[0] > 5
 
 
+def test_a_file_that_fails_an_assertion_of_the_library_is_refused(tmp_path):
+    path = write_gguf(tmp_path / "e.gguf", header={"llama.pooling_type": 1, "llama.expert_count": 2})
+    with pytest.raises(ModelError, match="GGML_ASSERT"):
+        Encoder(ModelFiles(path), LoadConfig())
+
+
 @pytest.mark.parametrize("name", [EMBEDDER, RERANKER])
 def test_a_gpu_that_computes_a_batch_otherwise_is_refused(monkeypatch, name):
     files, real = ModelFiles(converted(name)), Encoder._outputs

@@ -10,6 +10,7 @@ from forerun.backends.llama.encoder_inputs import Input, InputMaker
 from forerun.backends.llama.files import library_paths
 from forerun.backends.llama.library import gpus, started
 from forerun.backends.llama.placement import usable_bytes
+from forerun.backends.llama.rehearsal import check_survivable
 from forerun.backends.native.cpu import thread_count
 from forerun.checkpoint.files import ModelFiles
 from forerun.config import LoadConfig
@@ -57,14 +58,16 @@ class Encoder:
         devices = devices if config.device or usable_bytes(devices) > encoder_bytes(files) else []
         self.summary = str(devices[0]) if devices else f"the CPU, {threads} threads"
         ranking = library.LLAMA_POOLING_TYPE_CLS if self._classifier else library.LLAMA_POOLING_TYPE_RANK
-        size = max(self.max_context, _BATCH_TOKENS)
+        pooling = ranking if self.task == "reranking" else library.LLAMA_POOLING_TYPE_UNSPECIFIED
+        paths, size = library_paths(files, config.converted, config.progress), max(self.max_context, _BATCH_TOKENS)
+        check_survivable(paths, files.name, embeddings=True, pooling_type=pooling)
         try:
             self._context = Context(
-                load_model(library_paths(files, config.converted, config.progress), files.name, Offload(devices)),
+                load_model(paths, files.name, Offload(devices)),
                 files.name,
                 None,
                 embeddings=True,
-                pooling_type=ranking if self.task == "reranking" else library.LLAMA_POOLING_TYPE_UNSPECIFIED,
+                pooling_type=pooling,
                 n_seq_max=_BATCH_TEXTS,
                 **dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), size),
                 **dict.fromkeys(("n_threads", "n_threads_batch"), threads),

@@ -30,9 +30,8 @@ class InputMaker:
         frame, bos = self._tokenize("", framed=True), library.llama_vocab_bos(vocabulary)
         self._opening = frame[:1] if frame[:1] == [bos] and library.llama_vocab_get_add_bos(vocabulary) else []
         self._ending = frame[len(self._opening) :]
-        self._between = self._ending + [library.llama_vocab_sep(vocabulary)] * library.llama_vocab_get_add_sep(
-            vocabulary
-        )
+        separator = [library.llama_vocab_sep(vocabulary)] * library.llama_vocab_get_add_sep(vocabulary)
+        self._between = self._ending + separator
 
     def is_own(self, tokens: Sequence[int]) -> bool:
         """Whether they are framed as this model's tokenizer frames a text."""

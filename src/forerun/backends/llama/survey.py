@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from forerun.backends.llama.context import Offload, load_model, new_context
 from forerun.backends.llama.library import Gpu, listening, started
+from forerun.backends.llama.rehearsal import check_survivable
 from forerun.checkpoint.tensors import Tensors
 from forerun.errors import ModelError
 
@@ -72,6 +73,7 @@ def survey(paths: Sequence[Path], name: str, tensors: Tensors, gpus: Sequence[Gp
     if odd := next((tensor for tensor in tensors.by_name.values() if tensor.dtype in _NOT_FOR_WEIGHTS), None):
         raise ModelError(f"the tensor {odd.name} is stored as {odd.dtype}, which no back end multiplies")
     library, types = started(), cache_settings(cache_type)
+    check_survivable(paths, name, **types)
     with ExitStack() as owned:
         owned.callback(library.llama_model_free, model := load_model(paths, name, Offload(gpus), no_alloc=True))
         if library.llama_model_has_encoder(model) or library.llama_model_is_diffusion(model):
