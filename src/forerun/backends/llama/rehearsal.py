@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.backends.llama.context import Offload, load_model, new_context
+from forerun.checkpoint.source_file import SourceFile
 from forerun.errors import ModelError
 
 _ASSERTION = re.compile(r"\.(?:c|cpp|h):\d+: (.*\S)")
@@ -18,13 +19,13 @@ _ASSERTION = re.compile(r"\.(?:c|cpp|h):\d+: (.*\S)")
 
 def check_survivable(paths: Sequence[Path], name: str, **settings: Any) -> None:
     """The settings are those of llama_context_params."""
-    versions = tuple((status.st_size, status.st_mtime_ns) for status in map(os.stat, paths))
-    if cause := _fatal_cause(json.dumps([list(map(str, paths)), settings]), versions):
+    stamps = tuple(SourceFile(path).stamp() for path in paths)
+    if cause := _fatal_cause(json.dumps([list(map(str, paths)), settings]), stamps):
         raise ModelError(f"llama.cpp's library cannot load {name}: {cause}")
 
 
 @lru_cache(64)
-def _fatal_cause(work: str, _versions: object) -> str:
+def _fatal_cause(work: str, _stamps: tuple[str, ...]) -> str:
     command, quiet = [sys.executable, "-P", "-m", __name__], {"GGML_NO_BACKTRACE": "1"}  # or it starts a debugger
     trial = subprocess.run(command, input=work, capture_output=True, errors="replace", env=os.environ | quiet)
     if trial.returncode in (0, 1):  # an exception will come again in this process, with its message
